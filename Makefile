@@ -1,0 +1,71 @@
+# Every target creates the environment and builds what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CUDA_VENV := .venv-cuda
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-slow bench build lint format docs check-kernels check-cuda gpu-report clean
+
+demo: $(VENV)/.installed
+	$(BIN)/python brotensor_torch/_build/run.py
+	$(BIN)/python examples/demo.py
+
+test: build
+	$(BIN)/python -m pytest -q $(ARGS)
+
+test-slow: build
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+# make bench ARGS="linear --json out.json"
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+build: $(VENV)/.installed
+	BROTENSOR_EMULATOR=1 $(BIN)/python brotensor_torch/_build/run.py
+
+lint: $(VENV)/.linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/.linters
+	$(BIN)/ruff format -q .
+	$(BIN)/ruff check -q --fix .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: build
+	$(BIN)/python -m tools.support_matrix
+
+# Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
+check-kernels: build
+	$(BIN)/python -m pytest -q -m compilers $(ARGS)
+
+check-cuda: $(CUDA_VENV)/.installed
+	BROTENSOR_CUDA=1 BROTENSOR_WERROR=1 $(CUDA_VENV)/bin/python brotensor_torch/_build/run.py
+	$(CUDA_VENV)/bin/python -m tools.check_cuda
+
+# With the torch that $(PYTHON) already has, and no network.
+gpu-report:
+	$(PYTHON) -m tools.gpu_report $(ARGS)
+
+clean:
+	rm -rf build brotensor_torch/_lib gpu-report
+
+# The checkout goes on the environment's path, which is all that an editable install would do.
+$(VENV)/.installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -r requirements.txt
+	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'brotensor_torch.pth').write_text(os.getcwd())"
+	touch $@
+
+$(VENV)/.linters: $(VENV)/.installed
+	$(PIP) ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
+	touch $@
+
+$(CUDA_VENV)/.installed:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 numpy ninja 'setuptools>=69'
+	touch $@

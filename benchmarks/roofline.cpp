@@ -1,0 +1,62 @@
+// The CPU's limits, with none of the pack's code. Built for the machine that it runs on.
+#include <omp.h>
+
+#include <cstdint>
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+typedef float Vector __attribute__((vector_size(kBytes), aligned(4)));
+
+// Reads a buffer, each thread its share as four streams.
+extern "C" float stream(const char* data, int64_t bytes, int threads) {
+  float total = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : total)
+  {
+    const int64_t length = bytes / threads / 4 / 64 * 64;
+    const char* first = data + omp_get_thread_num() * 4 * length;
+    Vector sums[4] = {};
+    for (int64_t i = 0; i < length; i += kBytes) {
+#pragma GCC unroll 4
+      for (int s = 0; s < 4; ++s) {
+        __builtin_prefetch(first + s * length + i + 1024);
+        sums[s] += *reinterpret_cast<const Vector*>(first + s * length + i);
+      }
+    }
+    total += (sums[0] + sums[1] + sums[2] + sums[3])[0];
+  }
+  return total;
+}
+
+// Runs independent multiply-adds from registers, and returns how many floating-point operations that was.
+extern "C" double multiply(int64_t turns, int threads, bool bf16) {
+  constexpr int kChains = kBytes == 32 ? 12 : 24;
+  int per_lane = 2;
+#if defined(__AVX512BF16__)
+  if (bf16) per_lane = 4;
+#endif
+#pragma omp parallel num_threads(threads)
+  {
+    volatile float seed = 0.5f;
+    const Vector factor = Vector{} + seed;
+    Vector sums[kChains];
+    for (Vector& sum : sums) sum = Vector{} + seed;
+    for (int64_t turn = 0; turn < turns && per_lane == 2; ++turn) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + factor;
+    }
+#if defined(__AVX512BF16__)
+    for (int64_t turn = 0; turn < turns && bf16; ++turn) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kChains; ++i) asm("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+    }
+#endif
+    for (const Vector& sum : sums) seed = sum[0];
+  }
+  (void)bf16;
+  return double(turns) * threads * kChains * (kBytes / 4) * per_lane;
+}

@@ -1,0 +1,165 @@
+"""The setuptools extensions, and the command that compiles each group of sources with its own flags."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+from . import cuda, sources
+from .layout import CSRC, EMULATOR, LIBRARY
+
+MACOS = sys.platform == "darwin"
+
+FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
+OPENMP = ["-Xpreprocessor", "-fopenmp"] if MACOS else ["-fopenmp"]
+
+# Kernels read stored bits through several types, and say where they fuse a multiply-add.
+KERNEL_FLAGS = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-wrapv"]
+
+# The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
+INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}
+if platform.machine() == "x86_64":
+    AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+    AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx2"] = ["-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", *AVX2]
+    INSTRUCTION_SETS["avx512"] = ["-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512", *AVX512]
+
+HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
+
+NVCC_FLAGS = ["-std=c++20", "-O3", "-Xcompiler=-fvisibility=hidden"]
+
+
+@dataclass
+class Group:
+    """Sources that share their flags, and a folder for their objects."""
+
+    name: str
+    files: list[Path]
+    flags: list[str]
+    common: tuple[str, ...] = ()  # torch's headers that nearly all of them read
+    includes: list[Path] = field(default_factory=list)
+
+
+def precompile(command: list[str], headers: tuple[str, ...], folder: Path) -> list[str]:
+    """The flags that spare each file from parsing `headers`, which is most of its time.
+
+    A compiler cache cannot hold what is built that way, so where there is one, it is used instead.
+    """
+    if not headers or shutil.which("ccache") or shutil.which("sccache"):
+        return []
+    version = subprocess.run([command[0], "--version"], capture_output=True, check=True).stdout
+    stamp = hashlib.sha256(version + repr(command).encode()).hexdigest()
+    header = sources.write_if_changed(folder / "common.h", f"// {stamp}\n" + "".join(f"#include <{name}>\n" for name in headers))
+    compiled, partial = folder / "common.h.gch", folder / "common.partial"
+    if not compiled.exists() or compiled.stat().st_mtime < header.stat().st_mtime:
+        subprocess.run([*command, "-x", "c++-header", str(header), "-o", str(partial)], check=True)
+        partial.replace(compiled)
+    return ["-include", str(header)]
+
+
+def library_groups(generated: Path, with_cuda: bool) -> list[Group]:
+    with_mps = MACOS and torch.backends.mps.is_built()
+    defines = ["-DBT_WITH_CUDA"] * with_cuda + ["-DBT_WITH_MPS"] * with_mps
+    host = sources.host()
+    if with_mps:
+        host += sources.metal(generated)
+    if with_cuda:
+        host += sources.find("*.cpp", back_end="cuda") + sources.units(sources.gpu_headers(), generated, ".cu")
+    groups = [Group("host", host, OPENMP + defines, HOST_HEADERS)]
+    for isa, flags in INSTRUCTION_SETS.items():
+        groups.append(Group(isa, sources.cpu(isa, generated), ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *flags], ("ATen/cpu/vec/vec.h",)))
+    return groups
+
+
+def emulator_groups(generated: Path) -> list[Group]:
+    host = [*sources.find("*.cpp", back_end="emulator"), CSRC / "gpu/entries.cpp", *sources.metal(generated, probes=True)]
+    kernels = sources.units(sources.gpu_headers(probes=True), generated, "_gpu.cpp")
+    return [
+        Group("emulator", host, ["-O1"], HOST_HEADERS, [CSRC / "gpu/emulator/mock"]),
+        Group("emulated", kernels, ["-DBT_EMULATOR", *KERNEL_FLAGS]),
+    ]
+
+
+def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
+    make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
+    # The sources are given at build time: setuptools wants paths below setup.py, and the generated ones are not.
+    extension = make(f"brotensor_torch._lib.{name}", [], language="c++")
+    extension.groups = groups
+    extension.libraries = [library for library in extension.libraries if library != "torch_python"]
+    extension.extra_link_args += ["-Wl,-undefined,dynamic_lookup"] if MACOS else ["-fopenmp"]
+    return extension
+
+
+def setup_arguments(build: Path) -> dict[str, Any]:
+    """What `setuptools.setup` needs to build the library, with objects kept under `build`.
+
+    BROTENSOR_EMULATOR=1 adds the emulator's library to an in-place build; BROTENSOR_WERROR=1 makes warnings errors.
+    """
+    build = build.resolve() / LIBRARY
+
+    class Build(cpp_extension.BuildExtension):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, no_python_abi_suffix=True, **kwargs)
+
+        def finalize_options(self) -> None:
+            if self.inplace and os.environ.get("BROTENSOR_EMULATOR") == "1" and len(self.distribution.ext_modules) == 1:
+                self.distribution.ext_modules.append(_extension(EMULATOR, emulator_groups(build / "emulator"), False))
+            super().finalize_options()
+
+        def build_extension(self, extension: Any) -> None:
+            strict = os.environ.get("BROTENSOR_WERROR") == "1"
+            system = [f"-isystem{folder}" for folder in extension.include_dirs if folder != "/usr/include"]
+            objects = []
+            for group in extension.groups:
+                flags = FLAGS + system + group.flags + ["-Werror"] * strict
+                command = [*shlex.split(cpp_extension.get_cxx_compiler()), *self.compiler.compiler_so[1:], *flags]
+                flags += precompile(command, group.common, build / group.name)
+                objects += self.compiler.compile(
+                    [str(path) for path in group.files],
+                    output_dir=str(build / group.name),
+                    include_dirs=[str(folder) for folder in (*group.includes, CSRC)],
+                    extra_postargs={
+                        "cxx": flags,
+                        "nvcc": NVCC_FLAGS + ["-Werror=all-warnings"] * strict,
+                    },
+                )
+            self._link(extension, objects)
+
+        def _link(self, extension: Any, objects: list[str]) -> None:
+            target = Path(self.get_ext_fullpath(extension.name))
+            linked, listing = build / target.name, build / f"{target.name}.objects"
+            sources.write_if_changed(listing, ascii(objects))
+            if not linked.exists() or linked.stat().st_mtime < max(os.path.getmtime(path) for path in [*objects, listing]):
+                self.compiler.link_shared_object(
+                    objects,
+                    str(linked),
+                    libraries=extension.libraries,
+                    library_dirs=extension.library_dirs,
+                    extra_postargs=extension.extra_link_args,
+                    target_lang="c++",
+                )
+            # By renaming, so that nobody ever loads half a file.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copy2(linked, target.with_suffix(".partial")), target)
+
+    toolkit = cuda.choose_toolkit()
+    if isinstance(toolkit, str):
+        print(f"brotensor_torch: building without CUDA kernels: {toolkit}", file=sys.stderr)
+    else:
+        cpp_extension.CUDA_HOME = str(toolkit.home)
+        if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+            os.environ["TORCH_CUDA_ARCH_LIST"] = cuda.DEFAULT_ARCHITECTURES
+    # The ninja that was installed with this package is not on the path unless its environment is active.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    with_cuda = not isinstance(toolkit, str)
+    library = _extension(LIBRARY, library_groups(build / "generated", with_cuda), with_cuda)
+    return {"ext_modules": [library], "cmdclass": {"build_ext": Build}}

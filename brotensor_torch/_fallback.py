@@ -1,0 +1,59 @@
+"""Runs an op's reference on a device that has no kernel for it."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+_warned: set[str] = set()
+
+
+def _explain(device: torch.device) -> str:
+    if cause := torch.ops._brotensor.take_fallback_cause():
+        return f"{cause}\nPlease report this, with the output of `python -m brotensor_torch`"
+    if device.type == "cuda" and not torch.version.hip:
+        return (
+            "this build has no CUDA kernels. To get them, install the CUDA toolkit and reinstall the package with "
+            "`BROTENSOR_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .`"
+        )
+    return f"there are no kernels for {'ROCm' if device.type == 'cuda' else device.type} devices, only for CPU, CUDA and MPS"
+
+
+def _stand_in(t: torch.Tensor) -> torch.Tensor:
+    return torch.empty(t.shape, dtype=t.dtype, device="meta")
+
+
+def fallback(op: OpOverload) -> Callable[..., Any]:
+    """The kernel of last resort. Backward ops have references too, so gradients need nothing more."""
+    name = op._schema.name
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        from .reference import reference_of
+
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+                raise RuntimeError(f"{name}: {argument.name} must be a dense tensor, got {value.layout}")
+        reason = _explain(device)
+        if os.environ.get("BROTENSOR_STRICT") == "1":
+            raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids running the reference, and {reason}.")
+        if reason not in _warned:
+            _warned.add(reason)
+            warnings.warn(
+                f"{name} runs as plain PyTorch, which is slower: {reason}.", RuntimeWarning, stacklevel=2
+            )
+
+        # The fake kernel checks the arguments, and says what the results must be like.
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, _stand_in, (args, kwargs))
+        promised = op(*fake_args, **fake_kwargs)
+        results = reference_of(name)(*args, **kwargs)
+        if promised is None:
+            return None
+        return tree_map(lambda like, t: torch.empty_like(like, device=device).copy_(t), promised, results)
+
+    return kernel

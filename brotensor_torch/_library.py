@@ -1,0 +1,103 @@
+"""Loads the ops, gives all of them what they have in common, and lets each family add the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.utils._pytree import tree_leaves
+
+from ._fallback import fallback
+from ._loader import load
+
+LOADED = load()
+
+ops = torch.ops.brotensor
+_library = torch.library.Library("brotensor", "FRAGMENT")
+
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
+
+
+def all_ops() -> list[OpOverload]:
+    """Every overload in the namespace, the private ones too."""
+    names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("brotensor::"))
+    parts = (name.removeprefix("brotensor::").partition(".") for name in names)
+    return [getattr(getattr(ops, name), overload or "default") for name, _, overload in parts]
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def gradient(op: OpOverload, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Registers an op's formula. The gate in front of it calls it only when a gradient is wanted."""
+    torch.library.register_autograd(op, backward, setup_context=setup, lib=_library)
+
+
+def gradient_through(op: OpOverload, forward: Callable[..., Any]) -> None:
+    """When a gradient is wanted, `forward` runs in the op's place, with all its arguments.
+
+    It calls a private op that has the formula, and that also returns what the backward needs.
+    """
+    defaults = [argument.default_value for argument in op._schema.arguments]
+    _library.impl(op, lambda *args: forward(*args, *defaults[len(args) :]), "Autograd")
+
+
+def refuse_gradient(op: OpOverload, **tensors: torch.Tensor) -> None:
+    """For a formula's setup: these arguments have no gradient, so asking for one must not give zeros."""
+    for name, tensor in tensors.items():
+        if tensor.requires_grad:
+            raise NotImplementedError(
+                f"{op._schema.name}: {name} requires a gradient, but this op has none for it; detach it"
+            )
+
+
+def autocast(op: OpOverload, *, lower: tuple[str, ...] = (), promote: tuple[str, ...] = ()) -> None:
+    """Under autocast, casts the `lower` arguments to its dtype, or the `promote` ones to their widest.
+
+    torch.library.register_autocast would fix the dtype in advance, and cast written arguments, losing the write.
+    """
+    assert not {*lower, *promote} & {*written_arguments(op)}
+    places = [i for i, argument in enumerate(op._schema.arguments) if argument.name in lower + promote]
+
+    def register(device: str, key: str) -> None:
+        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+        def kernel(*args: Any) -> Any:
+            chosen = {
+                i: t
+                for i, t in enumerate(args)
+                if i in places and t is not None and t.is_floating_point() and t.dtype != torch.float64
+            }
+            with torch._C._ExcludeDispatchKeyGuard(keys):
+                if lower or len({t.dtype for t in chosen.values()}) > 1:
+                    dtype = torch.get_autocast_dtype(device) if lower else torch.float32
+                    args = tuple(t.to(dtype) if i in chosen else t for i, t in enumerate(args))
+                return op(*args)
+
+        _library.impl(op, kernel, key)
+
+    for device, key in _AUTOCAST_KEYS.items():
+        register(device, key)
+
+
+def _refuse_symbolic_offsets(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    # Inductor sends a write to a view whose offset is symbolic to offset 0.
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    for name in written_arguments(op):
+        for tensor in tree_leaves(given[name]):
+            if isinstance(offset := tensor.storage_offset(), torch.SymInt):
+                raise RuntimeError(
+                    f"{op._schema.name}: {name} is written, so under dynamic shapes it must not be a view at a symbolic "
+                    f"offset, got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
+                )
+    return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
+for _op in all_ops():
+    _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
+    if written_arguments(_op):
+        torch.library.register_torch_dispatch(
+            _op, FunctionalTensorMode, _refuse_symbolic_offsets, lib=_library
+        )

@@ -1,0 +1,70 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import autocast, gradient, gradient_through, ops
+
+__all__ = ["add_rms_norm", "rms_norm"]
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
+) -> Tensor:
+    """`x * rsqrt(mean(x ** 2) + eps) * (weight + weight_offset)`, over the last dimension.
+
+    Args:
+        x: `[..., width]`.
+        weight: `[width]`, or None for ones.
+        eps: at least 0.
+        weight_offset: 1 for Gemma's norms. It needs a weight.
+    """
+    return ops.rms_norm.default(x, weight, eps, weight_offset)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual)` and `x + residual`, in one pass.
+
+    Both have x's dtype, and the norm is taken before the sum is rounded. Under autocast a half operand beside a
+    float32 one is widened, so a float32 residual stream stays float32.
+
+    Args:
+        x: `[..., width]`.
+        residual: of x's shape.
+        weight: `[width]`, or None for ones.
+        eps: at least 0.
+        weight_offset: 1 for Gemma's norms. It needs a weight.
+    """
+    return ops.add_rms_norm.default(x, residual, weight, eps, weight_offset)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, residual, weight, _, ctx.weight_offset = inputs
+    _, total, rstd = output
+    ctx.added = residual is not None
+    ctx.mark_non_differentiable(*((rstd,) if ctx.added else (total, rstd)))
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(total if ctx.added else x, weight, rstd)
+
+
+def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    x, weight, rstd = ctx.saved_tensors
+    weight_grad = ctx.needs_input_grad[2]
+    grad_x, grad_weight = ops._rms_norm_backward(
+        torch.zeros_like(x) if grad is None else grad,
+        grad_total if ctx.added else None,
+        x,
+        weight,
+        rstd,
+        ctx.weight_offset,
+        weight_grad,
+    )
+    return grad_x, grad_x if ctx.added else None, grad_weight if weight_grad else None, None, None
+
+
+gradient(ops._rms_norm_forward.default, _save, _backward)
+gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward(x, None, *rest)[0])
+gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward(*args)[:2])
+autocast(ops.add_rms_norm.default, promote=("x", "residual"))

@@ -1,0 +1,19 @@
+"""Each op in plain PyTorch, under the op's own name: its specification, the tests' oracle, and the fallback.
+
+A reference computes in float32, or in float64 if it is given that. Its caller checks arguments and rounds results.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+
+@functools.cache
+def reference_of(op: str) -> Callable[..., Any]:
+    name = op.removeprefix("brotensor::")
+    for family in pkgutil.iter_modules(__path__):
+        if function := getattr(importlib.import_module(f"{__name__}.{family.name}"), name, None):
+            return function
+    raise LookupError(f"brotensor::{name} has no reference")

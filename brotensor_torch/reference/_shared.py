@@ -1,0 +1,34 @@
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_exact": F.gelu,
+    "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def wide(t: Tensor) -> Tensor:
+    return t if t.dtype == torch.float64 else t.float()
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raises unless it holds everywhere, without waiting for the device."""
+    torch._assert_async(condition.all(), f"brotensor::{message}")
+
+
+def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of x, by autograd, also when called from a kernel, where autograd is switched off."""
+    nested = x.requires_grad and torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        x = x.view_as(x) if nested else x.detach().clone().requires_grad_()
+        y = function(x)
+        if not y.requires_grad:
+            return torch.zeros_like(x)
+        return torch.autograd.grad(y, x, grad, create_graph=nested, materialize_grads=True)[0]

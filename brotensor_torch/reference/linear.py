@@ -1,0 +1,12 @@
+from torch import Tensor
+
+from ._shared import ACTIVATIONS, wide
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    return _linear_forward(x, weight, bias, activation)[0]
+
+
+def _linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+    pre = wide(x) @ wide(weight).T + (0 if bias is None else wide(bias))
+    return ACTIVATIONS[activation](pre), x.new_empty(0) if activation == "none" else pre

@@ -1,0 +1,142 @@
+"""Holds an op against its reference in float64, by the worst element."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._library import written_arguments
+from ..reference import reference_of
+from ._entry import Entry, Make, Sample
+
+# Of float32 arithmetic, as a share of the largest expected value, or of 1 if that is larger.
+ARITHMETIC_ERROR = 3e-6
+
+
+def describe(sample: Sample) -> str:
+    def brief(value: Any) -> str:
+        return (
+            f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+            if isinstance(value, Tensor)
+            else repr(value)
+        )
+
+    return ", ".join(f"{name}={brief(value)}" for name, value in sample.items())
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    def bits(t: Tensor) -> Tensor:
+        return torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()).reshape(-1).view(torch.uint8)
+
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+def assert_close(actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None) -> None:
+    """Allows one rounding to the result's dtype, and float32's error before it. NaN and infinities must match.
+
+    With `rounded_as`, the operands of a sum were rounded to that dtype too.
+    """
+    assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
+    found, expected = actual.detach().cpu(), expected.detach()
+    if not actual.is_floating_point():
+        assert torch.equal(found, expected), (
+            f"{what}: {int((found != expected).sum())} of {found.numel()} values differ"
+        )
+        return
+    if found.numel() == 0:
+        return
+    info, found, expected = torch.finfo(actual.dtype), found.double(), expected.double()
+    share = 1e-12 if actual.dtype == torch.float64 else ARITHMETIC_ERROR
+    if rounded_as is not None:
+        share += torch.finfo(rounded_as).eps
+    size = expected.nan_to_num(0, 0, 0).abs()
+    allowed = info.eps / 2 * size + share * size.max().clamp(min=1)
+    agree = (found == expected) | (found.isnan() & expected.isnan())
+    excess = torch.where(agree, 0, (found - expected).abs() / allowed).nan_to_num(torch.inf).flatten()
+    worst = int(excess.argmax())
+    assert excess[worst] <= 1, (
+        f"{what}: element {worst} is {found.flatten()[worst]:.9g}, not {expected.flatten()[worst]:.9g} "
+        f"({excess[worst]:.3g} times the tolerance; {int((excess > 1).sum())} of {excess.numel()} are out)"
+    )
+
+
+def _exact(t: Tensor) -> Tensor:
+    return t.detach().cpu().to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
+
+
+def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[Tensor]:
+    """What a call returns, and then what it writes."""
+    returned = function(**sample)
+    return [
+        t
+        for t in tree_leaves([returned, *(sample[name] for name in written_arguments(entry.op))])
+        if t is not None
+    ]
+
+
+def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
+    """Also that results are as the fake kernel says, and that inputs are left alone."""
+    what = f"{entry.name}({describe(sample)})"
+    written = written_arguments(entry.op)
+    before = tree_map_only(Tensor, torch.clone, sample)
+    # A written argument keeps its dtype: what goes into it is rounded.
+    exact = {
+        name: value.cpu().clone() if name in written else tree_map_only(Tensor, _exact, value)
+        for name, value in sample.items()
+    }
+    expected = results(entry, reference_of(entry.name), exact)
+    promised = results(
+        entry, entry.op, tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), sample)
+    )
+    actual = results(entry, entry.op, sample)
+
+    rounded_as = dtype if on_gpu and dtype.itemsize == 2 and entry.rounds_on_gpu(sample) else None
+    for i, (ours, theirs, fake) in enumerate(zip(actual, expected, promised, strict=True)):
+        assert_close(ours, theirs, f"{what}, result {i}", rounded_as)
+        assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), (
+            f"{what}: result {i} is not like the fake kernel's"
+        )
+        assert written or ours.is_contiguous(), f"{what}: result {i} has strides {ours.stride()}"
+    for name, value in sample.items():
+        assert name in written or not isinstance(value, Tensor) or same_bits(value, before[name]), (
+            f"{what}: {name} changed"
+        )
+    return actual
+
+
+def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> None:
+    what = f"{entry.name}({describe(sample)})"
+    names = [name for name in entry.differentiable if sample.get(name) is not None]
+    ours = sample | {name: sample[name].detach().requires_grad_() for name in names}
+    exact = tree_map_only(Tensor, _exact, sample)
+    exact |= {name: exact[name].requires_grad_() for name in names}
+
+    pairs = zip(results(entry, entry.op, ours), results(entry, reference_of(entry.name), exact), strict=True)
+    outputs, exact_outputs = zip(*((a, b) for a, b in pairs if a.requires_grad), strict=True)
+    make = Make(dtype, outputs[0].device)
+    make(7)  # so that no upstream gradient repeats an input
+    upstream = [make(*t.shape, dtype=t.dtype) for t in outputs]
+    actual = torch.autograd.grad(outputs, [ours[name] for name in names], upstream)
+    expected = torch.autograd.grad(
+        exact_outputs, [exact[name] for name in names], [*map(_exact, upstream)], materialize_grads=True
+    )
+
+    rounds = entry.rounds_in_backward(sample) or (on_gpu and entry.rounds_on_gpu(sample))
+    rounded_as = dtype if rounds and dtype.itemsize == 2 else None
+    for i, (output, theirs) in enumerate(zip(outputs, exact_outputs, strict=True)):
+        assert_close(output, theirs, f"{what}, result {i} with a gradient", rounded_as if on_gpu else None)
+    for name, gradient, theirs in zip(names, actual, expected, strict=True):
+        assert_close(gradient, theirs, f"{what}, gradient of {name}", rounded_as)
+
+
+def check_sample(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
+    if entry.differentiable:
+        check_gradients(entry, sample, dtype, on_gpu)
+    return check_values(entry, sample, dtype, on_gpu)
+
+
+def typical(entry: Entry, make: Make) -> Iterator[Sample]:
+    return islice(entry.samples(make), entry.typical)

@@ -1,0 +1,90 @@
+"""What the op table is made of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+# A call's arguments, by name.
+Sample = dict[str, Any]
+
+GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# Either side of each vector width and of a GPU pack, and then of the usual tiles.
+SMALL_EDGES = (0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33)
+EDGES = (*SMALL_EDGES, 63, 64, 65, 127, 128, 129, 255, 256, 257)
+
+
+class Make:
+    """Makes seeded tensors that hold the same values on every device."""
+
+    def __init__(self, dtype: torch.dtype, device: str | torch.device = "cpu") -> None:
+        self.dtype, self.device = dtype, torch.device(device)
+        self._generator = torch.Generator().manual_seed(0)
+        # Another dtype that an operand may have beside activations of this one, and the one that sums are kept in.
+        self.mixed = {torch.float32: torch.bfloat16, torch.float64: torch.float64}.get(dtype, torch.float32)
+        self.wide = torch.promote_types(dtype, torch.float32)
+
+    def __call__(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        return (torch.randn(shape, generator=self._generator) * scale).to(dtype or self.dtype).to(self.device)
+
+    def below(self, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.randint(high, shape, generator=self._generator).to(dtype).to(self.device)
+
+    def exact(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One case. A peer takes the sample's arguments and returns what the op does."""
+
+    name: str
+    model: str  # where the shape comes from
+    sample: Callable[[Make], Sample]
+    eager: Callable[..., Any]
+    dtype: torch.dtype = torch.float32
+    compiled: bool = True  # whether torch.compile(eager) is a peer too
+    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    backward: bool = False  # time the gradient as well
+    flops: float = 0
+    traffic: float | None = None  # in bytes, if not those of the arguments and results
+    agree: Callable[[Sample, Any, Any], bool] | None = None  # for results that are not simply close
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An op's tests and benchmarks.
+
+    The first `typical` samples are small and use every argument: the checks that are slow, or that vary something
+    else, take only those. Each of `bad` is an argument's name and what to change in the first sample to be refused for it.
+    """
+
+    name: str
+    samples: Callable[[Make], Iterable[Sample]]
+    bad: Callable[[Make], Iterable[tuple[str, Sample]]]
+    benchmarks: tuple[Benchmark, ...] = ()
+    typical: int = 2
+    differentiable: tuple[str, ...] = ()
+    twice_differentiable: bool = False
+    float64: bool = True
+    has_vendor_route: bool = False
+    same_bits_for_any_strides: bool = True
+    # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
+    rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
+    rounds_in_backward: Callable[[Sample], bool] = lambda sample: False
+
+    @property
+    def op(self) -> OpOverload:
+        name, _, overload = self.name.partition(".")
+        return getattr(getattr(torch.ops.brotensor, name), overload or "default")
+
+    @property
+    def family(self) -> str:
+        return self.samples.__module__.rpartition(".")[2]
+
+    def dtypes(self, on_gpu: bool) -> tuple[torch.dtype, ...]:
+        return GPU_DTYPES if on_gpu or not self.float64 else (*GPU_DTYPES, torch.float64)

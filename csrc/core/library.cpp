@@ -1,0 +1,65 @@
+#include "core/library.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "core/gate.h"
+#include "core/settings.h"
+#include "gpu/launch.h"
+
+namespace bt {
+namespace {
+
+// Metal builds a kernel at its first launch, and may refuse it. The op's reference, which Python registers as
+// the kernel of last resort, then takes the call.
+class Rescued final : public c10::OperatorKernel {
+ public:
+  Rescued(c10::KernelFunction host, c10::DeviceType device) : host_(std::move(host)), device_(device) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (!gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
+    torch::jit::Stack arguments = *stack;
+    try {
+      host_.callBoxed(op, keys, stack);
+    } catch (const gpu::KernelUnavailable& error) {
+      fallback_cause() = error.what();
+      *stack = std::move(arguments);
+      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+    }
+  }
+
+ private:
+  c10::KernelFunction host_;
+  c10::DeviceType device_;
+};
+
+}  // namespace
+
+void define_op(torch::Library& m, const char* text, std::vector<at::Tag> tags, torch::CppFunction fake,
+               c10::KernelFunction host) {
+  c10::FunctionSchema schema = torch::schema(text);
+  const std::string name = c10::toString(schema.operator_name());
+  const bool mutates = schema.is_mutable();
+  tags.push_back(at::Tag::pt2_compliant_tag);
+  m.def(std::move(schema), std::as_const(tags));
+
+  m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, std::move(fake)));
+  constexpr c10::DispatchKey kBuilt[] = {
+      c10::DispatchKey::CPU,
+#if defined(BT_WITH_CUDA)
+      c10::DispatchKey::CUDA,
+#endif
+#if defined(BT_WITH_MPS)
+      c10::DispatchKey::MPS,
+#endif
+  };
+  for (const c10::DispatchKey key : kBuilt) {
+    auto kernel = std::make_unique<Rescued>(host, c10::dispatchKeyToDeviceType(key));
+    m.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  }
+  install_gate(m, name.c_str(), mutates);
+}
+
+}  // namespace bt
+
+// Each family adds its ops in a fragment.
+TORCH_LIBRARY(brotensor, m) { (void)m; }

@@ -1,0 +1,11 @@
+// Whether tensors share bytes. ATen gives up on views that are not dense, such as the two halves of a fused
+// cache; this answers exactly, and says yes only for strides so tangled that the search runs out.
+#pragma once
+#include <ATen/core/Tensor.h>
+
+namespace bt {
+
+bool overlaps_itself(const at::Tensor& t);
+bool overlap(const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace bt

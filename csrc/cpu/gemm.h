@@ -1,0 +1,74 @@
+// The GEMM core: two register-tiled products for data in cache, and a blocked, threaded driver over them
+// whose operands come from pluggable loaders.
+#pragma once
+#include "cpu/block.h"
+#include "cpu/threads.h"
+
+namespace bt::cpu::BT_ISA {
+
+// The register tile of multiply(): this many rows by this many vectors.
+inline constexpr int kTileRows = kRegisters >= 16 ? 6 : 3;
+inline constexpr int kTileVectors = kRegisters >= 32 ? 4 : 2;
+
+template <typename A>
+inline constexpr int kPanelWidth = kTileVectors * kLanes<A>;
+
+// With bf16_pairs, each float of both operands holds two consecutive bfloat16 values along the depth, and
+// one instruction multiplies both. It needs Processor::bf16_dot.
+enum class Product { plain, bf16_pairs };
+
+// c[m, n] (+)= sum over k of a[m, k] b[k, n]. Lanes run along n, which is rounded up to whole vectors.
+template <typename A>
+struct Multiply {
+  i64 m, n, depth;
+  const A* a;
+  i64 a_stride, a_step;  // along m and along k
+  const A* b;
+  i64 b_pitch;
+  A* c;
+  i64 c_pitch;
+  bool accumulate;
+  Product product = Product::plain;
+};
+
+template <typename A>
+void multiply(const Multiply<A>& job);
+
+// The rows that dots() serves in one pass over b.
+inline constexpr int kDotRows = kRegisters >= 32 ? 6 : kRegisters >= 16 ? 3 : 1;
+
+// c[m, n] = sum over k of a[m, k] b[n, k]. Lanes run along k, so b is read where it lies, in its own dtype:
+// this is the product for a few rows against a matrix that is used once. The rows of a are zero-padded to
+// whole vectors, b has a unit step, and the rows of c have room for n rounded up to 4.
+template <typename A>
+struct Dots {
+  i64 m, n, depth;
+  const A* a;
+  i64 a_pitch;
+  Block b;
+  A* c;
+  i64 c_pitch;
+  i64 prefetch;  // how many bytes ahead of each read of b to ask for
+};
+
+template <typename A>
+void dots(const Dots<A>& job);
+
+// left[m, depth] times the transpose of right[n, depth].
+template <typename A>
+struct Gemm {
+  // Fills `to` from `count` rows of an operand, starting at `row`, and `depth` values, starting at `k`.
+  using Loader = c10::function_ref<void(i64 row, i64 count, i64 k, i64 depth, A* to, i64 pitch)>;
+
+  i64 m, n, depth;
+  Loader load_left;   // to[r * pitch + k]
+  Loader load_right;  // to[k * pitch + r], zero-padded to a whole vector
+  // Takes a finished stretch of one row, which it may overwrite. Each element is handed over once.
+  c10::function_ref<void(i64 row, i64 column, i64 count, A* sums)> finish;
+  Product product = Product::plain;
+};
+
+template <typename A>
+void gemm(const Gemm<A>& job);
+
+}  // namespace bt::cpu::BT_ISA

@@ -1,0 +1,57 @@
+// Declares a CPU kernel once for all instruction sets. Each *_cpu.cpp is compiled once per set, with BT_ISA
+// naming its namespace. Nothing registers itself: a static initialiser built for AVX-512 would run, and
+// fault, on any processor that loads the library.
+#pragma once
+
+#if defined(__METAL_VERSION__) || defined(__CUDACC__)
+#define BT_CPU_KERNEL(name, ...)
+#else
+
+namespace bt::cpu {
+
+enum class Isa { baseline, avx2, avx512 };
+
+// What the processor has, less what ATEN_CPU_CAPABILITY rules out.
+struct Processor {
+  Isa isa;
+  bool bf16_dot;     // AVX512-BF16
+  bool vendor_f32;   // ATen's float32 GEMM is tuned for this processor
+  bool vendor_bf16;  // ATen's bfloat16 GEMM has a matrix unit to run on
+};
+
+const Processor& processor();
+
+// For tests: from now on use no more than this, within what there is.
+void limit_processor(Isa isa, bool bf16_dot);
+
+template <typename Function>
+struct Builds {
+  Function* baseline;
+  Function* avx2;
+  Function* avx512;
+
+  Function* best() const {
+    const Isa isa = processor().isa;
+    return isa == Isa::avx512 && avx512 ? avx512 : isa != Isa::baseline ? avx2 : baseline;
+  }
+};
+
+}  // namespace bt::cpu
+
+// Use inside namespace bt. The AVX-512 build is weak, because memory-bound kernels have none.
+#if defined(__x86_64__)
+#define BT_CPU_KERNEL(name, ...)                                                             \
+  namespace cpu {                                                                            \
+  namespace baseline { void name(__VA_ARGS__); }                                             \
+  namespace avx2 { void name(__VA_ARGS__); }                                                 \
+  namespace avx512 { __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__); }   \
+  inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, avx2::name, avx512::name}; \
+  }
+#else
+#define BT_CPU_KERNEL(name, ...)                                                     \
+  namespace cpu {                                                                    \
+  namespace baseline { void name(__VA_ARGS__); }                                     \
+  inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, nullptr, nullptr}; \
+  }
+#endif
+#endif

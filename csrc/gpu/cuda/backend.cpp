@@ -1,0 +1,26 @@
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "gpu/entries.h"
+#include "gpu/launch.h"
+
+namespace bt::gpu {
+namespace {
+
+void launch_on_cuda(const Launch& launch) {
+  const c10::cuda::CUDAGuard guard(launch.any_tensor().device());
+  void* addresses[31];
+  void* arguments[32] = {const_cast<void*>(launch.params)};
+  for (size_t i = 0; i < launch.tensors.size(); ++i) {
+    addresses[i] = launch.address(i);
+    arguments[i + 1] = &addresses[i];
+  }
+  C10_CUDA_CHECK(cudaLaunchKernel(Entry::find(launch.kernel.name), dim3(unsigned(launch.blocks)),
+                                  dim3(launch.kernel.threads), arguments, 0, c10::cuda::getCurrentCUDAStream()));
+}
+
+const bool installed = (set_backend(c10::DeviceType::CUDA, launch_on_cuda), true);
+
+}  // namespace
+}  // namespace bt::gpu

@@ -1,0 +1,54 @@
+// What a GPU kernel is written against. A kernel is a struct of this form, listed once per instantiation:
+//
+//   struct Name {
+//     typedef NameParams Params;
+//     BT_CONST int kThreads = 256;
+//     struct Shared { ... };
+//     static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL pointers...);
+//   };
+//   BT_KERNEL(Name)
+//
+// Each back end supplies the same primitives; gpu/host_primitives.h describes them.
+#pragma once
+#include "math/operand.h"
+#include "math/scalar.h"
+
+#if defined(__METAL_VERSION__)
+#include "gpu/metal/primitives.h"
+#elif defined(__CUDACC__)
+#include "gpu/cuda/primitives.h"
+#elif defined(BT_EMULATOR)
+#include "gpu/emulator/entry.h"
+#else
+#include "gpu/launch.h"
+#endif
+
+#define BT_KERNEL_FLOATS(Name, ...)       \
+  BT_KERNEL(Name<float, __VA_ARGS__>)     \
+  BT_KERNEL(Name<f16, __VA_ARGS__>)       \
+  BT_KERNEL(Name<bf16, __VA_ARGS__>)
+
+namespace bt {
+namespace gpu {
+
+BT_CONST int kWarp = 32;
+
+BT_FN int lane_of(Place at) { return at.rank & (kWarp - 1); }
+BT_FN int warp_of(Place at) { return at.rank >> 5; }
+
+// Of non-negative numbers. GPUs divide 64-bit integers in software.
+BT_FN i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
+
+// Takes the fastest-moving index off a flat one.
+BT_FN i64 peel(BT_LOCAL i64& flat, i64 size) {
+  const i64 rest = quotient(flat, size), index = flat - rest * size;
+  flat = rest;
+  return index;
+}
+
+struct NoShared {
+  int unused;
+};
+
+}  // namespace gpu
+}  // namespace bt

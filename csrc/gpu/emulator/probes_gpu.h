@@ -1,0 +1,93 @@
+// Kernels that test the GPU layer itself. ProbeFaults is wrong on purpose, in ways that the emulator must catch.
+#pragma once
+#include "gpu/reduce.h"
+#include "gpu/tile.h"
+#include "math/philox.h"
+
+namespace bt {
+namespace gpu {
+
+struct ProbeParams {
+  int variant;
+};
+
+// out[block] = the sum of the block's 128 inputs, and out[blocks] collects all of them if `variant` is that index.
+struct ProbeSum {
+  typedef ProbeParams Params;
+  BT_CONST int kThreads = 128;
+  struct Shared {
+    float slots[kThreads / kWarp];
+  };
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in, BT_GLOBAL float* out) {
+    const float sum = reduce_block<Sum, kThreads>(at, shared.slots, float(in[at.block * kThreads + at.rank]));
+    if (at.rank != 0) return;
+    out[at.block] = sum;
+    if (p.variant > 0) global_add(out + p.variant, sum);
+  }
+};
+
+// (key, counter's lower half, upper half) to four words.
+struct ProbePhilox {
+  typedef ProbeParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = 32;
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params&, BT_GLOBAL const i64* in, BT_GLOBAL i64* out) {
+    const PhiloxBlock block = philox(u64(in[0]), u64(in[1]), u64(in[2]));
+    BT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (at.rank == i) out[i] = block.word[i];
+    }
+  }
+};
+
+// Without a fault, out[i] = in[63 - i].
+struct ProbeFaults {
+  typedef ProbeParams Params;
+  BT_CONST int kThreads = 64;
+  enum Fault {
+    kNone,
+    kMissingBarrier,
+    kUnwrittenShared,
+    kDivergentBarrier,
+    kTwoBarriers,
+    kDivergentShuffle,
+    kMisalignedTile,
+    kMisalignedPitch,
+    kDivergentTile,
+    kPastTheEnd,
+    kMisalignedLoad
+  };
+  struct Shared {
+    alignas(32) f16 tile[2 * kTile * kTile];
+    float values[kThreads];
+  };
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in, BT_GLOBAL float* out) {
+    const int fault = p.variant;
+    if (fault != kUnwrittenShared || at.rank != 5) shared.values[at.rank] = in[at.rank];
+    if (fault == kDivergentBarrier && at.rank >= 32) return;
+    if (fault == kTwoBarriers && at.rank >= 32) {
+      barrier();
+    } else if (fault != kMissingBarrier) {
+      barrier();
+    }
+    if (fault == kDivergentShuffle && at.rank % 2) shuffle_xor(1.0f, 2);
+
+    Tile<f16>::Left tile;
+    const int corner = fault == kMisalignedTile ? 8 : fault == kDivergentTile ? at.rank % 2 * 16 : 0;
+    Tile<f16>::load(at, tile, shared.tile + corner, fault == kMisalignedPitch ? 20 : 16);
+
+    const Span first = {fault == kPastTheEnd ? 60 : 0, 1, kPack, kF32, 1};
+    const Pack pack = load(in + int(fault == kMisalignedLoad), first);
+    out[at.rank] = shared.values[kThreads - 1 - at.rank] + 0.0f * pack.v[0];
+  }
+};
+
+BT_KERNEL(ProbeSum)
+BT_KERNEL(ProbePhilox)
+BT_KERNEL(ProbeFaults)
+
+}  // namespace gpu
+}  // namespace bt

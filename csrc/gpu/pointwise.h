@@ -1,0 +1,70 @@
+// The GPU pointwise engine: one kernel per formula, for all dtypes and layouts, with a pack per thread.
+#pragma once
+#include "gpu/memory.h"
+#include "math/pointwise.h"
+
+namespace bt {
+namespace gpu {
+
+template <typename Formula>
+struct Pointwise {
+  typedef PointwiseParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads, kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
+
+  static BT_FN Span start(BT_CONSTANT PointwiseOperand& t, i64 column, i64 width) {
+    return {t.first + column * t.stride[0], t.stride[0], width - column, t.dtype, t.wide};
+  }
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
+                        BT_GLOBAL const void* in1, BT_GLOBAL const void* in2, BT_GLOBAL const void* in3,
+                        BT_GLOBAL const void* in4, BT_GLOBAL void* out0, BT_GLOBAL void* out1, BT_GLOBAL void* out2) {
+    BT_GLOBAL const void* in[kPointwiseInputs] = {in0, in1, in2, in3, in4};
+    BT_GLOBAL void* out[kPointwiseOutputs] = {out0, out1, out2};
+    Cell cell = flat_cell(at, p.size[0]);
+    if (cell.row >= p.rows) return;
+
+    Span from[kInputs], to[kOutputs];
+    BT_UNROLL
+    for (int k = 0; k < kInputs; ++k) from[k] = start(p.in[k], cell.column, p.size[0]);
+    BT_UNROLL
+    for (int k = 0; k < kOutputs; ++k) to[k] = start(p.out[k], cell.column, p.size[0]);
+    for (int d = 1; d < p.dims; ++d) {
+      const i64 index = d + 1 < p.dims ? peel(cell.row, p.size[d]) : cell.row;
+      BT_UNROLL
+      for (int k = 0; k < kInputs; ++k) from[k].first += index * p.in[k].stride[d];
+      BT_UNROLL
+      for (int k = 0; k < kOutputs; ++k) to[k].first += index * p.out[k].stride[d];
+    }
+
+    Raw raw[kInputs];
+    Pack inputs[kInputs], outputs[kOutputs];
+    BT_UNROLL
+    for (int k = 0; k < kInputs; ++k) raw[k] = fetch(in[k], from[k]);
+    BT_UNROLL
+    for (int k = 0; k < kInputs; ++k) inputs[k] = unpack(raw[k], from[k].dtype);
+
+    const Arguments<float> args = {{p.scalar[0].value, p.scalar[1].value, p.scalar[2].value, p.scalar[3].value},
+                                   {p.mode[0], p.mode[1]}};
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      float x[kInputs], y[kOutputs];
+      BT_UNROLL
+      for (int k = 0; k < kInputs; ++k) x[k] = inputs[k].v[i];
+      Formula::apply(x, y, args);
+      BT_UNROLL
+      for (int k = 0; k < kOutputs; ++k) outputs[k].v[i] = y[k];
+    }
+    BT_UNROLL
+    for (int k = 0; k < kOutputs; ++k) store(out[k], to[k], outputs[k]);
+  }
+};
+
+}  // namespace gpu
+}  // namespace bt
+
+// Use inside namespace bt.
+#define BT_POINTWISE(Formula)  \
+  namespace gpu {              \
+  BT_KERNEL(Pointwise<Formula>) \
+  }

@@ -1,0 +1,92 @@
+// Activations and their first two derivatives. V is a GPU thread's float or a CPU vector.
+#pragma once
+#include "math/scalar.h"
+#if defined(BT_ISA)
+#include "cpu/vec_math.h"
+#endif
+
+namespace bt {
+
+enum Activation : int { kIdentity, kRelu, kGelu, kGeluExact, kSilu, kQuickGelu };
+
+namespace math {
+
+// sigmoid(x) and 1 - sigmoid(x), the second without cancellation.
+template <typename V>
+struct Logistic {
+  V value, rest;
+};
+
+template <typename V>
+BT_FN Logistic<V> logistic(V x) {
+  const V odds = math::exp(V(0) - x), value = V(1) / (V(1) + odds);
+  return {value, math::select(x < V(0), V(1) - value, odds * value)};
+}
+
+// The standard normal distribution function. Its lower tail is t P(t) exp(-x^2 / 2) with
+// t = 1 / (1 + 0.3 |x|); P is a minimax fit with a relative error of 1.7e-7 on [0, 14.5].
+template <typename V>
+BT_FN V normal_cdf(V x) {
+  const V t = V(1) / math::fma(math::abs(x), V(0.3f), V(1));
+  V p = math::fma(V(0.0354242277f), t, V(-0.15616037f));
+  p = math::fma(p, t, V(0.204559893f));
+  p = math::fma(p, t, V(-0.0520367076f));
+  p = math::fma(p, t, V(0.127693114f));
+  p = math::fma(p, t, V(0.100175563f));
+  p = math::fma(p, t, V(0.120712195f));
+  p = math::fma(p, t, V(0.119632004f));
+  const V tail = p * t * math::exp(V(-0.5f) * x * x);
+  return math::select(x < V(0), tail, V(1) - tail);
+}
+
+// The smooth activations are x gate(x). This is the gate with its first two derivatives.
+template <typename V>
+struct Gate {
+  V value, slope, curvature;
+};
+
+// The gate sigmoid(a x + b x^3).
+template <typename V>
+BT_FN Gate<V> logistic_gate(V x, V a, V b) {
+  const Logistic<V> s = logistic(x * math::fma(b * x, x, a));
+  const V spread = s.value * s.rest;
+  const V inner = math::fma(V(3) * b * x, x, a);
+  return {s.value, spread * inner, spread * ((s.rest - s.value) * inner * inner + V(6) * b * x)};
+}
+
+template <typename V>
+BT_FN Gate<V> gate(Activation kind, V x) {
+  // Every gate is flat long before this bound, which keeps 0 * inf out of the derivatives.
+  x = math::clamp(x, V(-1000), V(1000));
+  if (kind == kGeluExact) {
+    const V density = V(BT_REAL(0.3989422804014327)) * math::exp(V(-0.5f) * x * x);
+    return {normal_cdf(x), density, V(0) - x * density};
+  }
+  // The tanh form: (1 + tanh(u)) / 2 is sigmoid(2u).
+  if (kind == kGelu) return logistic_gate(x, V(BT_REAL(1.5957691216057308)), V(BT_REAL(0.07135481627260025)));
+  return logistic_gate(x, kind == kSilu ? V(1) : V(BT_REAL(1.702)), V(0));
+}
+
+template <typename V>
+BT_FN V silu(V x) {
+  return x / (V(1) + math::exp(V(0) - x));
+}
+
+template <typename V>
+BT_FN V activate(Activation kind, V x) {
+  if (kind == kIdentity) return x;
+  if (kind == kRelu) return math::select(x < V(0), V(0), x);
+  return x * gate(kind, x).value;
+}
+
+// The derivative of order 1 or 2.
+template <typename V>
+BT_FN V activation_derivative(Activation kind, int order, V x) {
+  if (kind == kIdentity) return V(order == 1 ? 1.0f : 0.0f);
+  if (kind == kRelu) return order == 1 ? math::select(x <= V(0), V(0), V(1)) : V(0);
+  const Gate<V> g = gate(kind, x);
+  return order == 1 ? math::fma(x, g.slope, g.value) : math::fma(x, g.curvature, V(2) * g.slope);
+}
+
+}  // namespace math
+}  // namespace bt

@@ -1,0 +1,69 @@
+// Qualifiers and storage types for code that every back end reads: C++14 with Metal's address spaces.
+#pragma once
+
+#if defined(__METAL_VERSION__)
+#include <metal_stdlib>
+#define BT_FN inline __attribute__((always_inline))
+#define BT_GLOBAL device
+#define BT_SHARED threadgroup
+#define BT_CONSTANT constant
+#define BT_LOCAL thread
+#define BT_CONST static constant constexpr const
+#define BT_UNROLL _Pragma("clang loop unroll(full)")
+#define BT_REAL(literal) literal##f
+#else
+#include <cstdint>
+#if defined(__CUDACC__)
+#define BT_FN __device__ __forceinline__
+#define BT_UNROLL _Pragma("unroll")
+#else
+// Always inlined, so that the linker never sees a copy built for one instruction set.
+#define BT_FN inline __attribute__((always_inline))
+#define BT_UNROLL
+#endif
+#define BT_GLOBAL
+#define BT_SHARED
+#define BT_CONSTANT const
+#define BT_LOCAL
+#define BT_CONST static constexpr
+#define BT_REAL(literal) literal
+#endif
+
+namespace bt {
+
+#if defined(__METAL_VERSION__)
+typedef long i64;
+typedef unsigned long u64;
+#else
+typedef std::int64_t i64;
+typedef std::uint64_t u64;
+#endif
+typedef unsigned int u32;
+typedef unsigned short u16;
+typedef unsigned char u8;
+
+// Half types are storage only: arithmetic is float32.
+enum class f16 : u16 {};
+enum class bf16 : u16 {};
+
+template <typename T>
+BT_FN constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+BT_FN constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <typename T, typename U>
+BT_FN constexpr T ceil_div(T n, U step) {
+  return (n + T(step) - 1) / T(step);
+}
+
+template <typename T, typename U>
+BT_FN constexpr T round_up(T n, U step) {
+  return ceil_div(n, step) * T(step);
+}
+
+}  // namespace bt

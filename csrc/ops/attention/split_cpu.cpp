@@ -1,0 +1,148 @@
+// Few rows: bound by reading the cache. A task takes a stretch of one sequence's keys and goes through it in
+// memory order, a few keys of every head at a time. The stretches' softmax states are then merged.
+#include "ops/attention/softmax_cpu.h"
+
+namespace bt::cpu::BT_ISA {
+namespace {
+
+constexpr i64 kKeys = 16, kShortestStretch = 128, kMostStretches = 64;
+
+template <typename A>
+struct Split {
+  using V = Vec<A>;
+
+  const AttentionParams& p;
+  const void *q, *k, *v, *lengths;
+  const u8* mask;
+  const int rows = int(p.queries) * p.group;
+  const i64 q_pitch = round_up(p.head_size, kLanes<A>), v_pitch = round_up(p.value_size, kLanes<A>);
+
+  // A row's state: the weighted values, the weights' sum by lane, and the largest score.
+  const i64 sums_at = v_pitch, peak_at = v_pitch + kLanes<A>, state_size = v_pitch + 2 * kLanes<A>;
+
+  // They depend on the sequence alone, so the result does not depend on the threads or on the rest of the batch.
+  struct Stretches {
+    i64 length, begin, end, keys, count;
+  };
+
+  Stretches stretches(i64 b) const {
+    const i64 length = read_index(lengths, p.lengths, b);
+    const KeyRange all = visible_keys(p, length, 0, p.queries - 1);
+    const i64 keys = greater(kShortestStretch, round_up(ceil_div(all.end - all.begin, kMostStretches), kKeys));
+    return {length, all.begin, all.end, keys, ceil_div(all.end - all.begin, keys)};
+  }
+
+  // Turns one row's scores into weights, and brings its state to the same peak.
+  BT_FN void weigh(A* scores, A* state) const {
+    V top = load(scores);
+    for (int j = kLanes<A>; j < kKeys; j += kLanes<A>) top = larger(top, load(scores + j));
+    if (const A peak = max_lanes(top); peak > state[peak_at]) {
+      const V shrink = math::exp_of_negative(V(state[peak_at] - peak));
+      for (i64 i = 0; i < peak_at; i += kLanes<A>) store(state + i, load(state + i) * shrink);
+      state[peak_at] = peak;
+    }
+    const V shift(state[peak_at] == -kInfinity<A> ? 0 : state[peak_at]);
+    V sums = load(state + sums_at);
+    for (int j = 0; j < kKeys; j += kLanes<A>) {
+      const V weights = math::exp_of_negative(load(scores + j) - shift);
+      store(scores + j, weights);
+      sums = sums + weights;
+    }
+    store(state + sums_at, sums);
+  }
+
+  // `states` is [kv_heads, rows].
+  void attend(i64 b, const Stretches& s, i64 stretch, i64 first_head, i64 end_head, A* states) const {
+    const Scratch<A> queries((end_head - first_head) * rows * q_pitch), scores(rows * kKeys), values(kKeys * v_pitch);
+    fill<A>(scores, rows * kKeys, 0);
+    for (i64 i = first_head * rows; i < end_head * rows; ++i) {
+      read_query<A>(p, q, b, i / rows, int(i % rows), queries + (i - first_head * rows) * q_pitch);
+      fill<A>(states + i * state_size, peak_at, 0);
+      states[i * state_size + peak_at] = -kInfinity<A>;
+    }
+    const KeyRange seen_by_all = {visible_keys(p, s.length, p.queries - 1, p.queries - 1).begin, visible_keys(p, s.length, 0, 0).end};
+    const bool values_in_place = p.v.dtype == DTypeOf<A>::value && v_pitch == p.value_size;
+    const i64 end = lesser(s.end, s.begin + (stretch + 1) * s.keys);
+
+    for (i64 first = s.begin + stretch * s.keys; first < end; first += kKeys) {
+      const i64 keys = lesser(kKeys, end - first);
+      i64 kept = keys;
+      for (i64 j = 0; mask && j < keys; ++j) kept -= !is_kept(p, mask, b, first + j);
+      if (kept == 0) continue;
+      const bool whole = kept == kKeys && first >= seen_by_all.begin && first + keys <= seen_by_all.end;
+
+      for (i64 head = first_head; head < end_head; ++head) {
+        A* state = states + head * rows * state_size;
+        const Block tile = head_block(v, p.v, b, first, head);
+        dots<A>({rows, keys, p.head_size, queries + (head - first_head) * rows * q_pitch, q_pitch,
+                 head_block(k, p.k, b, first, head), scores, kKeys, kKeys * p.k.stride[1] * size_of(p.k.dtype)});
+        prefetch_rows(tile.at(kKeys, 0), kKeys, p.value_size);
+        apply_softcap<A>(p, scores, rows * kKeys);
+        for (int row = 0; row < rows; ++row) {
+          if (!whole) {
+            const KeyRange seen = visible_keys(p, s.length, row / p.group, row / p.group);
+            for (i64 key = first; key < first + kKeys; ++key) {
+              const bool visible = key >= seen.begin && key < lesser(seen.end, end) && is_kept(p, mask, b, key);
+              if (!visible) scores[row * kKeys + key - first] = -kInfinity<A>;
+            }
+          }
+          weigh(scores + row * kKeys, state + row * state_size);
+        }
+        const bool in_place = values_in_place && kept == keys;
+        if (!in_place) read_values<A>(p, v, mask, b, head, first, keys, values, v_pitch);
+        multiply<A>({rows, v_pitch, keys, scores, kKeys, 1, in_place ? static_cast<const A*>(tile.data) : values.get(),
+                     in_place ? tile.stride : v_pitch, state, state_size, true});
+      }
+    }
+  }
+
+  void merge(const A* states, i64 count, i64 apart, void* to) const {
+    alignas(64) A merged[kLargestHead + kLanes<A>];
+    fill<A>(merged, peak_at, 0);
+    A peak = -kInfinity<A>;
+    for (i64 s = 0; s < count; ++s) peak = greater(peak, states[s * apart + peak_at]);
+    for (const A* state = states; state < states + count * apart; state += apart) {
+      const V share = math::exp_of_negative(V(state[peak_at] == peak ? 0 : state[peak_at] - peak));
+      for (i64 i = 0; i < peak_at; i += kLanes<A>) store(merged + i, math::fma(load(state + i), share, load(merged + i)));
+    }
+    const A total = sum_lanes(load(merged + sums_at));
+    for (i64 i = 0; i < v_pitch; i += kLanes<A>) store(merged + i, total == 0 ? V(0) : load(merged + i) / V(total));
+    write_row(merged, p.value_size, to, p.out.dtype);
+  }
+
+  void run(void* out) const {
+    const Scratch<i64> first_task(p.batch + 1);
+    i64 keys = first_task[0] = 0;
+    for (i64 b = 0; b < p.batch; ++b) {
+      const Stretches s = stretches(b);
+      first_task[b + 1] = first_task[b] + s.count;
+      keys += s.end - s.begin;
+    }
+    // With too few stretches to go round, share out the heads as well.
+    const i64 tasks = first_task[p.batch], all_rows = i64(p.kv_heads) * rows, apart = all_rows * state_size;
+    const i64 parts = lesser<i64>(p.kv_heads, ceil_div<i64>(2 * thread_count() - 1, greater<i64>(tasks, 1)));
+    const i64 cost = keys * p.kv_heads * (p.head_size + p.value_size) / greater<i64>(tasks * parts, 1);
+    const Scratch<A> states(tasks * apart);
+    parallel_tasks(tasks * parts, cost, [&](i64 index) {
+      const i64 task = index / parts, part = index % parts;
+      i64 b = 0;
+      for (i64 high = p.batch; high - b > 1;) (first_task[(b + high) / 2] <= task ? b : high) = (b + high) / 2;
+      attend(b, stretches(b), task - first_task[b], part * p.kv_heads / parts, (part + 1) * p.kv_heads / parts, states + task * apart);
+    });
+    parallel_for(p.batch * all_rows, ceil_div(tasks, p.batch) * v_pitch, [&](i64 begin, i64 end) {
+      for (i64 index = begin; index < end; ++index) {
+        const i64 b = index / all_rows, row = index % all_rows;
+        merge(states + first_task[b] * apart + row * state_size, first_task[b + 1] - first_task[b], apart,
+              advance(out, p.out.dtype, row_offset(p, p.out, b, row / rows, int(row % rows))));
+      }
+    });
+  }
+};
+
+}  // namespace
+
+void attend_split(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths, const u8* mask, void* out) {
+  with_arithmetic_type(p.q.dtype, [&]<typename A>(A) { Split<A>{p, q, k, v, lengths, mask}.run(out); });
+}
+
+}  // namespace bt::cpu::BT_ISA

@@ -1,0 +1,179 @@
+// Few rows: bound by reading the cache, so each sequence's keys are split across blocks. The host chooses how many
+// from the cache's capacity, and each block finds its share from the real length: nothing is read back.
+#pragma once
+#include "ops/attention/softmax.h"
+
+namespace bt {
+namespace gpu {
+
+// A split's state for one row, in float32: the weighted values, then a pack with the peak and the weights' sum.
+BT_FN int state_size(BT_CONSTANT AttentionParams& p) { return round_up(p.value_size, kPack) + kPack; }
+
+BT_FN i64 state_offset(BT_CONSTANT AttentionParams& p, i64 b, i64 head, int row, i64 split) {
+  return (((b * p.kv_heads + head) * p.queries * p.group + row) * p.splits + split) * state_size(p);
+}
+
+BT_FN Span state_span(i64 first) { return {first, 1, kPack, kF32, 1}; }
+
+// A block takes kRows rows and one split. A team of lanes takes a key, a pack to a lane, and keeps a softmax
+// state of its own until the end. T is the cache's type.
+template <typename T, int kRows>
+struct AttendSplit {
+  typedef AttentionParams Params;
+  BT_CONST int kThreads = 128, kAhead = 4;
+  struct Shared {
+    float sums[kRows][kPack][kThreads];
+    float totals[kRows][kThreads];
+    float slots[kThreads / kWarp];
+  };
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* q,
+                        BT_GLOBAL const void* k, BT_GLOBAL const void* v, BT_GLOBAL const void* lengths,
+                        BT_GLOBAL const u8* mask, BT_GLOBAL void* out, BT_GLOBAL float* states) {
+    const int all_rows = int(p.queries) * p.group;
+    i64 b = at.block;
+    const int first_row = int(peel(b, ceil_div(all_rows, kRows))) * kRows, rows = lesser(all_rows - first_row, kRows);
+    const i64 head = peel(b, p.kv_heads), split = peel(b, p.splits), length = checked_length(at, p, lengths, b);
+    const int lanes = lanes_for(ceil_div(greater(p.head_size, p.value_size), kPack)), teams = kThreads / lanes;
+    const int team = at.rank / lanes, column = at.rank % lanes * kPack;
+
+    const KeyRange any = visible_keys(p, length, first_row / p.group, (first_row + rows - 1) / p.group);
+    const i64 share = round_up(quotient(any.end - any.begin + p.splits - 1, p.splits), 16);
+    const i64 begin = any.begin + split * share;
+    const int count = int(greater(lesser(share, any.end - begin), i64(0)));
+
+    Pack queries[kRows], sums[kRows];
+    float peak[kRows], total[kRows];
+    int low[kRows], high[kRows];  // what each row sees of this split
+    BT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const int row = first_row + lesser(r, rows - 1);
+      const KeyRange seen = visible_keys(p, length, row / p.group, row / p.group);
+      low[r] = int(greater(seen.begin - begin, i64(0)));
+      high[r] = int(lesser(greater(seen.end - begin, i64(0)), i64(count)));
+      queries[r] = load(q, span(p.q, row_offset(p, p.q, b, head, row), column, p.head_size));
+      sums[r] = splat(0.0f);
+      peak[r] = -math::infinity();
+      total[r] = 0.0f;
+    }
+
+    for (int base = 0; base < count; base += kAhead * teams) {
+      Raw keys[kAhead], values[kAhead];
+      bool kept[kAhead];
+      BT_UNROLL
+      for (int a = 0; a < kAhead; ++a) {
+        const int j = base + a * teams + team;
+        kept[a] = j < count && is_kept(p, mask, b, begin + j);
+        keys[a] = fetch(k, span_of<T>(p.k, offset(p.k, b, begin + j, head), column, kept[a] ? p.head_size : 0));
+        values[a] = fetch(v, span_of<T>(p.v, offset(p.v, b, begin + j, head), column, kept[a] ? p.value_size : 0));
+      }
+
+      float weights[kRows][kAhead];
+      BT_UNROLL
+      for (int a = 0; a < kAhead; ++a) {
+        const int j = base + a * teams + team;
+        const Pack key = unpack(keys[a], DTypeOf<T>::value);
+        BT_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          float dot = 0.0f;
+          BT_UNROLL
+          for (int i = 0; i < kPack; ++i) dot += queries[r].v[i] * key.v[i];
+          const float score = score_of(p, reduce_lanes<Sum>(dot, lanes));
+          weights[r][a] = kept[a] && j >= low[r] && j < high[r] ? score : -math::infinity();
+        }
+      }
+      BT_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        float top = peak[r];
+        BT_UNROLL
+        for (int a = 0; a < kAhead; ++a) top = greater(top, weights[r][a]);
+        const float shrink = weight_of(peak[r], top);
+        peak[r] = top;
+        total[r] *= shrink;
+        BT_UNROLL
+        for (int i = 0; i < kPack; ++i) sums[r].v[i] *= shrink;
+        BT_UNROLL
+        for (int a = 0; a < kAhead; ++a) total[r] += weights[r][a] = weight_of(weights[r][a], top);
+      }
+      BT_UNROLL
+      for (int a = 0; a < kAhead; ++a) {
+        const Pack value = unpack(values[a], DTypeOf<T>::value);
+        BT_UNROLL
+        for (int i = 0; i < kRows * kPack; ++i) sums[i / kPack].v[i % kPack] += weights[i / kPack][a] * value.v[i % kPack];
+      }
+    }
+
+    // Bring the teams to one peak; then team r adds up row r.
+    float own_peak = 0.0f;
+    BT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float top = reduce_block<Max, kThreads>(at, shared.slots, peak[r]), shrink = weight_of(peak[r], top);
+      if (team == r) own_peak = top;
+      shared.totals[r][at.rank] = total[r] * shrink;
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) shared.sums[r][i][at.rank] = sums[r].v[i] * shrink;
+    }
+    barrier();
+    if (team >= rows || column >= p.value_size) return;
+    Pack merged = splat(0.0f), statistics = splat(0.0f);
+    statistics.v[0] = own_peak;
+    for (int source = at.rank % lanes; source < kThreads; source += lanes) {
+      statistics.v[1] += shared.totals[team][source];
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) merged.v[i] += shared.sums[team][i][source];
+    }
+    if (p.splits == 1) {
+      store(out, span(p.out, row_offset(p, p.out, b, head, first_row + team), column, p.value_size), normalised(merged, statistics.v[1]));
+      return;
+    }
+    const i64 state = state_offset(p, b, head, first_row + team, split);
+    store(states, state_span(state + column), merged);
+    if (column == 0) store(states, state_span(state + state_size(p) - kPack), statistics);
+  }
+};
+
+// A warp merges one pack of one row, its lanes taking turns at the splits.
+struct MergeSplits {
+  typedef AttentionParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = 128;
+
+  static BT_FN i64 blocks(BT_CONSTANT Params& p) {
+    return ceil_div(p.batch * p.kv_heads * p.queries * p.group * ceil_div(p.value_size, kPack), kThreads / kWarp);
+  }
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* states, BT_GLOBAL void* out) {
+    i64 b = at.block * (kThreads / kWarp) + warp_of(at);
+    const i64 column = peel(b, ceil_div(p.value_size, kPack)) * kPack;
+    const int row = int(peel(b, p.queries * p.group));
+    const i64 head = peel(b, p.kv_heads);
+    if (b >= p.batch) return;
+
+    const int statistics = state_size(p) - kPack;
+    float peak = -math::infinity(), total = 0.0f;
+    for (int split = lane_of(at); split < p.splits; split += kWarp) {
+      peak = greater(peak, float(states[state_offset(p, b, head, row, split) + statistics]));
+    }
+    peak = reduce_lanes<Max>(peak, kWarp);
+    Pack sums = splat(0.0f);
+    for (int split = lane_of(at); split < p.splits; split += kWarp) {
+      const i64 state = state_offset(p, b, head, row, split);
+      const Pack part = load(states, state_span(state + column));
+      const float share = weight_of(states[state + statistics], peak);
+      total += share * states[state + statistics + 1];
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) sums.v[i] += share * part.v[i];
+    }
+    total = reduce_lanes<Sum>(total, kWarp);
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) sums.v[i] = reduce_lanes<Sum>(sums.v[i], kWarp);
+    if (lane_of(at) == 0) store(out, span(p.out, row_offset(p, p.out, b, head, row), column, p.value_size), normalised(sums, total));
+  }
+};
+
+BT_KERNEL_FLOATS(AttendSplit, 1)
+BT_KERNEL_FLOATS(AttendSplit, 4)
+BT_KERNEL(MergeSplits)
+
+}  // namespace gpu
+}  // namespace bt

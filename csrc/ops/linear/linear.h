@@ -1,0 +1,17 @@
+#pragma once
+#include "cpu/kernel.h"
+#include "math/activation.h"
+#include "math/operand.h"
+
+namespace bt {
+
+// y = activation(x weight^T + bias), rounded once. `pre`, if present, gets the activation's argument.
+struct LinearParams {
+  i64 rows, outputs, depth;
+  Operand x, weight, bias, y, pre;
+  Activation activation;
+};
+
+BT_CPU_KERNEL(linear, const LinearParams& p, const void* x, const void* weight, const void* bias, void* y, void* pre)
+
+}  // namespace bt

@@ -1,0 +1,98 @@
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+
+#include "core/library.h"
+#include "core/pointwise.h"
+#include "core/settings.h"
+#include "ops/linear/linear_gpu.h"
+#include "ops/linear/linear_pointwise.h"
+
+namespace bt {
+namespace {
+
+constexpr i64 kGpuFewRows = 8, kCpuVendorRows = 32;
+
+struct Call {
+  const Check& check;
+  const Tensor& x;
+  const Tensor& weight;
+  const OptionalTensor& bias;
+  Activation activation;
+  Tensor y, pre;
+};
+
+// The vendor's GEMM means the same only for one dtype, and rounds a half result before any activation.
+bool suits_vendor(const Call& c) {
+  const at::ScalarType dtype = c.x.scalar_type();
+  const bool wide = dtype == arithmetic_type(c.x);
+  if (c.weight.scalar_type() != dtype || (given(c.bias) && c.bias->scalar_type() != dtype)) return false;
+  if (c.activation != kIdentity && !wide) return false;
+  const i64 rows = row_count(c.x);
+  if (!c.check.on_cpu()) return use_vendor(rows > kGpuFewRows);
+  const cpu::Processor& processor = cpu::processor();
+  return use_vendor(rows >= kCpuVendorRows && (wide ? processor.vendor_f32 : dtype == at::kBFloat16 && processor.vendor_bf16));
+}
+
+void run_vendor(const Call& c) {
+  const i64 rows = row_count(c.x);
+  const Tensor& product = c.pre.defined() ? c.pre : c.y;
+  const Tensor x = c.x.reshape({rows, c.x.size(-1)});
+  Tensor out = product.view({rows, c.weight.size(0)});
+  given(c.bias) ? at::addmm_out(out, *c.bias, x, c.weight.t()) : at::mm_out(out, x, c.weight.t());
+  if (c.activation != kIdentity) pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
+}
+
+void run_own(const Call& c) {
+  // The CPU's loaders transpose as they pack; a GPU's need consecutive values to coalesce.
+  const bool on_cpu = c.check.on_cpu();
+  const Laid x = as_rows(c.x, /*any_step=*/on_cpu), weight = as_rows(c.weight, /*any_step=*/on_cpu);
+  const Operand y = as_rows(c.y).operand;
+  const LinearParams p = {row_count(c.x), c.weight.size(0), c.weight.size(1), x.operand, weight.operand,
+                          describe(c.bias), y, c.pre.defined() ? y : Operand{}, c.activation};
+  if (on_cpu) return cpu::launch(cpu::linear, p, x, weight, c.bias, c.y, c.pre);
+
+  const auto launch = [&]<typename Kernel>(Kernel, i64 blocks) { gpu::launch<Kernel>(blocks, p, x, weight, c.bias, c.y, c.pre); };
+  if (p.rows > kGpuFewRows) {
+    gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) { launch(gpu::LinearTiled<T>{}, gpu::gemm_blocks(p.rows, p.outputs)); });
+  } else {
+    gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
+      using One = gpu::LinearFewRows<W, 1>;
+      using Four = gpu::LinearFewRows<W, 4>;
+      p.rows == 1 ? launch(One{}, One::blocks(p)) : launch(Four{}, Four::blocks(p));
+    });
+  }
+}
+
+// Returns y and, if it is kept and differs from y, the activation's argument.
+std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                   std::string_view activation, bool keep_pre) {
+  const Check check("linear", "x", x);
+  check.has_rows("x", x);
+  check.floating("weight", weight);
+  check.rank("weight", weight, 2, "[out, in]");
+  check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
+  check.floating("bias", bias, {weight.sym_size(0)});
+  Call call = {check, x, weight, bias, check.activation("activation", activation), allocate(x, with_last(x, weight.sym_size(0))), {}};
+  if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
+  if (!check.fake() && call.y.numel() > 0) suits_vendor(call) ? run_vendor(call) : run_own(call);
+  return {std::move(call.y), std::move(call.pre)};
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, std::string_view activation) {
+  return std::get<0>(project(x, weight, bias, activation, false));
+}
+
+std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                          std::string_view activation) {
+  const auto [y, pre] = project(x, weight, bias, activation, true);
+  return {y, pre.defined() ? pre : nothing(x)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(brotensor, m) {
+  define(m, "linear(Tensor x, Tensor weight, Tensor? bias=None, str activation=\"none\") -> Tensor", linear);
+  define(m, "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation) -> (Tensor, Tensor)", linear_forward);
+}
+
+}  // namespace bt

@@ -1,0 +1,130 @@
+#pragma once
+#include "gpu/rows.h"
+#include "ops/norm/rms_norm.h"
+
+namespace bt {
+namespace gpu {
+
+BT_FN Pack load_gains(BT_GLOBAL const void* weight, BT_CONSTANT Operand& t, float shift, i64 column, i64 width) {
+  if (t.dtype == kAbsent) return splat(1.0f);
+  Pack gains = load(weight, span(t, 0, column, width));
+  BT_UNROLL
+  for (int i = 0; i < kPack; ++i) gains.v[i] += shift;
+  return gains;
+}
+
+// Two passes over a row; the second finds it in cache.
+struct RmsNorm {
+  typedef RmsNormParams Params;
+  typedef RowShared Shared;
+  BT_CONST int kThreads = kRowThreads;
+
+  static BT_FN Pack load_sum(BT_CONSTANT Params& p, BT_GLOBAL const void* x, BT_GLOBAL const void* residual, Row row, i64 column) {
+    const Raw raw = fetch(x, span(p.x, row, column));
+    if (p.residual.dtype == kAbsent) return unpack(raw, p.x.dtype);
+    const Pack other = load(residual, span(p.residual, row, column));
+    Pack sum = unpack(raw, p.x.dtype);
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) sum.v[i] += other.v[i];
+    return sum;
+  }
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
+                        BT_GLOBAL const void* residual, BT_GLOBAL const void* weight, BT_GLOBAL void* y,
+                        BT_GLOBAL void* sum, BT_GLOBAL float* rstds) {
+    const Row row = row_of(at, p.rows, p.width);
+    float squares = 0.0f;
+    for (i64 column = row.first; column < row.width; column += row.jump) {
+      const Pack v = load_sum(p, x, residual, row, column);
+      if (p.sum.dtype != kAbsent) store(sum, span(p.sum, row, column), v);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) squares += v.v[i] * v.v[i];
+    }
+    const float rstd = math::rsqrt(reduce_row<Sum>(at, shared, row, squares) / float(p.width) + p.eps.value);
+    if (p.keep_rstd && row.leader) rstds[row.index] = rstd;
+
+    for (i64 column = row.first; column < row.width; column += row.jump) {
+      Pack v = load_sum(p, x, residual, row, column);
+      const Pack gains = load_gains(weight, p.weight, p.weight_offset.value, column, p.width);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) v.v[i] = v.v[i] * rstd * gains.v[i];
+      store(y, span(p.y, row, column), v);
+    }
+  }
+};
+
+struct RmsNormBackward {
+  typedef RmsNormBackwardParams Params;
+  typedef RowShared Shared;
+  BT_CONST int kThreads = kRowThreads;
+
+  struct Terms {
+    Pack h, n;
+  };
+
+  static BT_FN Terms load_terms(BT_CONSTANT Params& p, BT_GLOBAL const void* grad, BT_GLOBAL const void* x,
+                                BT_GLOBAL const void* weight, float rstd, Row row, i64 column) {
+    const Raw raw_grad = fetch(grad, span(p.grad, row, column)), raw_x = fetch(x, span(p.x, row, column));
+    const Pack gains = load_gains(weight, p.weight, p.weight_offset.value, column, p.width);
+    Terms terms = {unpack(raw_grad, p.grad.dtype), unpack(raw_x, p.x.dtype)};
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      terms.h.v[i] *= gains.v[i];
+      terms.n.v[i] *= rstd;
+    }
+    return terms;
+  }
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
+                        BT_GLOBAL const void* grad_sum, BT_GLOBAL const void* x, BT_GLOBAL const void* weight,
+                        BT_GLOBAL const float* rstds, BT_GLOBAL void* grad_x) {
+    const Row row = row_of(at, p.rows, p.width);
+    const float rstd = row.width > 0 ? rstds[row.index] : 0.0f;
+    float dot = 0.0f;
+    for (i64 column = row.first; column < row.width; column += row.jump) {
+      const Terms terms = load_terms(p, grad, x, weight, rstd, row, column);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) dot += terms.h.v[i] * terms.n.v[i];
+    }
+    const float mean = reduce_row<Sum>(at, shared, row, dot) / float(p.width);
+
+    for (i64 column = row.first; column < row.width; column += row.jump) {
+      const Terms terms = load_terms(p, grad, x, weight, rstd, row, column);
+      Pack v = splat(0.0f);
+      if (p.grad_sum.dtype != kAbsent) v = load(grad_sum, span(p.grad_sum, row, column));
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) v.v[i] += rstd * (terms.h.v[i] - terms.n.v[i] * mean);
+      store(grad_x, span(p.grad_x, row, column), v);
+    }
+  }
+};
+
+// A block per strip of columns and chunk of rows.
+struct RmsNormWeightPartials {
+  typedef RmsNormBackwardParams Params;
+  typedef StripShared Shared;
+  BT_CONST int kThreads = kRowThreads;
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
+                        BT_GLOBAL const void* x, BT_GLOBAL const float* rstds, BT_GLOBAL float* partials) {
+    i64 chunk = at.block;
+    const i64 column = peel(chunk, ceil_div(p.width, kStrip)) * kStrip + lane_of(at) * kPack;
+    Pack sums = splat(0.0f);
+    for (i64 row = chunk * kStripWarps + warp_of(at); row < p.rows; row += p.chunks * kStripWarps) {
+      const Raw raw_grad = fetch(grad, span(p.grad, offset(p.grad, row), column, p.width));
+      const Pack v = load(x, span(p.x, offset(p.x, row), column, p.width)), g = unpack(raw_grad, p.grad.dtype);
+      const float rstd = rstds[row];
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) sums.v[i] += g.v[i] * (v.v[i] * rstd);
+    }
+    sums = sum_strip(at, shared, sums);
+    if (warp_of(at) == 0) store(partials, span_of<float>(p.partials, offset(p.partials, chunk), column, p.width), sums);
+  }
+};
+
+BT_KERNEL(RmsNorm)
+BT_KERNEL(RmsNormBackward)
+BT_KERNEL(RmsNormWeightPartials)
+
+}  // namespace gpu
+}  // namespace bt

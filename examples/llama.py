@@ -1,0 +1,185 @@
+"""A Llama-family decoder made of torch.ops.brotensor calls, and its loader for Hugging Face checkpoints."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import brotensor_torch
+
+Cache = list[tuple[Tensor, Tensor]]
+
+
+class UnsupportedModel(Exception):
+    """The checkpoint is not one that this decoder would run correctly."""
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+    window: int
+    positions: int
+    frequencies: Tensor  # of the rotary pairs, in float32
+
+    @staticmethod
+    def parse(raw: dict[str, Any]) -> "Config":
+        """From a checkpoint's config.json."""
+        kind = raw.get("model_type")
+        if kind not in ("llama", "mistral", "qwen2"):
+            raise UnsupportedModel(
+                f"the architecture {kind!r} is not supported, only llama, mistral and qwen2"
+            )
+        if raw.get("hidden_act", "silu") != "silu":
+            raise UnsupportedModel(f"the activation {raw['hidden_act']!r} is not supported, only silu")
+        for feature in ("quantization_config", "use_sliding_window"):
+            if raw.get(feature):
+                raise UnsupportedModel(f"{feature} is not supported")
+        heads = raw["num_attention_heads"]
+        size = raw.get("head_dim") or raw["hidden_size"] // heads
+        return Config(
+            layers=raw["num_hidden_layers"],
+            heads=heads,
+            kv_heads=raw.get("num_key_value_heads") or heads,
+            head_size=size,
+            eps=raw.get("rms_norm_eps", 1e-6),
+            window=raw.get("sliding_window", 4096) or 0 if kind == "mistral" else 0,
+            positions=raw.get("max_position_embeddings", 2048),
+            frequencies=_frequencies(
+                raw | (raw.get("rope_scaling") or raw.get("rope_parameters") or {}), size
+            ),
+        )
+
+
+def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise UnsupportedModel("partial_rotary_factor is not supported")
+    plain = 1 / rope.get("rope_theta", 10000.0) ** (torch.arange(0, size, 2) / size)
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    if scaling == "default":
+        return plain
+    if scaling == "linear":
+        return plain / rope["factor"]
+    if scaling == "llama3":
+        turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
+        kept = (
+            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        ).clamp(0, 1)
+        return torch.lerp(plain / rope["factor"], plain, kept)
+    raise UnsupportedModel(f"the RoPE scaling {scaling!r} is not supported, only linear and llama3")
+
+
+class Layer(NamedTuple):
+    """Each projection is a weight and a bias, or None. Those that share an input are stacked into one."""
+
+    attention_norm: Tensor
+    qkv: tuple[Tensor, Tensor | None]
+    out: tuple[Tensor, Tensor | None]
+    mlp_norm: Tensor
+    gate_up: tuple[Tensor, Tensor | None]
+    down: tuple[Tensor, Tensor | None]
+
+
+class Llama:
+    def __init__(self, config: Config, weights: dict[str, Tensor], ops: Any = torch.ops.brotensor) -> None:
+        """Takes the tensors out of `weights`, which are named as in transformers."""
+
+        def take(name: str) -> Tensor:
+            if name not in weights:
+                raise UnsupportedModel(f"the checkpoint has no {name}")
+            return weights.pop(name)
+
+        def stack(*names: str) -> tuple[Tensor, Tensor | None]:
+            bias = (
+                torch.cat([take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
+            )
+            return torch.cat([take(f"{name}.weight") for name in names]), bias
+
+        self.config, self.ops = config, ops
+        self.embedding, self.final_norm = take("model.embed_tokens.weight"), take("model.norm.weight")
+        self.head = weights.pop("lm_head.weight", self.embedding)
+        self.layers = [
+            Layer(
+                take(f"{at}.input_layernorm.weight"),
+                stack(*(f"{at}.self_attn.{part}_proj" for part in "qkv")),
+                stack(f"{at}.self_attn.o_proj"),
+                take(f"{at}.post_attention_layernorm.weight"),
+                stack(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
+                stack(f"{at}.mlp.down_proj"),
+            )
+            for at in (f"model.layers.{i}" for i in range(config.layers))
+        ]
+        if unused := [name for name in weights if not name.endswith("inv_freq")]:
+            raise UnsupportedModel(
+                f"the checkpoint has weights that this decoder would not use, such as {unused[0]}"
+            )
+        self.frequencies = config.frequencies.to(self.embedding.device)
+
+    def new_cache(self, capacity: int) -> Cache:
+        shape = (1, capacity, self.config.kv_heads, self.config.head_size)
+        return [(self.embedding.new_empty(shape), self.embedding.new_empty(shape)) for _ in self.layers]
+
+    def __call__(self, tokens: Tensor, start: Tensor, cache: Cache) -> Tensor:
+        """Appends tokens [B, L] to the cache at rows `start` [B], and returns the logits [B, V] for the next one."""
+        ops, config = self.ops, self.config
+        batch, length = tokens.shape
+        angles = (start[:, None] + torch.arange(length, device=tokens.device))[..., None] * self.frequencies
+        cos, sin, lengths = angles.cos(), angles.sin(), start + length
+
+        x = ops.embedding_lookup(self.embedding, tokens)
+        residual = torch.zeros_like(x)
+        for layer, (k_cache, v_cache) in zip(self.layers, cache, strict=True):
+            x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, config.eps)
+            qkv = ops.linear(x, *layer.qkv).view(batch, length, -1, config.head_size)
+            qk, v = qkv.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 2)
+            q, k = ops.rope_apply(qk, cos, sin).split_with_sizes([config.heads, config.kv_heads], 2)
+            ops.kv_cache_append(k, v, k_cache, v_cache, start)
+            x = ops.flash_attention_decode(q, k_cache, v_cache, lengths, None, config.window)
+            x = ops.linear(x.flatten(2), *layer.out)
+            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, config.eps)
+            x = ops.linear(ops.swiglu(ops.linear(x, *layer.gate_up)), *layer.down)
+        x, _ = ops.add_rms_norm(x[:, -1], residual[:, -1], self.final_norm, config.eps)
+        return ops.linear(x, self.head)
+
+
+@torch.inference_mode()
+def generate(
+    model: Llama, prompt: list[int], count: int, step: Callable[..., Tensor] | None = None, **sampling: Any
+) -> Iterator[int]:
+    """Yields `count` tokens. `step` stands in for the model, as its compiled form does."""
+    device = model.embedding.device
+    cache = model.new_cache(len(prompt) + count)
+    tokens, start = torch.tensor([prompt], device=device), torch.zeros(1, dtype=torch.int64, device=device)
+    for _ in range(count):
+        logits = (step or model)(tokens, start, cache)
+        start = start + tokens.shape[1]
+        tokens = brotensor_torch.sample_logits(logits, **sampling)[:, None]
+        yield int(tokens)
+
+
+def load(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Llama:
+    """From config.json and safetensors files. Without a dtype, the weights keep the one they are stored in."""
+    from safetensors.torch import load_file
+
+    raw = json.loads((folder / "config.json").read_bytes())
+    config, index = Config.parse(raw), folder / "model.safetensors.index.json"
+    files = (
+        sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+        if index.exists()
+        else ["model.safetensors"]
+    )
+    weights = {name: t for file in files for name, t in load_file(folder / file).items()}
+    if raw.get("tie_word_embeddings"):
+        weights.pop("lm_head.weight", None)
+    elif "lm_head.weight" not in weights:
+        raise UnsupportedModel("the checkpoint has no lm_head.weight, and its embeddings are not tied")
+    dtype = dtype or max(weights.values(), key=Tensor.numel).dtype
+    return Llama(config, {name: weights.pop(name).to(device, dtype) for name in list(weights)})

@@ -1,0 +1,100 @@
+"""Everything that can run an op on this machine."""
+
+import contextlib
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from brotensor_torch._build.layout import EMULATOR, library_path
+from brotensor_torch._library import LOADED
+
+ctypes.CDLL(str(LOADED), ctypes.RTLD_GLOBAL)  # the emulator links against it
+if not library_path(EMULATOR).exists():
+    raise ImportError("the tests need the emulator's library: run `make build`")
+torch.ops.load_library(str(library_path(EMULATOR)))
+
+internal = torch.ops._brotensor
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str = "cpu"
+    level: int = 3  # of the instruction set
+    emulation: str = "off"
+    reversed: bool = False
+
+    @property
+    def on_gpu(self):
+        return self.device != "cpu" or self.emulation != "off"
+
+    def __str__(self):
+        return self.name
+
+    @contextlib.contextmanager
+    def active(self):
+        internal.limit_instruction_set(self.level)
+        internal.emulate(self.emulation, self.reversed)
+        try:
+            yield self
+        finally:
+            internal.limit_instruction_set(3)
+            internal.emulate("off", False)
+
+
+@contextlib.contextmanager
+def route(name):
+    internal.force_route(name)
+    try:
+        yield
+    finally:
+        internal.force_route("automatic")
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def guard_bands():
+    """New CPU tensors are full of NaN, and nothing may be written just outside one."""
+    internal.guard_allocations(True)
+    try:
+        yield
+    finally:
+        internal.guard_allocations(False)
+    assert internal.take_breaches() == 0, "something wrote outside a tensor"
+
+
+def _instruction_sets():
+    found = {}
+    for level in range(4):
+        internal.limit_instruction_set(level)
+        name = internal.instruction_set().lower().replace("-", "").replace(" with ", "_")
+        found.setdefault(name, Backend(name, level=level))
+    return list(found.values())
+
+
+INSTRUCTION_SETS = _instruction_sets()
+CPU = INSTRUCTION_SETS[-1]
+EMULATED = Backend("emulator", emulation="direct")
+# The other thread order, and the real Metal launcher on the way.
+MOCK_METAL = Backend("mock_metal", emulation="metal", reversed=True)
+HARDWARE = [
+    Backend(device, device)
+    for device, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available()))
+    if present
+]
+
+ALL = [*INSTRUCTION_SETS, EMULATED, MOCK_METAL, *HARDWARE]
+# One of each kind of kernel, for tests that vary something else.
+KINDS = [CPU, EMULATED, *HARDWARE]
+# Those on which a bad index raises at once. On hardware it is reported late, and CUDA's context does not survive it.
+STRICT = [CPU, EMULATED]

@@ -1,0 +1,65 @@
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["BROTENSOR_STRICT"] = "1"
+
+from backends import KINDS, STRICT
+
+from brotensor_torch.testing import table
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+# Inductor's disk cache does not notice an edited formula or fake kernel.
+_sources = sorted([*ROOT.glob("brotensor_torch/**/*.py"), *ROOT.glob("csrc/ops/*/ops.cpp")])
+torch.compiler.config.cache_key_tag = hashlib.sha256(
+    b"".join(path.read_bytes() for path in _sources)
+).hexdigest()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--family", action="append", default=[], help="run only the tests of this family of ops")
+
+
+def pytest_collection_modifyitems(config, items):
+    families = set(config.getoption("family"))
+    if unknown := families - {entry.family for entry in table().values()}:
+        raise pytest.UsageError(f"no family is named {', '.join(sorted(unknown))}")
+
+    def family_of(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return (
+            params["entry"].family
+            if "entry" in params
+            else params.get("family", item.path.stem.removeprefix("test_"))
+        )
+
+    if families:
+        config.hook.pytest_deselected(items=[item for item in items if family_of(item) not in families])
+        items[:] = [item for item in items if family_of(item) in families]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=KINDS, ids=str)
+def backend(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=STRICT, ids=str)
+def strict_backend(request):
+    with request.param.active():
+        yield request.param

@@ -1,0 +1,209 @@
+"""What every op in the table must do, on every back end."""
+
+import re
+
+import pytest
+import torch
+from backends import ALL, EMULATED, HARDWARE, INSTRUCTION_SETS, guard_bands, internal, route, threads
+from torch.utils._pytree import tree_map_only
+
+import brotensor_torch
+from brotensor_torch._library import all_ops, written_arguments
+from brotensor_torch.testing import table
+from brotensor_torch.testing._compare import assert_close, check_sample, describe, results, same_bits, typical
+from brotensor_torch.testing._entry import GPU_DTYPES, Make
+from brotensor_torch.testing._layouts import LAYOUTS, broadcast
+
+ENTRIES = list(table().values())
+PUBLIC = [entry for entry in ENTRIES if not entry.name.startswith("_")]
+
+
+def each(entries):
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def each_on(backends):
+    cases = [
+        pytest.param(entry, on, dtype, id=f"{entry.name}-{on}-{str(dtype).removeprefix('torch.')}")
+        for entry in ENTRIES
+        for on in backends
+        for dtype in entry.dtypes(on.on_gpu)
+    ]
+    return pytest.mark.parametrize(("entry", "on", "dtype"), cases)
+
+
+def copy_of(sample):
+    return tree_map_only(torch.Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), sample)
+
+
+def test_every_registered_op_has_an_entry():
+    assert {entry.op for entry in ENTRIES} == set(all_ops())
+
+
+@each(PUBLIC)
+def test_public_op_has_a_documented_function_and_a_benchmark(entry):
+    function = getattr(brotensor_torch, entry.name.partition(".")[0])
+    assert function.__doc__
+    assert entry.benchmarks
+    for sample in typical(entry, Make(torch.float32)):
+        ours, theirs = results(entry, function, copy_of(sample)), results(entry, entry.op, sample)
+        assert all(same_bits(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+@each_on(ALL)
+def test_values_and_gradients(entry, on, dtype):
+    with on.active(), guard_bands(), route("own"):
+        for sample in entry.samples(Make(dtype, on.device)):
+            check_sample(entry, sample, dtype, on.on_gpu)
+
+
+@pytest.mark.parametrize("name", ["vendor", "automatic"])
+@each([entry for entry in ENTRIES if entry.has_vendor_route])
+def test_other_routes(entry, name, backend):
+    with guard_bands(), route(name):
+        for dtype in entry.dtypes(backend.on_gpu):
+            for sample in entry.samples(Make(dtype, backend.device)):
+                check_sample(entry, sample, dtype, backend.on_gpu)
+
+
+@each_on([*INSTRUCTION_SETS, EMULATED, *HARDWARE])
+def test_any_strides(entry, on, dtype):
+    written = written_arguments(entry.op)
+    with on.active(), guard_bands(), route("own"):
+        for layout in LAYOUTS:
+            for sample in typical(entry, Make(dtype, on.device)):
+                laid = {
+                    name: value
+                    if layout is broadcast and name in written
+                    else tree_map_only(torch.Tensor, layout, value)
+                    for name, value in sample.items()
+                }
+                expected = results(entry, entry.op, copy_of(laid))
+                actual = check_sample(entry, laid, dtype, on.on_gpu)
+                if entry.same_bits_for_any_strides:
+                    assert all(map(same_bits, actual, expected)), f"{layout.__name__}: {describe(sample)}"
+
+
+@each(ENTRIES)
+def test_same_bits_on_any_number_of_threads(entry):
+    def everything():
+        for sample in entry.samples(make := Make(torch.float32)):
+            leaves = [
+                sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None
+            ]
+            outputs = results(entry, entry.op, sample)
+            yield from outputs
+            if leaves:
+                yield from torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape))
+
+    with route("own"):
+        with threads(1):
+            alone = list(everything())
+        with threads(3):
+            assert all(same_bits(a, b) for a, b in zip(alone, everything(), strict=True))
+
+
+@each(ENTRIES)
+def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
+    make = Make(torch.float32)
+    first = next(iter(entry.samples(make)))
+    op = re.escape(entry.name.partition(".")[0]) if not entry.name.endswith("_forward") else r"\w+"
+    for name, change in entry.bad(make):
+        sample = first | change
+        before = copy_of(sample)
+        if strict_backend.on_gpu and entry.name == "_embedding_backward":
+            op = r"\w+"  # its kernel reports in the name of the op that was called
+        with pytest.raises(RuntimeError, match=rf"^brotensor::{op}: {name} \w"):
+            entry.op(**sample)
+        assert all(same_bits(t, before[key]) for key, t in sample.items() if isinstance(t, torch.Tensor))
+
+
+@each(ENTRIES)
+def test_each_tensor_must_be_on_the_same_device(entry):
+    sample = next(iter(entry.samples(Make(torch.float32))))
+    for name in [name for name, value in sample.items() if isinstance(value, torch.Tensor)]:
+        with pytest.raises(RuntimeError, match=r"^brotensor::\w+: \w+ must be on (cpu|meta) like"):
+            entry.op(**sample | {name: sample[name].to("meta")})
+
+
+@each(ENTRIES)
+def test_float64_is_refused_on_a_gpu(entry):
+    with EMULATED.active(), pytest.raises(RuntimeError, match=r"on a GPU, got float64"):
+        entry.op(**next(iter(entry.samples(Make(torch.float64)))))
+
+
+@each([entry for entry in PUBLIC if entry.differentiable])
+def test_gradcheck(entry):
+    for sample in typical(entry, Make(torch.float64)):
+        names = [name for name in entry.differentiable if sample.get(name) is not None]
+        inputs = [sample[name].requires_grad_() for name in names]
+
+        def call(*tensors, sample=sample, names=names):
+            return entry.op(**sample | dict(zip(names, tensors, strict=True)))
+
+        assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+        if entry.twice_differentiable:
+            assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+        else:
+            with pytest.raises(NotImplementedError, match="has no derivative"):
+                torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+@each(PUBLIC)
+def test_a_missing_gradient_raises(entry):
+    sample = next(iter(entry.samples(Make(torch.float32))))
+    floats = [
+        name
+        for name, value in sample.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    ]
+    returns_integers = not results(entry, entry.op, copy_of(sample))[0].is_floating_point()
+    for name in set(floats) - set(entry.differentiable):
+        wanting = sample | {name: sample[name].clone().requires_grad_()}
+        if returns_integers:
+            assert not entry.op(**wanting).requires_grad
+        else:
+            with pytest.raises(NotImplementedError, match=f"{entry.name}: {name} requires a gradient"):
+                entry.op(**wanting)
+    for name in floats:
+        with pytest.raises(NotImplementedError, match=f"{entry.name}: {name} has a tangent"):
+            torch.func.jvp(
+                lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],)
+            )
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
+@each(ENTRIES)
+def test_the_fallback_runs_and_differentiates_the_reference(entry, monkeypatch):
+    monkeypatch.delenv("BROTENSOR_STRICT")
+
+    def fallback(**sample):
+        return entry.op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, **sample)
+
+    for dtype in GPU_DTYPES:
+        for sample in typical(entry, Make(dtype)):
+            with torch.inference_mode():
+                pairs = zip(
+                    results(entry, fallback, copy_of(sample)),
+                    results(entry, entry.op, copy_of(sample)),
+                    strict=True,
+                )
+            for theirs, ours in pairs:
+                assert theirs.dtype == ours.dtype
+                assert_close(theirs, ours, entry.name, dtype)
+
+
+def test_every_gpu_kernel_is_launched_by_some_sample():
+    internal.take_launched()
+    with EMULATED.active(), route("own"):
+        for entry in ENTRIES:
+            for dtype in GPU_DTYPES:
+                for sample in entry.samples(Make(dtype)):
+                    entry.op(**sample)
+    with EMULATED.active(), route("vendor"):
+        for entry in ENTRIES:
+            for sample in typical(entry, Make(torch.float32)):
+                entry.op(**sample)
+    assert set(internal.take_launched()) == {
+        name for name in internal.kernel_names() if not name.startswith("Probe")
+    }
