@@ -33,7 +33,7 @@ lint: $(VENV)/.linters
 
 format: $(VENV)/.linters
 	$(BIN)/ruff format -q .
-	$(BIN)/ruff check -q --fix .
+	$(BIN)/ruff check -q --fix-only .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 docs: build

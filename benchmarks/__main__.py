@@ -19,20 +19,18 @@ from . import models, ops
 from .timing import OURS, Result
 
 HEADER = (
-    "| op | case | shape of | dtype | ours | fastest peer | speed-up (deciles) | of roofline |\n"
-    + "|---" * 8
-    + "|"
+    "| op | case | shape of | dtype | ours | fastest peer | speed-up (deciles) | of roofline |\n" + "|---" * 8 + "|"
 )
 
 
 def cases() -> dict[str, Callable[[torch.device, int], Result]]:
-    found = {
-        f"{entry.family} {entry.name} {ops.case_name(case)} {str(case.dtype).removeprefix('torch.')}": functools.partial(
-            ops.run, entry, case
-        )
-        for entry in table().values()
-        for case in entry.benchmarks
-    }
+    found: dict[str, Callable[[torch.device, int], Result]] = {}
+    for entry in table().values():
+        for case in entry.benchmarks:
+            dtype = str(case.dtype).removeprefix("torch.")
+            found[f"{entry.family} {entry.name} {ops.case_name(case)} {dtype}"] = functools.partial(
+                ops.run, entry, case
+            )
     return {**found, models.NAME: models.run}
 
 
@@ -72,9 +70,7 @@ def main(argv: list[str] | None = None) -> None:
     if not chosen:
         parser.error("no case matches; --list shows them all")
     if args.rounds < 2 or args.threads < 1:
-        parser.error(
-            f"--rounds must be at least 2 and --threads at least 1, got {args.rounds} and {args.threads}"
-        )
+        parser.error(f"--rounds must be at least 2 and --threads at least 1, got {args.rounds} and {args.threads}")
     if args.json and (args.list or args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json must be a file in a folder that exists, and needs a run, got {args.json}")
     if args.list:
@@ -95,11 +91,7 @@ def main(argv: list[str] | None = None) -> None:
             continue
         progress.write(row(measured[-1]))
         if args.json:
-            report = {
-                "environment": about,
-                "device": str(args.device),
-                "results": [*map(dataclasses.asdict, measured)],
-            }
+            report = {"environment": about, "device": str(args.device), "results": [*map(dataclasses.asdict, measured)]}
             args.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
     if failed:
         sys.exit("\n".join(["", "Not measured:", *failed]))

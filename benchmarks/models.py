@@ -60,9 +60,7 @@ def run(device: torch.device, rounds: int) -> Result:
 
     def theirs(peer: Any) -> tuple[list[int], float]:
         clock, ids = _Clock(), torch.tensor([prompt], device=device)
-        out = peer.generate(
-            ids, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, streamer=clock
-        )
+        out = peer.generate(ids, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, streamer=clock)
         return out[0, PROMPT_TOKENS:].tolist(), clock.seconds_per_token()
 
     # Half precision may change a close choice, and everything after it: compare the first few.
@@ -78,10 +76,5 @@ def run(device: torch.device, rounds: int) -> Result:
     traffic = sum(t.nbytes for t in tree_leaves([model.head, model.layers]) if t is not None)
     case = f"a token, {NEW_TOKENS} after {PROMPT_TOKENS}"
     return summarise(
-        "decode",
-        case,
-        "SmolLM2-135M",
-        torch.bfloat16,
-        times,
-        least_seconds(traffic, 0, torch.bfloat16, device),
+        "decode", case, "SmolLM2-135M", torch.bfloat16, times, least_seconds(traffic, 0, torch.bfloat16, device)
     )

@@ -50,35 +50,26 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
     order = [argument.name for argument in entry.op._schema.arguments]
-    leaves = [
-        sample[name].requires_grad_() for name in entry.differentiable if case.backward and name in sample
-    ]
+    leaves = [sample[name].requires_grad_() for name in entry.differentiable if case.backward and name in sample]
 
     with torch.set_grad_enabled(case.backward):
         calls = {name: _bound(function, sample, order) for name, function in functions.items()}
         if case.backward:
-            calls = {
-                name: _with_backward(call, leaves, Make(case.dtype, device)) for name, call in calls.items()
-            }
+            calls = {name: _with_backward(call, leaves, Make(case.dtype, device)) for name, call in calls.items()}
         if written_arguments(entry.op):
             outputs = {
-                name: results(entry, f, tree_map_only(Tensor, torch.clone, sample))
-                for name, f in functions.items()
+                name: results(entry, f, tree_map_only(Tensor, torch.clone, sample)) for name, f in functions.items()
             }
         else:
             outputs = {name: tree_leaves(call()) for name, call in calls.items()}
         for name, theirs in outputs.items():
             if not case.agree:
-                _require_agreement(
-                    f"{entry.name} {case_name(case)}: {name}", outputs[OURS], theirs, case.dtype
-                )
+                _require_agreement(f"{entry.name} {case_name(case)}: {name}", outputs[OURS], theirs, case.dtype)
             elif not case.agree(sample, *outputs[OURS], *theirs):
                 raise AssertionError(f"{entry.name} {case_name(case)}: {name} disagrees with ours")
 
         # Each argument and result moves once; a backward reads about as much again, and writes the gradients.
-        moved = sum(
-            t.nbytes for t in tree_leaves([sample, results(entry, entry.op, sample)]) if isinstance(t, Tensor)
-        )
+        moved = sum(t.nbytes for t in tree_leaves([sample, results(entry, entry.op, sample)]) if isinstance(t, Tensor))
         traffic = case.traffic or (2 * moved + sum(t.nbytes for t in leaves) if case.backward else moved)
         del outputs
         times = interleave(calls, device, rounds)

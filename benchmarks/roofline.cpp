@@ -32,31 +32,35 @@ extern "C" float stream(const char* data, int64_t bytes, int threads) {
   return total;
 }
 
+constexpr int kChains = kBytes == 32 ? 12 : 24;
+
+template <bool kBf16>
+static void run_chains(int64_t turns) {
+  volatile float seed = 0.5f;
+  const Vector factor = Vector{} + seed;
+  Vector sums[kChains];
+#pragma GCC unroll 24
+  for (int i = 0; i < kChains; ++i) sums[i] = Vector{} + seed;
+  for (int64_t turn = 0; turn < turns; ++turn) {
+#pragma GCC unroll 24
+    for (int i = 0; i < kChains; ++i) {
+      Vector sum = kBf16 ? sums[i] : sums[i] * factor + factor;
+#if defined(__AVX512BF16__)
+      if (kBf16) asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+#endif
+      sums[i] = sum;
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kChains; ++i) seed = sums[i][0];
+}
+
 // Runs independent multiply-adds from registers, and returns how many floating-point operations that was.
 extern "C" double multiply(int64_t turns, int threads, bool bf16) {
-  constexpr int kChains = kBytes == 32 ? 12 : 24;
-  int per_lane = 2;
-#if defined(__AVX512BF16__)
-  if (bf16) per_lane = 4;
+#if !defined(__AVX512BF16__)
+  bf16 = false;
 #endif
 #pragma omp parallel num_threads(threads)
-  {
-    volatile float seed = 0.5f;
-    const Vector factor = Vector{} + seed;
-    Vector sums[kChains];
-    for (Vector& sum : sums) sum = Vector{} + seed;
-    for (int64_t turn = 0; turn < turns && per_lane == 2; ++turn) {
-#pragma GCC unroll 24
-      for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + factor;
-    }
-#if defined(__AVX512BF16__)
-    for (int64_t turn = 0; turn < turns && bf16; ++turn) {
-#pragma GCC unroll 24
-      for (int i = 0; i < kChains; ++i) asm("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
-    }
-#endif
-    for (const Vector& sum : sums) seed = sum[0];
-  }
-  (void)bf16;
-  return double(turns) * threads * kChains * (kBytes / 4) * per_lane;
+  bf16 ? run_chains<true>(turns) : run_chains<false>(turns);
+  return double(turns) * threads * kChains * (kBytes / 4) * (bf16 ? 4 : 2);
 }

@@ -27,9 +27,7 @@ def _probes() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".cpp"), f"{folder}/roofline.so"
         flags = ["-std=c++17", "-O2", target, "-ffp-contract=fast", "-shared", "-fPIC", *openmp]
-        subprocess.run(
-            [*shlex.split(os.environ.get("CXX", "c++")), *flags, str(source), "-o", built], check=True
-        )
+        subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, str(source), "-o", built], check=True)
         library = ctypes.CDLL(built)
     library.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     library.multiply.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_bool]
@@ -48,9 +46,7 @@ def bandwidth(size: float, device: torch.device) -> float:
     if device.type != "cpu":
         source, target = data[: len(data) // 2 * 2].chunk(2)
         return data.nbytes / _best(lambda: target.copy_(source), device)
-    return data.nbytes / _best(
-        lambda: _probes().stream(data.data_ptr(), data.nbytes, torch.get_num_threads()), device
-    )
+    return data.nbytes / _best(lambda: _probes().stream(data.data_ptr(), data.nbytes, torch.get_num_threads()), device)
 
 
 @functools.cache
@@ -59,9 +55,7 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     if device.type != "cpu":
         a = torch.randn(4096, 4096, dtype=dtype, device=device)
         return 2 * 4096**3 / _best(lambda: a @ a, device)
-    multiply = functools.partial(
-        _probes().multiply, 200_000, torch.get_num_threads(), dtype == torch.bfloat16
-    )
+    multiply = functools.partial(_probes().multiply, 200_000, torch.get_num_threads(), dtype == torch.bfloat16)
     return multiply() / _best(multiply, device)
 
 

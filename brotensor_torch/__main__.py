@@ -32,12 +32,8 @@ def check(device: torch.device) -> bool:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m brotensor_torch", description=__doc__)
-    checker = parser.add_subparsers(dest="command").add_parser(
-        "check", help="compare every op with its reference"
-    )
-    checker.add_argument(
-        "--device", help="such as cpu, cuda:1 or mps (default: the CPU, and the GPU if there is one)"
-    )
+    checker = parser.add_subparsers(dest="command").add_parser("check", help="compare every op with its reference")
+    checker.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the CPU, and the GPU if there is one)")
     args = parser.parse_args(argv)
     for key, value in environment().items():
         print(f"{key:<16} {value}")

@@ -20,7 +20,8 @@ def _explain(device: torch.device) -> str:
             "this build has no CUDA kernels. To get them, install the CUDA toolkit and reinstall the package with "
             "`BROTENSOR_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .`"
         )
-    return f"there are no kernels for {'ROCm' if device.type == 'cuda' else device.type} devices, only for CPU, CUDA and MPS"
+    kind = "ROCm" if device.type == "cuda" else device.type
+    return f"there are no kernels for {kind} devices; move the tensors to a CPU, CUDA or MPS device to get them"
 
 
 def _stand_in(t: torch.Tensor) -> torch.Tensor:
@@ -44,9 +45,7 @@ def fallback(op: OpOverload) -> Callable[..., Any]:
             raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids running the reference, and {reason}.")
         if reason not in _warned:
             _warned.add(reason)
-            warnings.warn(
-                f"{name} runs as plain PyTorch, which is slower: {reason}.", RuntimeWarning, stacklevel=2
-            )
+            warnings.warn(f"{name} runs as plain PyTorch, which is slower: {reason}.", RuntimeWarning, stacklevel=2)
 
         # The fake kernel checks the arguments, and says what the results must be like.
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, _stand_in, (args, kwargs))

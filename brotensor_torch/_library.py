@@ -89,8 +89,8 @@ def _refuse_symbolic_offsets(mode: Any, op: OpOverload, types: Any, args: Any, k
         for tensor in tree_leaves(given[name]):
             if isinstance(offset := tensor.storage_offset(), torch.SymInt):
                 raise RuntimeError(
-                    f"{op._schema.name}: {name} is written, so under dynamic shapes it must not be a view at a symbolic "
-                    f"offset, got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
+                    f"{op._schema.name}: {name} is written, so it must not be a view at a symbolic offset, "
+                    f"got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
                 )
     return mode.__torch_dispatch__(op, types, args, kwargs)
 
@@ -98,6 +98,4 @@ def _refuse_symbolic_offsets(mode: Any, op: OpOverload, types: Any, args: Any, k
 for _op in all_ops():
     _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
     if written_arguments(_op):
-        torch.library.register_torch_dispatch(
-            _op, FunctionalTensorMode, _refuse_symbolic_offsets, lib=_library
-        )
+        torch.library.register_torch_dispatch(_op, FunctionalTensorMode, _refuse_symbolic_offsets, lib=_library)

@@ -17,13 +17,9 @@ def _cache_folder() -> Path:
     digest = hashlib.sha256()
     for path in sorted([*CSRC.rglob("*.*"), *(PACKAGE / "_build").glob("*.py")]):
         digest.update(path.name.encode() + path.read_bytes())
-    digest.update(
-        repr([os.environ.get(name) for name in ("BROTENSOR_CUDA", "TORCH_CUDA_ARCH_LIST")]).encode()
-    )
+    digest.update(repr([os.environ.get(name) for name in ("BROTENSOR_CUDA", "TORCH_CUDA_ARCH_LIST")]).encode())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "brotensor_torch"
-    return (
-        Path(os.environ.get("BROTENSOR_CACHE") or default).resolve() / f"{LIBRARY}_{digest.hexdigest()[:16]}"
-    )
+    return Path(os.environ.get("BROTENSOR_CACHE") or default).resolve() / f"{LIBRARY}_{digest.hexdigest()[:16]}"
 
 
 def _rebuild() -> Path:

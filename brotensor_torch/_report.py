@@ -16,11 +16,7 @@ def has_kernels(key: str) -> bool:
 
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
-    names = (
-        [line for line in info.read_text().splitlines() if line.startswith("model name")]
-        if info.exists()
-        else []
-    )
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     return names[0].partition(": ")[2] if names else platform.processor() or platform.machine()
 
 

@@ -14,23 +14,13 @@ from torch import Tensor
 
 def random_weights(layers: int, width: int, kv_width: int, hidden: int, vocabulary: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    shapes = {
-        "model.embed_tokens": (vocabulary, width),
-        "lm_head": (vocabulary, width),
-        "model.norm": (width,),
-    }
+    shapes = {"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width), "model.norm": (width,)}
     for i in range(layers):
         parts = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
         parts |= {f"self_attn.{p}_proj": (kv_width if p in "kv" else width, width) for p in "qkvo"}
-        parts |= {
-            "mlp.gate_proj": (hidden, width),
-            "mlp.up_proj": (hidden, width),
-            "mlp.down_proj": (width, hidden),
-        }
+        parts |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
         shapes |= {f"model.layers.{i}.{name}": shape for name, shape in parts.items()}
-    noise = {
-        name: torch.randn(shape, generator=generator) / shape[-1] ** 0.5 for name, shape in shapes.items()
-    }
+    noise = {name: torch.randn(shape, generator=generator) / shape[-1] ** 0.5 for name, shape in shapes.items()}
     return {f"{name}.weight": t + 1 if t.dim() == 1 else t for name, t in noise.items()}
 
 
@@ -69,9 +59,7 @@ PLAIN_PYTORCH = SimpleNamespace(
 def decode(model: llama.Llama, step: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, float]:
     """The logits after each token, and the tokens per second."""
     cache, began = model.new_cache(len(tokens)), time.perf_counter()
-    logits = torch.cat(
-        [step(token.view(1, 1).clone(), torch.tensor([i]), cache) for i, token in enumerate(tokens)]
-    )
+    logits = torch.cat([step(token.view(1, 1).clone(), torch.tensor([i]), cache) for i, token in enumerate(tokens)])
     return logits, len(tokens) / (time.perf_counter() - began)
 
 
@@ -87,9 +75,7 @@ def compare_on_a_random_model() -> None:
     (logits, speed), (expected, plain_speed) = runs[-1]
     print(f"brotensor, compiled  {speed:7.1f} tokens/s")
     print(f"plain PyTorch        {plain_speed:7.1f} tokens/s")
-    print(
-        f"speed-up {speed / plain_speed:.2f}x; largest error in the logits {(logits - expected).abs().max():.1e}"
-    )
+    print(f"speed-up {speed / plain_speed:.2f}x; largest error in the logits {(logits - expected).abs().max():.1e}")
 
 
 def main() -> None:

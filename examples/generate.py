@@ -67,9 +67,7 @@ def fetch(model: str) -> Path:
 
     llama.Config.parse(json.loads(Path(hf_hub_download(model, "config.json")).read_bytes()))
     return Path(
-        snapshot_download(
-            model, allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.jinja", "tokenizer.model"]
-        )
+        snapshot_download(model, allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.jinja", "tokenizer.model"])
     )
 
 
@@ -85,9 +83,9 @@ def encode(args: argparse.Namespace, tokenizer: Any, model: llama.Llama) -> list
     if not args.chat:
         prompt = tokenizer(args.prompt)["input_ids"]
     elif tokenizer.chat_template:
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": args.prompt}], add_generation_prompt=True
-        )["input_ids"]
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": args.prompt}], add_generation_prompt=True)[
+            "input_ids"
+        ]
     else:
         sys.exit(f"error: --chat needs a chat template, and {args.model} has none")
     if not prompt:
@@ -160,20 +158,12 @@ def main(argv: list[str] | None = None) -> None:
     if show:
         show(tokens, True)
         print(
-            f"\nprefill {prefill:.0f} tokens/s" + (f", decode {decode:.1f} tokens/s" if decode else ""),
-            file=sys.stderr,
+            f"\nprefill {prefill:.0f} tokens/s" + (f", decode {decode:.1f} tokens/s" if decode else ""), file=sys.stderr
         )
     else:
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         print(
-            json.dumps(
-                {
-                    "tokens": tokens,
-                    "text": text,
-                    "prefill_tokens_per_s": prefill,
-                    "decode_tokens_per_s": decode,
-                }
-            )
+            json.dumps({"tokens": tokens, "text": text, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode})
         )
 
 

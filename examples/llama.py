@@ -35,9 +35,7 @@ class Config:
         """From a checkpoint's config.json."""
         kind = raw.get("model_type")
         if kind not in ("llama", "mistral", "qwen2"):
-            raise UnsupportedModel(
-                f"the architecture {kind!r} is not supported, only llama, mistral and qwen2"
-            )
+            raise UnsupportedModel(f"the architecture {kind!r} is not supported, only llama, mistral and qwen2")
         if raw.get("hidden_act", "silu") != "silu":
             raise UnsupportedModel(f"the activation {raw['hidden_act']!r} is not supported, only silu")
         for feature in ("quantization_config", "use_sliding_window"):
@@ -53,9 +51,7 @@ class Config:
             eps=raw.get("rms_norm_eps", 1e-6),
             window=raw.get("sliding_window", 4096) or 0 if kind == "mistral" else 0,
             positions=raw.get("max_position_embeddings", 2048),
-            frequencies=_frequencies(
-                raw | (raw.get("rope_scaling") or raw.get("rope_parameters") or {}), size
-            ),
+            frequencies=_frequencies(raw | (raw.get("rope_scaling") or raw.get("rope_parameters") or {}), size),
         )
 
 
@@ -70,9 +66,7 @@ def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
         return plain / rope["factor"]
     if scaling == "llama3":
         turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
-        kept = (
-            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        ).clamp(0, 1)
+        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         return torch.lerp(plain / rope["factor"], plain, kept)
     raise UnsupportedModel(f"the RoPE scaling {scaling!r} is not supported, only linear and llama3")
 
@@ -98,9 +92,7 @@ class Llama:
             return weights.pop(name)
 
         def stack(*names: str) -> tuple[Tensor, Tensor | None]:
-            bias = (
-                torch.cat([take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
-            )
+            bias = torch.cat([take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
             return torch.cat([take(f"{name}.weight") for name in names]), bias
 
         self.config, self.ops = config, ops
@@ -118,9 +110,7 @@ class Llama:
             for at in (f"model.layers.{i}" for i in range(config.layers))
         ]
         if unused := [name for name in weights if not name.endswith("inv_freq")]:
-            raise UnsupportedModel(
-                f"the checkpoint has weights that this decoder would not use, such as {unused[0]}"
-            )
+            raise UnsupportedModel(f"the checkpoint has weights that this decoder would not use, such as {unused[0]}")
         self.frequencies = config.frequencies.to(self.embedding.device)
 
     def new_cache(self, capacity: int) -> Cache:
@@ -172,9 +162,7 @@ def load(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Llama
     raw = json.loads((folder / "config.json").read_bytes())
     config, index = Config.parse(raw), folder / "model.safetensors.index.json"
     files = (
-        sorted({*json.loads(index.read_bytes())["weight_map"].values()})
-        if index.exists()
-        else ["model.safetensors"]
+        sorted({*json.loads(index.read_bytes())["weight_map"].values()}) if index.exists() else ["model.safetensors"]
     )
     weights = {name: t for file in files for name, t in load_file(folder / file).items()}
     if raw.get("tie_word_embeddings"):

@@ -19,9 +19,7 @@ settings.load_profile("quick")
 
 # Inductor's disk cache does not notice an edited formula or fake kernel.
 _sources = sorted([*ROOT.glob("brotensor_torch/**/*.py"), *ROOT.glob("csrc/ops/*/ops.cpp")])
-torch.compiler.config.cache_key_tag = hashlib.sha256(
-    b"".join(path.read_bytes() for path in _sources)
-).hexdigest()
+torch.compiler.config.cache_key_tag = hashlib.sha256(b"".join(path.read_bytes() for path in _sources)).hexdigest()
 
 
 def pytest_addoption(parser):
@@ -36,9 +34,7 @@ def pytest_collection_modifyitems(config, items):
     def family_of(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return (
-            params["entry"].family
-            if "entry" in params
-            else params.get("family", item.path.stem.removeprefix("test_"))
+            params["entry"].family if "entry" in params else params.get("family", item.path.stem.removeprefix("test_"))
         )
 
     if families:

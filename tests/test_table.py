@@ -88,9 +88,7 @@ def test_any_strides(entry, on, dtype):
 def test_same_bits_on_any_number_of_threads(entry):
     def everything():
         for sample in entry.samples(make := Make(torch.float32)):
-            leaves = [
-                sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None
-            ]
+            leaves = [sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None]
             outputs = results(entry, entry.op, sample)
             yield from outputs
             if leaves:
@@ -152,11 +150,7 @@ def test_gradcheck(entry):
 @each(PUBLIC)
 def test_a_missing_gradient_raises(entry):
     sample = next(iter(entry.samples(Make(torch.float32))))
-    floats = [
-        name
-        for name, value in sample.items()
-        if isinstance(value, torch.Tensor) and value.is_floating_point()
-    ]
+    floats = [name for name, value in sample.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
     returns_integers = not results(entry, entry.op, copy_of(sample))[0].is_floating_point()
     for name in set(floats) - set(entry.differentiable):
         wanting = sample | {name: sample[name].clone().requires_grad_()}
@@ -167,9 +161,7 @@ def test_a_missing_gradient_raises(entry):
                 entry.op(**wanting)
     for name in floats:
         with pytest.raises(NotImplementedError, match=f"{entry.name}: {name} has a tangent"):
-            torch.func.jvp(
-                lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],)
-            )
+            torch.func.jvp(lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],))
 
 
 @pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
@@ -184,9 +176,7 @@ def test_the_fallback_runs_and_differentiates_the_reference(entry, monkeypatch):
         for sample in typical(entry, Make(dtype)):
             with torch.inference_mode():
                 pairs = zip(
-                    results(entry, fallback, copy_of(sample)),
-                    results(entry, entry.op, copy_of(sample)),
-                    strict=True,
+                    results(entry, fallback, copy_of(sample)), results(entry, entry.op, copy_of(sample)), strict=True
                 )
             for theirs, ours in pairs:
                 assert theirs.dtype == ours.dtype
@@ -204,6 +194,4 @@ def test_every_gpu_kernel_is_launched_by_some_sample():
         for entry in ENTRIES:
             for sample in typical(entry, Make(torch.float32)):
                 entry.op(**sample)
-    assert set(internal.take_launched()) == {
-        name for name in internal.kernel_names() if not name.startswith("Probe")
-    }
+    assert set(internal.take_launched()) == {name for name in internal.kernel_names() if not name.startswith("Probe")}

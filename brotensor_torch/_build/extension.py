@@ -15,7 +15,7 @@ import torch
 from torch.utils import cpp_extension
 
 from . import cuda, sources
-from .layout import CSRC, EMULATOR, LIBRARY
+from .layout import CSRC, EMULATOR, LIBRARY, library_path
 
 MACOS = sys.platform == "darwin"
 
@@ -28,8 +28,10 @@ KERNEL_FLAGS = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math",
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}
 if platform.machine() == "x86_64":
-    AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+    AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
     AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+    # GCC 12 warns about its own AVX-512 headers. The other two builds check the same code.
+    AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
     INSTRUCTION_SETS["avx2"] = ["-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", *AVX2]
     INSTRUCTION_SETS["avx512"] = ["-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512", *AVX512]
 
@@ -114,6 +116,8 @@ def setup_arguments(build: Path) -> dict[str, Any]:
             if self.inplace and os.environ.get("BROTENSOR_EMULATOR") == "1" and len(self.distribution.ext_modules) == 1:
                 self.distribution.ext_modules.append(_extension(EMULATOR, emulator_groups(build / "emulator"), False))
             super().finalize_options()
+            if self.inplace:
+                library_path(LIBRARY).parent.mkdir(exist_ok=True)
 
         def build_extension(self, extension: Any) -> None:
             strict = os.environ.get("BROTENSOR_WERROR") == "1"

@@ -51,9 +51,7 @@ def flash_attention_decode(
     Returns:
         `[B, Lq, H, Dv]`.
     """
-    return ops.flash_attention_decode.default(
-        q, k_cache, v_cache, as_count(lengths), key_mask, window, scale, softcap
-    )
+    return ops.flash_attention_decode.default(q, k_cache, v_cache, as_count(lengths), key_mask, window, scale, softcap)
 
 
 autocast(ops.flash_attention_decode.default, lower=("q",))

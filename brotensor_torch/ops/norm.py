@@ -8,9 +8,7 @@ from .._library import autocast, gradient, gradient_through, ops
 __all__ = ["add_rms_norm", "rms_norm"]
 
 
-def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
-) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
     """`x * rsqrt(mean(x ** 2) + eps) * (weight + weight_offset)`, over the last dimension.
 
     Args:

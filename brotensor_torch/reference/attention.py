@@ -6,10 +6,7 @@ from ._shared import require, wide
 
 def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor) -> None:
     batch, length = k.shape[:2]
-    require(
-        (start >= 0) & (start + length <= k_cache.shape[1]),
-        "kv_cache_append: start must leave room in the cache",
-    )
+    require((start >= 0) & (start + length <= k_cache.shape[1]), "kv_cache_append: start must leave room in the cache")
     rows = start.to(k.device).expand(batch)[:, None] + torch.arange(length, device=k.device)
     sequences = torch.arange(batch, device=k.device)[:, None]
     k_cache[sequences, rows] = k.to(k_cache.dtype)
@@ -36,9 +33,7 @@ def flash_attention_decode(
         keep = keep & key_mask[:, None]
 
     unseen = ~keep.any(1)[:, :, None, None]
-    k, v = (
-        wide(t).masked_fill(unseen, 0).repeat_interleave(heads // kv_heads, 2) for t in (k_cache, v_cache)
-    )
+    k, v = (wide(t).masked_fill(unseen, 0).repeat_interleave(heads // kv_heads, 2) for t in (k_cache, v_cache))
     scores = torch.einsum("bqhd,bkhd->bhqk", wide(q), k) * (size**-0.5 if scale is None else scale)
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)

@@ -4,9 +4,7 @@ from torch import Tensor
 from ._shared import wide
 
 
-def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
-) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
     return _rms_norm_forward(x, None, weight, eps, weight_offset)[0]
 
 
@@ -36,7 +34,5 @@ def _rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     n = wide(x) * rstd[..., None]
     h = wide(grad) * (1 if weight is None else wide(weight) + weight_offset)
-    grad_x = rstd[..., None] * (h - n * (h * n).mean(-1, keepdim=True)) + (
-        0 if grad_sum is None else wide(grad_sum)
-    )
+    grad_x = rstd[..., None] * (h - n * (h * n).mean(-1, keepdim=True)) + (0 if grad_sum is None else wide(grad_sum))
     return grad_x, (wide(grad) * n).sum_to_size(x.shape[-1]) if weight_grad else x.new_empty(0)

@@ -26,19 +26,12 @@ def uniforms(rng: Tensor, count: int) -> Tensor:
     key, counter = rng.unbind()
     low = (counter & _WORD) + torch.arange((count + 3) // 4, device=rng.device)
     high = ((counter >> 32) & _WORD) + (low >> 32)
-    words = philox(
-        [low & _WORD, high & _WORD, high >> 32, torch.zeros_like(low)], [key & _WORD, (key >> 32) & _WORD]
-    )
+    words = philox([low & _WORD, high & _WORD, high >> 32, torch.zeros_like(low)], [key & _WORD, (key >> 32) & _WORD])
     return (words.flatten()[:count] >> 8).float() * 2.0**-24
 
 
 def sample_logits(
-    logits: Tensor,
-    rng: Tensor,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
+    logits: Tensor, rng: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
 ) -> Tensor:
     ranked, order = wide(logits).sort(dim=-1, descending=True, stable=True)
     best = ranked[..., :1]

@@ -1,4 +1,4 @@
-"""The op table. One entry per op drives its tests, `python -m brotensor_torch check`, its benchmarks and the support matrix."""
+"""The op table. One entry per op drives its tests, its benchmarks, the `check` command and the support matrix."""
 
 import functools
 import importlib
@@ -11,7 +11,5 @@ from ._entry import Entry
 def table() -> dict[str, Entry]:
     families = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     return {
-        entry.name: entry
-        for family in families
-        for entry in importlib.import_module(f"{__name__}.{family}").ENTRIES
+        entry.name: entry for family in families for entry in importlib.import_module(f"{__name__}.{family}").ENTRIES
     }

@@ -71,9 +71,7 @@ def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[
     """What a call returns, and then what it writes."""
     returned = function(**sample)
     return [
-        t
-        for t in tree_leaves([returned, *(sample[name] for name in written_arguments(entry.op))])
-        if t is not None
+        t for t in tree_leaves([returned, *(sample[name] for name in written_arguments(entry.op))]) if t is not None
     ]
 
 
@@ -88,17 +86,13 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
         for name, value in sample.items()
     }
     expected = results(entry, reference_of(entry.name), exact)
-    promised = results(
-        entry, entry.op, tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), sample)
-    )
+    promised = results(entry, entry.op, tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), sample))
     actual = results(entry, entry.op, sample)
 
     rounded_as = dtype if on_gpu and dtype.itemsize == 2 and entry.rounds_on_gpu(sample) else None
     for i, (ours, theirs, fake) in enumerate(zip(actual, expected, promised, strict=True)):
         assert_close(ours, theirs, f"{what}, result {i}", rounded_as)
-        assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), (
-            f"{what}: result {i} is not like the fake kernel's"
-        )
+        assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), f"{what}: result {i} is not like the fake kernel's"
         assert written or ours.is_contiguous(), f"{what}: result {i} has strides {ours.stride()}"
     for name, value in sample.items():
         assert name in written or not isinstance(value, Tensor) or same_bits(value, before[name]), (

@@ -60,7 +60,7 @@ class Entry:
     """An op's tests and benchmarks.
 
     The first `typical` samples are small and use every argument: the checks that are slow, or that vary something
-    else, take only those. Each of `bad` is an argument's name and what to change in the first sample to be refused for it.
+    else, take only those. Each of `bad` is an argument's name, and a change to the first sample that gets it refused.
     """
 
     name: str

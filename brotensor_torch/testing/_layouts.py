@@ -39,11 +39,4 @@ def broadcast(t: Tensor) -> Tensor:
     return t[:1].expand(t.shape) if t.dim() and t.is_floating_point() else t.clone()
 
 
-LAYOUTS: tuple[Callable[[Tensor], Tensor], ...] = (
-    transposed,
-    heads_first,
-    offset,
-    padded,
-    stepped,
-    broadcast,
-)
+LAYOUTS: tuple[Callable[[Tensor], Tensor], ...] = (transposed, heads_first, offset, padded, stepped, broadcast)

@@ -75,13 +75,7 @@ def _decode(
         unseen |= ~options["key_mask"]
     k, v = (make(batch, capacity, heads[1], size, dtype=make.mixed if mixed else None) for size in sizes)
     k, v = (t.masked_fill(unseen[:, :, None, None], torch.nan) for t in (k, v))
-    return {
-        "q": make(batch, queries, heads[0], sizes[0]),
-        "k_cache": k,
-        "v_cache": v,
-        "lengths": ends,
-        **options,
-    }
+    return {"q": make(batch, queries, heads[0], sizes[0]), "k_cache": k, "v_cache": v, "lengths": ends, **options}
 
 
 def _decodes(make: Make) -> Iterator[Sample]:
@@ -138,18 +132,10 @@ def _eager_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start:
 def _append_benchmark(length: int) -> Benchmark:
     def sample(make: Make) -> Sample:
         fresh = {name: make(1, length, 8, 128) for name in ("k", "v")}
-        return (
-            fresh
-            | {name: make(1, 2048, 8, 128) for name in ("k_cache", "v_cache")}
-            | {"start": make.exact([100])}
-        )
+        return fresh | {name: make(1, 2048, 8, 128) for name in ("k_cache", "v_cache")} | {"start": make.exact([100])}
 
     return Benchmark(
-        f"{length} of 2048 rows, 8 heads of 128",
-        "Llama-3-8B",
-        sample,
-        _eager_append,
-        traffic=16 * length * 1024,
+        f"{length} of 2048 rows, 8 heads of 128", "Llama-3-8B", sample, _eager_append, traffic=16 * length * 1024
     )
 
 
@@ -171,10 +157,7 @@ def _decode_benchmark(
         call = _decode(make, [keys], queries, heads, (size, size), spare=0)
         return call | {name: heads_first(call[name]) for name in ("k_cache", "v_cache") if heads_outer}
 
-    name = (
-        f"{queries} on {keys} keys, {heads[0]} heads on {heads[1]} of {size}"
-        + ", stored by head" * heads_outer
-    )
+    name = f"{queries} on {keys} keys, {heads[0]} heads on {heads[1]} of {size}" + ", stored by head" * heads_outer
     flops = 4 * heads[0] * size * queries * (keys - (queries - 1) / 2)
     return Benchmark(name, model, sample, _sdpa, dtype, compiled=False, flops=flops)
 

@@ -12,12 +12,7 @@ def _call(
 ) -> Sample:
     dtype = make.mixed if mixed else None
     weight = make(outputs, depth, scale=max(depth, 1) ** -0.5, dtype=dtype)
-    return {
-        "x": make(*rows, depth),
-        "weight": weight,
-        "bias": make(outputs, dtype=dtype),
-        "activation": activation,
-    }
+    return {"x": make(*rows, depth), "weight": weight, "bias": make(outputs, dtype=dtype), "activation": activation}
 
 
 def _forwards(make: Make) -> Iterator[Sample]:
@@ -38,7 +33,7 @@ def _linears(make: Make) -> Iterator[Sample]:
     for size in (*SMALL_EDGES, 63, 65, 257, 514):
         yield _call(make, (2,), size, 12)
         yield _call(make, (1,), 5, size)
-    for size in (0, 1, 15, 17, 31, 33, 63, 65, 257, 514):
+    for size in (0, 1, 15, 17, 31, 33, 63, 65, 257, 514, 1026):
         yield _call(make, (14,), size, 12, "silu")
         yield _call(make, (14,), 5, size, "silu")
     yield _call(make, (40,), 150, 300)  # several threads

@@ -44,13 +44,7 @@ def _bad_added_norms(make: Make) -> Iterator[tuple[str, Sample]]:
 
 
 def _forwards(make: Make) -> Iterator[Sample]:
-    yield {
-        "x": make(2, 3, 19),
-        "residual": make(2, 3, 19),
-        "weight": make(19),
-        "eps": 0.1,
-        "weight_offset": 1.0,
-    }
+    yield {"x": make(2, 3, 19), "residual": make(2, 3, 19), "weight": make(19), "eps": 0.1, "weight_offset": 1.0}
     yield {"x": make(3, 16), "residual": None, "weight": None, "eps": 1e-6, "weight_offset": 0.0}
 
 

@@ -19,11 +19,7 @@ def _samples(make: Make) -> Iterator[Sample]:
     yield {"x": make(2, 70, 3, 128), **_tables(make, 70, 64)}  # several threads
     for pairs in SMALL_EDGES:
         for interleaved in (False, True):
-            yield {
-                "x": make(1, 2, 3, 2 * pairs + pairs % 3),
-                **_tables(make, 2, pairs),
-                "interleaved": interleaved,
-            }
+            yield {"x": make(1, 2, 3, 2 * pairs + pairs % 3), **_tables(make, 2, pairs), "interleaved": interleaved}
 
 
 def _bad(make: Make) -> Iterator[tuple[str, Sample]]:

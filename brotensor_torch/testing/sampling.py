@@ -17,14 +17,7 @@ _FILTERS: tuple[Sample, ...] = (
 
 def _samples(make: Make) -> Iterator[Sample]:
     rng = make.exact([20240607, 11])
-    yield {
-        "logits": make(2, 3, 50, scale=2),
-        "rng": rng,
-        "temperature": 0.8,
-        "top_k": 20,
-        "top_p": 0.9,
-        "min_p": 0.02,
-    }
+    yield {"logits": make(2, 3, 50, scale=2), "rng": rng, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
     yield {"logits": make(9, 33), "rng": make.exact([-5, -2])}  # the counter carries
     yield {"logits": make(7), "rng": rng, "top_k": 100}
     yield {"logits": make(0, 7), "rng": rng}
@@ -32,13 +25,7 @@ def _samples(make: Make) -> Iterator[Sample]:
         yield {"logits": make(6, 700, scale=2), "rng": rng, **options}
         yield {"logits": make.below(3, 6, 300).to(make.dtype) - 1, "rng": rng, **options}  # ties
         yield {"logits": make(6, 40).masked_fill(make.below(2, 6, 40) > 0, -torch.inf), "rng": rng, **options}
-    for options in (
-        {"top_k": 1},
-        {"top_p": 0.0},
-        {"min_p": 1.0},
-        {"temperature": 1e-30},
-        {"temperature": 1e30},
-    ):
+    for options in ({"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-30}, {"temperature": 1e30}):
         yield {"logits": make(4, 40), "rng": rng, **options}
     yield {"logits": make(4, 40).masked_fill(make.below(8, 4, 40) == 0, torch.inf), "rng": rng, "top_p": 0.99}
     for width in (*SMALL_EDGES[1:], 255, 256, 257, 2049):
@@ -92,8 +79,4 @@ def _benchmark(option: str, value: float) -> Benchmark:
     )
 
 
-ENTRIES = (
-    Entry(
-        "sample_logits", _samples, _bad, (_benchmark("top_p", 0.9), _benchmark("top_k", 50)), float64=False
-    ),
-)
+ENTRIES = (Entry("sample_logits", _samples, _bad, (_benchmark("top_p", 0.9), _benchmark("top_k", 50)), float64=False),)

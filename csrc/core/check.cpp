@@ -32,7 +32,8 @@ Check::Check(const char* op, const char* name, const Tensor& main)
   target_ = device_.is_meta() ? Target::fake : gpu::has_backend(device_.type()) ? Target::gpu : Target::cpu;
   that(dtype_ == at::kFloat || dtype_ == at::kDouble || is_half(dtype_), name,
        "must be float32, float16, bfloat16 or float64, got ", dtype_);
-  that(dtype_ != at::kDouble || target_ != Target::gpu, name, "must be float32, float16 or bfloat16 on a GPU, got ", dtype_);
+  that(dtype_ != at::kDouble || target_ != Target::gpu, name, "must be float32, float16 or bfloat16 on a GPU, got ",
+       dtype_);
 }
 
 void Check::raise(const char* name, std::initializer_list<Text> parts) const {
@@ -67,12 +68,14 @@ void Check::dtype(const char* name, const Tensor& t, at::ScalarType dtype) const
 
 void Check::indices(const char* name, const Tensor& t) const {
   device(name, t);
-  that(t.scalar_type() == at::kInt || t.scalar_type() == at::kLong, name, "must be int32 or int64, got ", t.scalar_type());
+  that(t.scalar_type() == at::kInt || t.scalar_type() == at::kLong, name, "must be int32 or int64, got ",
+       t.scalar_type());
 }
 
 void Check::counts(const char* name, const Tensor& t, const SymInt& batch) const {
   if (!t.defined() || t.dim() > 0 || !t.is_cpu()) device(name, t);
-  that(t.scalar_type() == at::kInt || t.scalar_type() == at::kLong, name, "must be int32 or int64, got ", t.scalar_type());
+  that(t.scalar_type() == at::kInt || t.scalar_type() == at::kLong, name, "must be int32 or int64, got ",
+       t.scalar_type());
   if (t.dim() > 0) shape(name, t, {batch});
 }
 
@@ -130,7 +133,8 @@ std::optional<i64> Check::outside(const Tensor& indices, i64 low, i64 high) cons
 }
 
 void Check::writable(const char* name, const Tensor& t) const {
-  that(fake() || !overlaps_itself(t), name, "is written, so its elements must not share memory, got strides ", t.sym_strides());
+  that(fake() || !overlaps_itself(t), name, "is written, so its elements must not share memory, got strides ",
+       t.sym_strides());
 }
 
 void Check::apart(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {

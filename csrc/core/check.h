@@ -54,10 +54,12 @@ class Check {
   }
 
   // Each of these also checks the device.
-  void floating(const char* name, const Tensor& t) const;  // the main dtype, or one of the two is float32 and the other half
+  void floating(const char* name,
+                const Tensor& t) const;  // the main dtype, or one of the two is float32 and the other half
   void dtype(const char* name, const Tensor& t, at::ScalarType dtype) const;
   void indices(const char* name, const Tensor& t) const;
-  void counts(const char* name, const Tensor& t, const SymInt& batch) const;  // indices [batch] or [], that one maybe on the CPU
+  void counts(const char* name, const Tensor& t,
+              const SymInt& batch) const;  // indices [batch] or [], that one maybe on the CPU
 
   // `form` names the dimensions, as in "[B, L, H, D]".
   void rank(const char* name, const Tensor& t, i64 rank, const char* form) const;

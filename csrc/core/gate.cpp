@@ -74,12 +74,13 @@ void bump_versions(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
 
 void install_gate(torch::Library& m, const char* name, bool mutates) {
   using Key = c10::DispatchKey;
-  for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradMPS, Key::AutogradMeta, Key::AutogradXPU,
-                        Key::AutogradXLA, Key::AutogradHPU, Key::AutogradMTIA, Key::AutogradLazy,
-                        Key::AutogradPrivateUse1, Key::AutogradOther}) {
+  for (const Key key :
+       {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradMPS, Key::AutogradMeta, Key::AutogradXPU, Key::AutogradXLA,
+        Key::AutogradHPU, Key::AutogradMTIA, Key::AutogradLazy, Key::AutogradPrivateUse1, Key::AutogradOther}) {
     m.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<gate>()));
   }
-  if (mutates) m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
+  if (mutates)
+    m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
 }
 
 }  // namespace bt

@@ -12,7 +12,8 @@ void define_op(torch::Library& m, const char* schema, std::vector<at::Tag> tags,
 // The host function checks, allocates and launches. Stopping before the launch, it is also the fake kernel.
 template <typename Function>
 void define(torch::Library& m, const char* schema, Function* host, std::vector<at::Tag> tags = {}) {
-  define_op(m, schema, std::move(tags), torch::CppFunction(host), c10::KernelFunction::makeFromUnboxedRuntimeFunction(host));
+  define_op(m, schema, std::move(tags), torch::CppFunction(host),
+            c10::KernelFunction::makeFromUnboxedRuntimeFunction(host));
 }
 
 }  // namespace bt

@@ -29,7 +29,8 @@ i64 reach(c10::ArrayRef<Term> terms) {
   return total;
 }
 
-// Whether the terms, largest stride first, can add up to `target`. Slices of one tensor leave few choices at each step.
+// Whether the terms, largest stride first, can add up to `target`. Slices of one tensor leave few choices at
+// each step.
 bool can_sum(c10::ArrayRef<Term> terms, i64 target, i64& budget) {
   if (target < 0 || terms.empty()) return target == 0;
   const Term term = terms.front();
@@ -57,7 +58,8 @@ i64 add_bytes(Terms& terms, const at::Tensor& t) {
 
 bool overlaps_itself(const at::Tensor& t) {
   if (t.is_non_overlapping_and_dense() || t.numel() == 0) return false;
-  // Two indices first differ in some dimension d: by at least 1 there, and by any amount, of either sign, after it.
+  // Two indices first differ in some dimension d: by at least 1 there, and by any amount, of either sign,
+  // after it.
   for (i64 d = 0; d < t.dim(); ++d) {
     if (t.size(d) == 1) continue;
     Terms terms;

@@ -22,7 +22,8 @@ struct Walk {
 
   PointwiseOperand& operand(int k) { return k < kFirstOutput ? params.in[k] : params.out[k - kFirstOutput]; }
 
-  // Orders the dimensions as the first output lies in memory, and merges those that every operand walks as one.
+  // Orders the dimensions as the first output lies in memory, and merges those that every operand walks as
+  // one.
   void plan(at::IntArrayRef shape) {
     decltype(dims) all;
     for (i64 back = 1; back <= i64(shape.size()); ++back) {
@@ -69,7 +70,8 @@ struct Walk {
   }
 
   void launch() {
-    if (!check.on_cpu()) return gpu::submit({kernels.gpu, gpu::flat_blocks(params.rows, params.size[0]), &params, tensors});
+    if (!check.on_cpu())
+      return gpu::submit({kernels.gpu, gpu::flat_blocks(params.rows, params.size[0]), &params, tensors});
     const void* in[kPointwiseInputs];
     void* out[kPointwiseOutputs];
     for (int k = 0; k < kPointwiseInputs; ++k) in[k] = cpu::address<const void>(tensors[k]);

@@ -20,7 +20,9 @@ DType dtype_of(const Tensor& t);
 bool starts_aligned(const Tensor& t);
 
 // The dtype that sums and statistics of t's dtype are kept in.
-inline at::ScalarType arithmetic_type(const Tensor& t) { return t.scalar_type() == at::kDouble ? at::kDouble : at::kFloat; }
+inline at::ScalarType arithmetic_type(const Tensor& t) {
+  return t.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
 
 inline bool given(const OptionalTensor& t) { return t && t->defined(); }
 
@@ -30,7 +32,9 @@ Shape with_last(const Tensor& t, SymInt size);
 
 // An uninitialised, contiguous tensor on like's device.
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype);
-inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape) { return allocate(like, shape, like.scalar_type()); }
+inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape) {
+  return allocate(like, shape, like.scalar_type());
+}
 inline Tensor allocate(const Tensor& like) { return allocate(like, like.sym_sizes()); }
 
 // Stands in for an output that was not asked for.

@@ -29,7 +29,8 @@ BT_FN void prefetch_rows(const Block& from, i64 rows, i64 columns) {
   }
 }
 
-// to[r * pitch + c] = from(r, c), then zeros up to a whole vector. Either stride of `from` may be the unit one.
+// to[r * pitch + c] = from(r, c), then zeros up to a whole vector. Either stride of `from` may be the unit
+// one.
 template <typename A>
 void read_block(const Block& from, i64 rows, i64 columns, A* to, i64 pitch);
 

@@ -14,7 +14,10 @@ void read_transposed(const T* from, i64 step, i64 rows, i64 columns, A* to, i64 
       Vec<A> square[n];
       if (row + n <= rows && column + n <= columns) {
         BT_UNROLLED
-        for (int i = 0; i < n; ++i) square[i] = load(corner + i * step);
+        for (int i = 0; i < n; ++i) {
+          square[i] = load(corner + i * step);
+          __builtin_prefetch(corner + (i + n) * step, 0, 2);
+        }
         transpose(square);
         BT_UNROLLED
         for (int i = 0; i < n; ++i) store(target + i * pitch, square[i]);

@@ -49,10 +49,17 @@ struct Dots {
   A* c;
   i64 c_pitch;
   i64 prefetch;  // how many bytes ahead of each read of b to ask for
+  Product product = Product::plain;
 };
 
 template <typename A>
 void dots(const Dots<A>& job);
+
+// The product that suits two matrices [rows, depth] on this processor.
+Product product_for(const Block& left, const Block& right, i64 depth);
+
+// For a matrix with a unit step that product_for() accepts: the same as floats that each hold a pair.
+BT_FN Block as_pairs(const Block& m) { return {m.data, kF32, m.stride / 2, 1}; }
 
 // left[m, depth] times the transpose of right[n, depth].
 template <typename A>
@@ -60,15 +67,21 @@ struct Gemm {
   // Fills `to` from `count` rows of an operand, starting at `row`, and `depth` values, starting at `k`.
   using Loader = c10::function_ref<void(i64 row, i64 count, i64 k, i64 depth, A* to, i64 pitch)>;
 
+  // Takes a finished stretch of one row, which it may overwrite. Each element is handed over once.
+  using Finish = c10::function_ref<void(i64 row, i64 column, i64 count, A* sums)>;
+
   i64 m, n, depth;
   Loader load_left;   // to[r * pitch + k]
   Loader load_right;  // to[k * pitch + r], zero-padded to a whole vector
-  // Takes a finished stretch of one row, which it may overwrite. Each element is handed over once.
-  c10::function_ref<void(i64 row, i64 column, i64 count, A* sums)> finish;
+  Finish finish;
   Product product = Product::plain;
 };
 
 template <typename A>
 void gemm(const Gemm<A>& job);
+
+// The same for two matrices in memory, of any floating dtypes and strides.
+template <typename A>
+void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish);
 
 }  // namespace bt::cpu::BT_ISA

@@ -14,9 +14,9 @@ enum class Isa { baseline, avx2, avx512 };
 // What the processor has, less what ATEN_CPU_CAPABILITY rules out.
 struct Processor {
   Isa isa;
-  bool bf16_dot;     // AVX512-BF16
-  bool vendor_f32;   // ATen's float32 GEMM is tuned for this processor
-  bool vendor_bf16;  // ATen's bfloat16 GEMM has a matrix unit to run on
+  bool bf16_dot;  // AVX512-BF16
+  bool amx;
+  bool tuned_blas;  // the BLAS behind ATen's float32 GEMM has fast paths for this processor
 };
 
 const Processor& processor();
@@ -42,15 +42,23 @@ struct Builds {
 #if defined(__x86_64__)
 #define BT_CPU_KERNEL(name, ...)                                                             \
   namespace cpu {                                                                            \
-  namespace baseline { void name(__VA_ARGS__); }                                             \
-  namespace avx2 { void name(__VA_ARGS__); }                                                 \
-  namespace avx512 { __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__); }   \
+  namespace baseline {                                                                       \
+  void name(__VA_ARGS__);                                                                    \
+  }                                                                                          \
+  namespace avx2 {                                                                           \
+  void name(__VA_ARGS__);                                                                    \
+  }                                                                                          \
+  namespace avx512 {                                                                         \
+  __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__);                        \
+  }                                                                                          \
   inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, avx2::name, avx512::name}; \
   }
 #else
 #define BT_CPU_KERNEL(name, ...)                                                     \
   namespace cpu {                                                                    \
-  namespace baseline { void name(__VA_ARGS__); }                                     \
+  namespace baseline {                                                               \
+  void name(__VA_ARGS__);                                                            \
+  }                                                                                  \
   inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, nullptr, nullptr}; \
   }
 #endif

@@ -14,18 +14,18 @@ Processor detect() {
   // ATen has read ATEN_CPU_CAPABILITY, but takes it at its word, even where the processor lacks the set.
   const std::string asked = at::get_cpu_capability();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const Isa isa = asked == "AVX512" && avx512                       ? Isa::avx512
+  const bool avx512 =
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const Isa isa = asked == "AVX512" && avx512                      ? Isa::avx512
                   : (asked == "AVX512" || asked == "AVX2") && avx2 ? Isa::avx2
-                                                                    : Isa::baseline;
+                                                                   : Isa::baseline;
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
   const bool bf16_dot = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   // MKL keeps its fast paths for Intel's processors.
-  return {isa, isa == Isa::avx512 && bf16_dot, __builtin_cpu_is("intel") != 0, isa == Isa::avx512 && amx};
+  return {isa, isa == Isa::avx512 && bf16_dot, isa == Isa::avx512 && amx, __builtin_cpu_is("intel") != 0};
 #else
-  return {Isa::baseline, false, true, false};
+  return {Isa::baseline, false, false, true};
 #endif
 }
 
@@ -42,7 +42,7 @@ void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();
   if (isa < limited.isa) limited.isa = isa;
   limited.bf16_dot &= bf16_dot && isa == Isa::avx512;
-  limited.vendor_bf16 &= limited.bf16_dot;
+  limited.amx &= limited.bf16_dot;
   in_use() = limited;
 }
 

@@ -249,7 +249,7 @@ BT_FN u32 lanes_at_least(Vec<float> a, Vec<float> b) {
 #elif defined(CPU_CAPABILITY_AVX2)
   return _mm256_movemask_ps(a >= b);
 #else
-  return ~u32(a.ge(b).zero_mask()) & ((1u << kLanes<float>) - 1);
+  return ~u32(a.ge(b).zero_mask()) & ((1u << kLanes<float>)-1);
 #endif
 }
 

@@ -92,8 +92,6 @@ BT_FN Vec<float> exp_of_negative(Vec<float> x) {
 
 BT_FN Vec<double> exp(Vec<double> x) { return x.exp(); }
 BT_FN Vec<double> exp_of_negative(Vec<double> x) { return x.exp(); }
-BT_FN Vec<double> normal_cdf(Vec<double> x) {
-  return Vec<double>(0.5) * (x * Vec<double>(-0.7071067811865476)).erfc();
-}
+BT_FN Vec<double> normal_cdf(Vec<double> x) { return Vec<double>(0.5) * (x * Vec<double>(-0.7071067811865476)).erfc(); }
 
 }  // namespace bt::math

@@ -4,7 +4,8 @@
 //     typedef NameParams Params;
 //     BT_CONST int kThreads = 256;
 //     struct Shared { ... };
-//     static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL pointers...);
+//     static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL
+//     pointers...);
 //   };
 //   BT_KERNEL(Name)
 //
@@ -23,9 +24,9 @@
 #include "gpu/launch.h"
 #endif
 
-#define BT_KERNEL_FLOATS(Name, ...)       \
-  BT_KERNEL(Name<float, __VA_ARGS__>)     \
-  BT_KERNEL(Name<f16, __VA_ARGS__>)       \
+#define BT_KERNEL_FLOATS(Name, ...)   \
+  BT_KERNEL(Name<float, __VA_ARGS__>) \
+  BT_KERNEL(Name<f16, __VA_ARGS__>)   \
   BT_KERNEL(Name<bf16, __VA_ARGS__>)
 
 namespace bt {

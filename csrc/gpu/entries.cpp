@@ -11,7 +11,8 @@ const void* Entry::find(const char* name) {
     for (const Entry* entry = first; entry; entry = entry->next) map[entry->name] = entry->function;
     return map;
   }();
-  return by_name.at(name);
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? nullptr : found->second;
 }
 
 }  // namespace bt::gpu

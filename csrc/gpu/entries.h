@@ -12,7 +12,7 @@ struct Entry {
   const Entry* next;
 
   static inline const Entry* first = nullptr;
-  static const void* find(const char* name);
+  static const void* find(const char* name);  // null if there is none
 };
 
 }  // namespace bt::gpu

@@ -1,9 +1,11 @@
 // The GPU GEMM core: left[m, depth] times the transpose of right[n, depth], on the matrix tile. A block owns
-// 128 x 64 of the result, and each of its eight warps 32 x 32. The Problem supplies the operands and takes the sums:
+// 128 x 64 of the result, and each of its eight warps 32 x 32. The Problem supplies the operands and takes
+// the sums:
 //
 //   static Raw fetch_left(problem, row, k), fetch_right(problem, row, k)   eight values; zeros past the edges
 //   static DType left_dtype(problem), right_dtype(problem)
-//   static void finish(problem, row, column, Pack sums)                    row and column may be past the edges
+//   static void finish(problem, row, column, Pack sums)                    row and column may be past the
+//   edges
 #pragma once
 #include "gpu/tile.h"
 
@@ -63,7 +65,8 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
   BT_UNROLL
   for (int i = 0; i < 4; ++i) {
     Problem::finish(problem, top + warp_row + i / 2 * kTile + lane_of(at) / 2,
-                    first + warp_column + i % 2 * kTile + lane_of(at) % 2 * kPack, take<T>(at, sums[i / 2][i % 2], scratch));
+                    first + warp_column + i % 2 * kTile + lane_of(at) % 2 * kPack,
+                    take<T>(at, sums[i / 2][i % 2], scratch));
   }
 }
 

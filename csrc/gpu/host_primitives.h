@@ -1,5 +1,5 @@
-// The primitives of a GPU back end, as a host compiler sees them. The emulator defines them; launch code reads
-// kernels only for their names, constants and signatures. `line` tells one call site from another.
+// The primitives of a GPU back end, as a host compiler sees them. The emulator defines them; launch code
+// reads kernels only for their names, constants and signatures. `line` tells one call site from another.
 #pragma once
 #include "math/portable.h"
 
@@ -31,7 +31,8 @@ void global_add(float* target, float value);
 // Reports a bad index, late. The caller skips the access.
 void report(Place at, const char* message, i64 value);
 
-// Announce an access, so that the emulator can check its bounds and alignment. They compile to nothing on a GPU.
+// Announce an access, so that the emulator can check its bounds and alignment. They compile to nothing on a
+// GPU.
 void touch(const void* address, int bytes);
 void touch_tile(const void* corner, int pitch_bytes, int row_bytes);
 

@@ -46,7 +46,8 @@ BT_EXPORT void set_backend(c10::DeviceType device, Backend* backend);
 bool has_backend(c10::DeviceType device);
 BT_EXPORT void submit(const Launch& launch);
 
-// Thrown by a back end that cannot build a kernel, before anything is written. The op then runs its reference.
+// Thrown by a back end that cannot build a kernel, before anything is written. The op then runs its
+// reference.
 struct BT_EXPORT KernelUnavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -95,9 +96,9 @@ void with_storage_type(DType dtype, Body&& body) {
 }  // namespace bt::gpu
 
 // Use inside namespace bt::gpu.
-#define BT_KERNEL(...)                                                                                    \
-  template <>                                                                                             \
-  struct Listed<__VA_ARGS__> {                                                                            \
-    static inline const Kernel kernel =                                                                   \
-        Signature<decltype(__VA_ARGS__::run)>::describe<__VA_ARGS__::kThreads>(#__VA_ARGS__, __FILE__);   \
+#define BT_KERNEL(...)                                                                                  \
+  template <>                                                                                           \
+  struct Listed<__VA_ARGS__> {                                                                          \
+    static inline const Kernel kernel =                                                                 \
+        Signature<decltype(__VA_ARGS__::run)>::describe<__VA_ARGS__::kThreads>(#__VA_ARGS__, __FILE__); \
   };

@@ -1,6 +1,6 @@
-// Global memory, in packs of eight consecutive elements: 16-byte accesses where the address allows them, single
-// ones at edges and for strided tensors. The dtype is a branch that a whole grid takes alike, and it folds
-// away where a kernel passes a constant.
+// Global memory, in packs of eight consecutive elements: 16-byte accesses where the address allows them,
+// single ones at edges and for strided tensors. The dtype is a branch that a whole grid takes alike, and it
+// folds away where a kernel passes a constant.
 #pragma once
 #include "gpu/device.h"
 
@@ -27,7 +27,8 @@ BT_FN Pack unpack(Raw raw, DType dtype) {
     for (int i = 0; i < kPack; ++i) pack.v[i] = math::from_bits(raw.word[i]);
   } else if (dtype == kBF16) {
     BT_UNROLL
-    for (int i = 0; i < kPack; ++i) pack.v[i] = math::from_bits(i & 1 ? raw.word[i / 2] & 0xffff0000u : raw.word[i / 2] << 16);
+    for (int i = 0; i < kPack; ++i)
+      pack.v[i] = math::from_bits(i & 1 ? raw.word[i / 2] & 0xffff0000u : raw.word[i / 2] << 16);
   } else {
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) pack.v[i] = widen(f16(u16(raw.word[i / 2] >> (i & 1) * 16)));
@@ -147,7 +148,8 @@ BT_FN void copy(BT_GLOBAL const void* from, Span source, BT_GLOBAL void* to, Spa
   put(to, target, convert(fetch(from, source), source.dtype, target.dtype));
 }
 
-// For kernels that give each thread one pack of a [rows, width] grid, neighbours in a row to neighbours in a warp.
+// For kernels that give each thread one pack of a [rows, width] grid, neighbours in a row to neighbours in a
+// warp.
 BT_CONST int kFlatThreads = 256;
 
 BT_FN i64 flat_blocks(i64 rows, i64 width) { return ceil_div(rows * ceil_div(width, kPack), kFlatThreads); }

@@ -64,7 +64,7 @@ struct Pointwise {
 }  // namespace bt
 
 // Use inside namespace bt.
-#define BT_POINTWISE(Formula)  \
-  namespace gpu {              \
+#define BT_POINTWISE(Formula)   \
+  namespace gpu {               \
   BT_KERNEL(Pointwise<Formula>) \
   }

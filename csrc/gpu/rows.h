@@ -30,7 +30,9 @@ BT_FN Row row_of(Place at, i64 rows, i64 width) {
   return {index, index < rows ? width : 0, member * kPack, team * kPack, team, index < rows && member == 0};
 }
 
-BT_FN Span span(BT_CONSTANT Operand& t, Row row, i64 column) { return span(t, offset(t, row.index), column, row.width); }
+BT_FN Span span(BT_CONSTANT Operand& t, Row row, i64 column) {
+  return span(t, offset(t, row.index), column, row.width);
+}
 
 template <typename Op>
 BT_FN float reduce_row(Place at, BT_SHARED RowShared& shared, Row row, float v) {

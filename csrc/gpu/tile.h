@@ -55,7 +55,8 @@ struct FmaTile {
     for (int k = 0; k < kTile; ++k) {
       BT_UNROLL
       for (int i = 0; i < 8; ++i) {
-        sum.v[i / 4][i % 4] += widen(T(a.first[i / 4 * a.across + k])) * widen(T(b.first[i % 4 * b.across + k * b.along]));
+        sum.v[i / 4][i % 4] +=
+            widen(T(a.first[i / 4 * a.across + k])) * widen(T(b.first[i % 4 * b.across + k * b.along]));
       }
     }
   }
@@ -68,7 +69,8 @@ struct FmaTile {
 
   static BT_FN void load(Place at, BT_LOCAL RowScale& scale, BT_SHARED float*, float factor) {
     BT_UNROLL
-    for (int r = 0; r < 2; ++r) scale.factor[r] = math::from_bits(shuffle_bits(math::bits_of(factor), 2 * (row(at) + r)));
+    for (int r = 0; r < 2; ++r)
+      scale.factor[r] = math::from_bits(shuffle_bits(math::bits_of(factor), 2 * (row(at) + r)));
   }
 
   static BT_FN void scale_rows(BT_LOCAL Sum& sum, BT_LOCAL const RowScale& scale) {

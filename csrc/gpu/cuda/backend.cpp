@@ -1,6 +1,7 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
 
 #include "gpu/entries.h"
 #include "gpu/launch.h"
@@ -22,5 +23,16 @@ void launch_on_cuda(const Launch& launch) {
 
 const bool installed = (set_backend(c10::DeviceType::CUDA, launch_on_cuda), true);
 
+std::vector<std::string> missing_kernels() {
+  std::vector<std::string> names;
+  for (const Kernel* kernel : all_kernels()) {
+    if (!Entry::find(kernel->name)) names.push_back(kernel->name);
+  }
+  return names;
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(_brotensor, m) { m.def("kernels_missing_from_cuda() -> str[]", missing_kernels); }
+
 }  // namespace bt::gpu

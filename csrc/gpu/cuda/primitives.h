@@ -31,9 +31,10 @@ inline __device__ __noinline__ void report(Place, const char* message, i64 value
   __assert_fail(message, __FILE__, __LINE__, __func__);
 }
 
-// __grid_constant__ lets a kernel index its params at run time without a copy in local memory.
+// __grid_constant__ lets a kernel index its params at run time without a copy in local memory. Asking for
+// one resident block keeps ptxas from spilling a few registers to fit one more.
 template <typename K, typename... Elements>
-__global__ void __launch_bounds__(K::kThreads)
+__global__ void __launch_bounds__(K::kThreads, 1)
     entry(const __grid_constant__ typename K::Params p, Elements*... buffers) {
   __shared__ typename K::Shared shared;
   K::run(Place{blockIdx.x, int(threadIdx.x)}, shared, p, buffers...);

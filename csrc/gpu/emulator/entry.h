@@ -24,7 +24,8 @@ struct EntryOf<K, void(Place, Shared&, const Params&, Elements*...)> {
 
   static void run(Place at, void* shared, const void* params, void* const* buffers) {
     [&]<std::size_t... i>(std::index_sequence<i...>) {
-      K::run(at, *static_cast<Shared*>(shared), *static_cast<const Params*>(params), static_cast<Elements*>(buffers[i])...);
+      K::run(at, *static_cast<Shared*>(shared), *static_cast<const Params*>(params),
+             static_cast<Elements*>(buffers[i])...);
     }(std::index_sequence_for<Elements...>{});
   }
 

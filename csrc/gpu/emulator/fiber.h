@@ -1,4 +1,5 @@
-// A context switch that saves only the callee-saved registers: swapcontext's system call would cost a hundred times more.
+// A context switch that saves only the callee-saved registers: swapcontext's system call would cost a hundred
+// times more.
 #pragma once
 #include <cstddef>
 

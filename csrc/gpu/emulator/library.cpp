@@ -15,12 +15,14 @@ using Names = std::vector<std::string>;
 void launch_emulated(const Launch& launch) {
   emulator::Grid grid = {launch.kernel.name, 0, launch.blocks, launch.kernel.threads, launch.params, {}};
   for (size_t i = 0; i < launch.tensors.size(); ++i) {
-    grid.buffers.push_back(launch.tensors[i] ? emulator::extent(*launch.tensors[i], launch.address(i)) : emulator::Buffer{});
+    grid.buffers.push_back(launch.tensors[i] ? emulator::extent(*launch.tensors[i], launch.address(i))
+                                             : emulator::Buffer{});
   }
   emulator::run(grid);
 }
 
-// Sends CPU tensors to the GPU kernels: "direct", through the "metal" launcher and its mock, or not at all ("off").
+// Sends CPU tensors to the GPU kernels: "direct", through the "metal" launcher and its mock, or not at all
+// ("off").
 void emulate(std::string_view how, bool reversed) {
   TORCH_CHECK(how == "off" || how == "direct" || how == "metal", "cannot emulate ", how);
   set_backend(c10::DeviceType::CPU, how == "off" ? nullptr : how == "direct" ? launch_emulated : launch_on_metal);

@@ -1,5 +1,6 @@
-// Each lane runs until it must wait, and each warp until all its lanes wait for the block. That is as far apart as
-// hardware may let them drift, so a missing barrier reads poison or a stale value in one of the two orders.
+// Each lane runs until it must wait, and each warp until all its lanes wait for the block. That is as far
+// apart as hardware may let them drift, so a missing barrier reads poison or a stale value in one of the two
+// orders.
 #include "gpu/emulator/machine.h"
 
 #include <cstring>
@@ -59,7 +60,8 @@ void suspend(Wait wait, int line) {
 }
 
 [[noreturn]] void fail(const std::string& what) {
-  throw std::runtime_error(std::string("emulator: ") + machine.grid->kernel + ", block " + std::to_string(machine.block) + ": " + what);
+  throw std::runtime_error(std::string("emulator: ") + machine.grid->kernel + ", block " +
+                           std::to_string(machine.block) + ": " + what);
 }
 
 void thread_body() {
@@ -81,9 +83,12 @@ void resume(int rank) {
 
 std::string whereabouts(int rank) {
   const Thread& thread = machine.threads[rank];
-  const char* place = thread.wait == Wait::shuffle ? "a shuffle" : thread.wait == Wait::warp ? "a warp barrier" : "a barrier";
+  const char* place = thread.wait == Wait::shuffle ? "a shuffle"
+                      : thread.wait == Wait::warp  ? "a warp barrier"
+                                                   : "a barrier";
   return "thread " + std::to_string(rank) +
-         (thread.wait == Wait::end ? " has returned" : std::string(" waits at ") + place + " on line " + std::to_string(thread.line));
+         (thread.wait == Wait::end ? " has returned"
+                                   : std::string(" waits at ") + place + " on line " + std::to_string(thread.line));
 }
 
 void require_together(int first, int other) {
@@ -99,7 +104,8 @@ void run_warp(int first) {
     for (int i = 0; i < kLanes; ++i) resume(first + nth(i, kLanes));
     for (int i = 1; i < kLanes; ++i) {
       require_together(first, first + i);
-      if (lanes[i].tiles != lanes[0].tiles) fail("divergence: the lanes of warp " + std::to_string(first / kLanes) + " differ in their tile operations");
+      if (lanes[i].tiles != lanes[0].tiles)
+        fail("divergence: the lanes of warp " + std::to_string(first / kLanes) + " differ in their tile operations");
     }
   } while (lanes->wait == Wait::shuffle || lanes->wait == Wait::warp);
 }
@@ -159,7 +165,8 @@ void touch(const void* address, int bytes) {
 
 void touch_tile(const void* corner, int pitch_bytes, int row_bytes) {
   if (reinterpret_cast<uintptr_t>(corner) % 32 || pitch_bytes % 16) fault("a tile is misaligned");
-  if (!inside(corner, 15 * pitch_bytes + row_bytes, machine.shared, machine.kernel->shared_bytes)) fault("a tile is outside shared memory");
+  if (!inside(corner, 15 * pitch_bytes + row_bytes, machine.shared, machine.kernel->shared_bytes))
+    fault("a tile is outside shared memory");
   u64& hash = machine.threads[machine.rank].tiles;
   hash = (hash + reinterpret_cast<uintptr_t>(corner) + (u64(pitch_bytes) << 48)) * 0x9e3779b97f4a7c15u;
 }
@@ -171,7 +178,9 @@ void emulator::run(const Grid& grid) {
   machine.grid = &grid;
   machine.kernel = static_cast<const Emulated*>(Entry::find(grid.kernel));
   machine.block = grid.first_block;
-  if (grid.threads != machine.kernel->threads) fail("launched with " + std::to_string(grid.threads) + " threads a block");
+  if (!machine.kernel) fail("the kernel was not compiled for the emulator");
+  if (grid.threads != machine.kernel->threads)
+    fail("launched with " + std::to_string(grid.threads) + " threads a block");
   machine.launched.insert(grid.kernel);
   machine.reported.clear();
   machine.addresses.clear();

@@ -27,7 +27,8 @@ MockState& mock_state() {
 DynamicMetalShaderLibrary::DynamicMetalShaderLibrary(const std::string& source) : source_(source) {
   const std::string& refused = mock_state().refused;
   TORCH_CHECK(refused.empty() || source.find(refused) == std::string::npos, "the mock refuses ", refused);
-  TORCH_CHECK(std::all_of(source.begin(), source.end(), [](unsigned char c) { return c < 128; }), "the source is not ASCII");
+  TORCH_CHECK(std::all_of(source.begin(), source.end(), [](unsigned char c) { return c < 128; }),
+              "the source is not ASCII");
 }
 
 std::shared_ptr<MetalKernelFunction> DynamicMetalShaderLibrary::getKernelFunction(const std::string& name) {
@@ -36,7 +37,8 @@ std::shared_ptr<MetalKernelFunction> DynamicMetalShaderLibrary::getKernelFunctio
 }
 
 MetalKernelFunction::MetalKernelFunction(const std::string& source)
-    : kernel_(between(source, "typedef ", " Launched;")), params_bytes_(std::stoul(between(source, "Params) == ", ","))) {
+    : kernel_(between(source, "typedef ", " Launched;")),
+      params_bytes_(std::stoul(between(source, "Params) == ", ","))) {
   std::istringstream entry(between(source, "kernel void ", "{"));
   for (std::string word, previous; entry >> word; previous = word) {
     if (word.starts_with("[[buffer(")) declared_[previous] = std::stoul(word.substr(9));
@@ -60,7 +62,8 @@ void MetalKernelFunction::startEncoding() {
 
 void MetalKernelFunction::bind(unsigned index, Bound bound, const std::string& description) {
   TORCH_CHECK(encoding_, "an argument is set before startEncoding");
-  TORCH_CHECK(index < 31 && bound_.emplace(index, std::move(bound)).second, "buffer ", index, " is out of range or bound twice");
+  TORCH_CHECK(index < 31 && bound_.emplace(index, std::move(bound)).second, "buffer ", index,
+              " is out of range or bound twice");
   mock_state().calls.push_back(c10::str(index, ": ", description));
 }
 
@@ -68,7 +71,8 @@ void MetalKernelFunction::setArg(unsigned index, const at::TensorBase& tensor) {
   TORCH_CHECK(tensor.numel() > 0, "an empty tensor has no Metal buffer");
   const int64_t offset = tensor.storage_offset() * tensor.element_size();
   char* start = static_cast<char*>(const_cast<void*>(tensor.storage().data()));
-  bind(index, {"device", bt::gpu::emulator::extent(tensor, start + offset), {}}, c10::str("tensor ", tensor.sizes(), " at byte ", offset));
+  bind(index, {"device", bt::gpu::emulator::extent(tensor, start + offset), {}},
+       c10::str("tensor ", tensor.sizes(), " at byte ", offset));
 }
 
 void MetalKernelFunction::setArg(unsigned index, const void* data, uint64_t size) {
@@ -87,15 +91,17 @@ const MetalKernelFunction::Bound& MetalKernelFunction::named(const std::string& 
 }
 
 void MetalKernelFunction::dispatch(uint64_t threads, std::optional<uint64_t> group) {
-  TORCH_CHECK(group && *group <= getMaxThreadsPerThreadgroup() && threads % *group == 0, "the grid is not whole groups");
+  TORCH_CHECK(group && *group <= getMaxThreadsPerThreadgroup() && threads % *group == 0,
+              "the grid is not whole groups");
   TORCH_CHECK(threads > 0 && threads <= UINT32_MAX, "a grid has 1 to 2^32 - 1 threads");
   TORCH_CHECK(bound_.size() == declared_.size(), bound_.size(), " buffers are bound for ", declared_.size());
   mock_state().calls.push_back(c10::str("dispatch ", threads, " threads in groups of ", *group));
   const Bound& params = named("params", "constant");
   TORCH_CHECK(size_t(params.buffer.bytes) == params_bytes_, "the params have the wrong size");
   named("errors", "errors");
-  bt::gpu::emulator::Grid grid = {kernel_.c_str(), named("first_block", "constant").copy.at(0), bt::i64(threads / *group),
-                                  int(*group), params.copy.data(), {}};
+  bt::gpu::emulator::Grid grid = {kernel_.c_str(),           named("first_block", "constant").copy.at(0),
+                                  bt::i64(threads / *group), int(*group),
+                                  params.copy.data(),        {}};
   for (const std::string& name : passed_) grid.buffers.push_back(named(name, "device").buffer);
   bt::gpu::emulator::run(grid);
 }

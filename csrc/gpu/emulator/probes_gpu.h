@@ -1,4 +1,5 @@
-// Kernels that test the GPU layer itself. ProbeFaults is wrong on purpose, in ways that the emulator must catch.
+// Kernels that test the GPU layer itself. ProbeFaults is wrong on purpose, in ways that the emulator must
+// catch.
 #pragma once
 #include "gpu/reduce.h"
 #include "gpu/tile.h"
@@ -11,7 +12,8 @@ struct ProbeParams {
   int variant;
 };
 
-// out[block] = the sum of the block's 128 inputs, and out[blocks] collects all of them if `variant` is that index.
+// out[block] = the sum of the block's 128 inputs, and out[blocks] collects all of them if `variant` is that
+// index.
 struct ProbeSum {
   typedef ProbeParams Params;
   BT_CONST int kThreads = 128;
@@ -19,7 +21,8 @@ struct ProbeSum {
     float slots[kThreads / kWarp];
   };
 
-  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in, BT_GLOBAL float* out) {
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in,
+                        BT_GLOBAL float* out) {
     const float sum = reduce_block<Sum, kThreads>(at, shared.slots, float(in[at.block * kThreads + at.rank]));
     if (at.rank != 0) return;
     out[at.block] = sum;
@@ -64,7 +67,8 @@ struct ProbeFaults {
     float values[kThreads];
   };
 
-  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in, BT_GLOBAL float* out) {
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const float* in,
+                        BT_GLOBAL float* out) {
     const int fault = p.variant;
     if (fault != kUnwrittenShared || at.rank != 5) shared.values[at.rank] = in[at.rank];
     if (fault == kDivergentBarrier && at.rank >= 32) return;

@@ -1,5 +1,6 @@
-// A model of Metal's simdgroup matrices. Lane 0 holds the whole matrix and does all the work. It runs first in one
-// thread order and last in the other, so a barrier that is missing before a load or after a store shows.
+// A model of Metal's simdgroup matrices. Lane 0 holds the whole matrix and does all the work. It runs first
+// in one thread order and last in the other, so a barrier that is missing before a load or after a store
+// shows.
 #pragma once
 #include "math/scalar.h"
 
@@ -32,7 +33,8 @@ simdgroup_matrix<T, kColumns, kRows> make_filled_simdgroup_matrix(T value) {
 }
 
 template <typename T>
-[[gnu::noinline]] void simdgroup_load(Square<T>& m, const T* from, u64 pitch, ulong2 = ulong2(0), bool transpose = false) {
+[[gnu::noinline]] void simdgroup_load(Square<T>& m, const T* from, u64 pitch, ulong2 = ulong2(0),
+                                      bool transpose = false) {
   if (!in_first_lane()) return;
   for (int i = 0; i < 64; ++i) (transpose ? m.v[i % 8][i / 8] : m.v[i / 8][i % 8]) = widen(from[i / 8 * pitch + i % 8]);
 }
@@ -43,7 +45,8 @@ template <typename T>
 }
 
 template <typename T>
-[[gnu::noinline]] void simdgroup_multiply_accumulate(Square<float>& d, const Square<T>& a, const Square<T>& b, const Square<float>& c) {
+[[gnu::noinline]] void simdgroup_multiply_accumulate(Square<float>& d, const Square<T>& a, const Square<T>& b,
+                                                     const Square<float>& c) {
   if (!in_first_lane()) return;
   Square<float> sum = c;
   for (int row = 0; row < 8; ++row) {

@@ -34,11 +34,14 @@ struct Compiled {
 Compiled compile(const Kernel& kernel) {
   Compiled result;
   try {
-    result.library = std::make_unique<DynamicMetalShaderLibrary>(metal_source(kernel, kHasErrorLog<MetalKernelFunction>));
+    result.library =
+        std::make_unique<DynamicMetalShaderLibrary>(metal_source(kernel, kHasErrorLog<MetalKernelFunction>));
     result.function = result.library->getKernelFunction("entry");
-    const auto width = result.function->getThreadExecutionWidth(), most = result.function->getMaxThreadsPerThreadgroup();
+    const auto width = result.function->getThreadExecutionWidth(),
+               most = result.function->getMaxThreadsPerThreadgroup();
     TORCH_CHECK(width == 32, "this GPU's SIMD groups have ", width, " threads, not 32");
-    TORCH_CHECK(most >= uint64_t(kernel.threads), "this GPU runs it with at most ", most, " threads, not ", kernel.threads);
+    TORCH_CHECK(most >= uint64_t(kernel.threads), "this GPU runs it with at most ", most, " threads, not ",
+                kernel.threads);
   } catch (const c10::Error& error) {
     result.failure = std::string("Metal could not build ") + kernel.name + ": " + error.what_without_backtrace();
   }
@@ -73,7 +76,8 @@ void launch_on_metal(const Launch& launch) {
   MetalKernelFunction& function = *found->second.function;
   const i64 most = kMostThreads / launch.kernel.threads;
   function.runCommandBlock([&] {
-    for (i64 first = 0; first < launch.blocks; first += most) encode(function, launch, first, lesser(most, launch.blocks - first));
+    for (i64 first = 0; first < launch.blocks; first += most)
+      encode(function, launch, first, lesser(most, launch.blocks - first));
   });
 }
 

@@ -6,11 +6,13 @@
 
 namespace bt::gpu {
 
-// The text of a header, by its path below csrc; empty for one that Metal does not read. The build generates this.
+// The text of a header, by its path below csrc; empty for one that Metal does not read. The build generates
+// this.
 std::string_view embedded_header(std::string_view path);
 
-// The Metal source of one kernel: its headers, inlined, and an entry point named `entry` whose buffers are the
-// params, the kernel's pointers, the index of the dispatch's first block and, optionally, torch's error log.
+// The Metal source of one kernel: its headers, inlined, and an entry point named `entry` whose buffers are
+// the params, the kernel's pointers, the index of the dispatch's first block and, optionally, torch's error
+// log.
 std::string metal_source(const Kernel& kernel, bool error_log);
 
 void launch_on_metal(const Launch& launch);

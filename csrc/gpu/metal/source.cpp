@@ -37,14 +37,16 @@ std::string metal_source(const Kernel& kernel, bool error_log) {
   const size_t count = kernel.buffers.size();
   for (size_t i = 1; i <= count; ++i) {
     const BufferType& type = kernel.buffers[i - 1];
-    out << "    device " << (type.written ? "" : "const ") << type.element << "* buffer" << i << " [[buffer(" << i << ")]],\n";
+    out << "    device " << (type.written ? "" : "const ") << type.element << "* buffer" << i << " [[buffer(" << i
+        << ")]],\n";
   }
   out << "    constant i64& first_block [[buffer(" << count + 1 << ")]],\n";
   if (error_log) out << "    device gpu::ErrorLog* errors [[buffer(" << count + 2 << ")]],\n";
   out << "    u32 block [[threadgroup_position_in_grid]],\n"
       << "    u32 rank [[thread_position_in_threadgroup]]) {\n"
       << "  threadgroup gpu::Launched::Shared shared;\n"
-      << "  const gpu::Place at = {first_block + i64(block), int(rank), " << (error_log ? "errors" : "nullptr") << "};\n"
+      << "  const gpu::Place at = {first_block + i64(block), int(rank), " << (error_log ? "errors" : "nullptr")
+      << "};\n"
       << "  gpu::Launched::run(at, shared, params";
   for (size_t i = 1; i <= count; ++i) out << ", buffer" << i;
   out << ");\n}\n";

@@ -35,7 +35,8 @@ struct SimdgroupTile {
   }
 
   template <bool kTransposed>
-  static BT_FN void multiply_add(BT_LOCAL Sum& sum, BT_LOCAL const Left& a, BT_LOCAL const Quarters<Native, kTransposed>& b) {
+  static BT_FN void multiply_add(BT_LOCAL Sum& sum, BT_LOCAL const Left& a,
+                                 BT_LOCAL const Quarters<Native, kTransposed>& b) {
     BT_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int k = i / 4, row = i / 2 % 2, column = i % 2;
@@ -46,7 +47,8 @@ struct SimdgroupTile {
   static BT_FN void store(Place, BT_LOCAL const Sum& sum, BT_SHARED float* corner, int pitch) {
     touch_tile(corner, pitch * 4, kTile * 4);
     BT_UNROLL
-    for (int i = 0; i < 4; ++i) metal::simdgroup_store(sum.at[i / 2][i % 2], corner + 8 * (i / 2 * pitch + i % 2), u64(pitch));
+    for (int i = 0; i < 4; ++i)
+      metal::simdgroup_store(sum.at[i / 2][i % 2], corner + 8 * (i / 2 * pitch + i % 2), u64(pitch));
   }
 
   // Which lane holds which element is unspecified: scale by multiplying with a diagonal matrix.
@@ -62,7 +64,8 @@ struct SimdgroupTile {
 
   static BT_FN void scale_rows(BT_LOCAL Sum& sum, BT_LOCAL const RowScale& scale) {
     BT_UNROLL
-    for (int i = 0; i < 4; ++i) metal::simdgroup_multiply(sum.at[i / 2][i % 2], scale.diagonal[i / 2], sum.at[i / 2][i % 2]);
+    for (int i = 0; i < 4; ++i)
+      metal::simdgroup_multiply(sum.at[i / 2][i % 2], scale.diagonal[i / 2], sum.at[i / 2][i % 2]);
   }
 };
 

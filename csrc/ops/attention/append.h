@@ -16,6 +16,7 @@ struct AppendParams {
   PerSequence start;
 };
 
-BT_CPU_KERNEL(append, const AppendParams& p, const void* k, const void* v, const void* start, void* k_cache, void* v_cache)
+BT_CPU_KERNEL(append, const AppendParams& p, const void* k, const void* v, const void* start, void* k_cache,
+              void* v_cache)
 
 }  // namespace bt

@@ -1,5 +1,6 @@
-// Causal attention over a cache, by online softmax. The query heads that share a key head are handled together,
-// as "rows": row r is query r / group of the r % group-th such head, so that K and V are read once for all.
+// Causal attention over a cache, by online softmax. The query heads that share a key head are handled
+// together, as "rows": row r is query r / group of the r % group-th such head, so that K and V are read once
+// for all.
 #pragma once
 #include "cpu/kernel.h"
 #include "math/operand.h"
@@ -22,7 +23,8 @@ struct KeyRange {
   i64 begin, end;
 };
 
-// The keys that any of queries first to last may see, before the mask. It may be empty, but is never reversed.
+// The keys that any of queries first to last may see, before the mask. It may be empty, but is never
+// reversed.
 BT_FN KeyRange visible_keys(BT_CONSTANT AttentionParams& p, i64 length, i64 first, i64 last) {
   const i64 after = length - p.queries + 1;  // one past query 0's position
   return {p.window > 0 ? greater(after + first - p.window, i64(0)) : i64(0), greater(after + last, i64(0))};

@@ -10,7 +10,8 @@ namespace bt {
 namespace {
 
 // Both are [B, Lmax, Hk, size] in one dtype. The sizes may differ.
-void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, const SymInt& batch, const SymInt& head_size) {
+void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, const SymInt& batch,
+                  const SymInt& head_size) {
   check.floating("k_cache", k_cache);
   check.rank("k_cache", k_cache, 4, "[B, Lmax, Hk, D]");
   check.shape("k_cache", k_cache, {batch, k_cache.sym_size(1), k_cache.sym_size(2), head_size});
@@ -19,7 +20,8 @@ void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cac
   check.shape("v_cache", v_cache, with_last(k_cache, v_cache.sym_size(3)));
 }
 
-void kv_cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache, const Tensor& start) {
+void kv_cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+                     const Tensor& start) {
   const Check check("kv_cache_append", "k", k);
   check.rank("k", k, 4, "[B, L, Hk, D]");
   check_caches(check, k_cache, v_cache, k.sym_size(0), k.sym_size(3));
@@ -38,14 +40,21 @@ void kv_cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, co
   check.apart("k_cache", k_cache, "v_cache", v_cache);
   const i64 length = k.size(1), capacity = k_cache.size(1);
   if (const auto bad = check.outside(start, 0, capacity - length)) {
-    check.fail("start", "must leave room in the cache, got ", *bad, " with ", length, " new rows and a capacity of ", capacity);
+    check.fail("start", "must leave room in the cache, got ", *bad, " with ", length, " new rows and a capacity of ",
+               capacity);
   }
 
   const Counts starts(start);
-  const AppendParams p = {k.size(0), length, k.size(2), capacity, {k.size(3), describe(k), describe(k_cache)},
-                          {v.size(3), describe(v), describe(v_cache)}, starts.counts};
+  const AppendParams p = {k.size(0),
+                          length,
+                          k.size(2),
+                          capacity,
+                          {k.size(3), describe(k), describe(k_cache)},
+                          {v.size(3), describe(v), describe(v_cache)},
+                          starts.counts};
   if (check.on_cpu()) return cpu::launch(cpu::append, p, k, v, starts, k_cache, v_cache);
-  gpu::launch<gpu::Append>(gpu::flat_blocks(row_count(k), greater(p.k.width, p.v.width)), p, k, v, starts, k_cache, v_cache);
+  gpu::launch<gpu::Append>(gpu::flat_blocks(row_count(k), greater(p.k.width, p.v.width)), p, k, v, starts, k_cache,
+                           v_cache);
 }
 
 struct Attended {
@@ -68,28 +77,36 @@ void attend_split_on_gpu(AttentionParams p, const Attended& t) {
   const auto launch = [&]<typename Kernel>(Kernel) {
     gpu::launch<Kernel>(groups * p.splits, p, t.q, t.k, t.v, t.lengths, t.mask, t.out, states);
   };
-  gpu::with_storage_type(p.k.dtype, [&]<typename T>(T) { rows == 1 ? launch(gpu::AttendSplit<T, 1>{}) : launch(gpu::AttendSplit<T, 4>{}); });
+  gpu::with_storage_type(p.k.dtype, [&]<typename T>(T) {
+    rows == 1 ? launch(gpu::AttendSplit<T, 1>{}) : launch(gpu::AttendSplit<T, 4>{});
+  });
   if (p.splits > 1) gpu::launch<gpu::MergeSplits>(gpu::MergeSplits::blocks(p), p, states, t.out);
 }
 
 void attend_tiled_on_gpu(const AttentionParams& p, const Attended& t) {
-  const i64 blocks = p.batch * p.kv_heads * ceil_div(p.queries * p.group, gpu::kAttendRows) * ceil_div(p.value_size, 128);
-  const auto launch = [&]<typename Kernel>(Kernel) { gpu::launch<Kernel>(blocks, p, t.q, t.k, t.v, t.lengths, t.mask, t.out); };
+  const i64 blocks =
+      p.batch * p.kv_heads * ceil_div(p.queries * p.group, gpu::kAttendRows) * ceil_div(p.value_size, 128);
+  const auto launch = [&]<typename Kernel>(Kernel) {
+    gpu::launch<Kernel>(blocks, p, t.q, t.k, t.v, t.lengths, t.mask, t.out);
+  };
   gpu::with_storage_type(p.q.dtype, [&]<typename T>(T) {
     p.value_size <= 64 ? launch(gpu::AttendTiled<T, 64>{}) : launch(gpu::AttendTiled<T, 128>{});
   });
 }
 
 Tensor flash_attention_decode(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& lengths,
-                              const OptionalTensor& key_mask, int64_t window, std::optional<double> scale, double softcap) {
+                              const OptionalTensor& key_mask, int64_t window, std::optional<double> scale,
+                              double softcap) {
   const Check check("flash_attention_decode", "q", q);
   check.rank("q", q, 4, "[B, Lq, H, D]");
   check_caches(check, k_cache, v_cache, q.sym_size(0), q.sym_size(3));
   const SymInt heads = q.sym_size(2), kv_heads = k_cache.sym_size(2);
   check.that(holds(kv_heads.sym_gt(0)) && holds((heads % kv_heads).sym_eq(0)), "k_cache",
              "must have a number of heads that divides q's ", heads, ", got ", kv_heads);
-  check.that(q.sym_size(3).sym_ge(1) & q.sym_size(3).sym_le(i64(kLargestHead)), "q", "must have a head size from 1 to 256, got ", q.sym_size(3));
-  check.that(v_cache.sym_size(3).sym_le(i64(kLargestHead)), "v_cache", "must have a head size of at most 256, got ", v_cache.sym_size(3));
+  check.that(q.sym_size(3).sym_ge(1) & q.sym_size(3).sym_le(i64(kLargestHead)), "q",
+             "must have a head size from 1 to 256, got ", q.sym_size(3));
+  check.that(v_cache.sym_size(3).sym_le(i64(kLargestHead)), "v_cache", "must have a head size of at most 256, got ",
+             v_cache.sym_size(3));
   check.counts("lengths", lengths, q.sym_size(0));
   if (given(key_mask)) {
     check.dtype("key_mask", *key_mask, at::kBool);
@@ -106,8 +123,10 @@ Tensor flash_attention_decode(const Tensor& q, const Tensor& k_cache, const Tens
     check.fail("lengths", "must fit in the cache, got ", *bad, " with a capacity of ", capacity);
   }
   if (out.numel() == 0) return out;
-  check.that(q.size(1) * q.size(2) < INT32_MAX / 2, "q", "must have under 2^30 rows in a sequence, got shape ", q.sym_sizes());
-  const Attended t = {with_unit_step(q), with_unit_step(k_cache), with_unit_step(v_cache), Counts(lengths), key_mask, out};
+  check.that(q.size(1) * q.size(2) < INT32_MAX / 2, "q", "must have under 2^30 rows in a sequence, got shape ",
+             q.sym_sizes());
+  const Attended t = {
+      with_unit_step(q), with_unit_step(k_cache), with_unit_step(v_cache), Counts(lengths), key_mask, out};
   const AttentionParams p = {.batch = q.size(0),
                              .queries = q.size(1),
                              .capacity = capacity,
@@ -136,9 +155,11 @@ Tensor flash_attention_decode(const Tensor& q, const Tensor& k_cache, const Tens
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
-  define(m, "kv_cache_append(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor start) -> ()", kv_cache_append);
+  define(m, "kv_cache_append(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor start) -> ()",
+         kv_cache_append);
   define(m,
-         "flash_attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? key_mask=None, "
+         "flash_attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? "
+         "key_mask=None, "
          "int window=0, float? scale=None, float softcap=0.) -> Tensor",
          flash_attention_decode);
 }

@@ -22,12 +22,14 @@ inline void read_query(const AttentionParams& p, const void* q, i64 b, i64 head,
 template <typename A>
 inline void apply_softcap(const AttentionParams& p, A* scores, i64 n) {
   const A cap = value_of<A>(p.softcap);
-  for (i64 i = 0; cap > 0 && i < n; i += kLanes<A>) store(scores + i, Vec<A>(cap) * math::tanh(load(scores + i) / Vec<A>(cap)));
+  for (i64 i = 0; cap > 0 && i < n; i += kLanes<A>)
+    store(scores + i, Vec<A>(cap) * math::tanh(load(scores + i) / Vec<A>(cap)));
 }
 
 // A tile of values, with zeros for masked keys, which may hold NaN.
 template <typename A>
-inline void read_values(const AttentionParams& p, const void* v, const u8* mask, i64 b, i64 head, i64 first, i64 keys, A* to, i64 pitch) {
+inline void read_values(const AttentionParams& p, const void* v, const u8* mask, i64 b, i64 head, i64 first, i64 keys,
+                        A* to, i64 pitch) {
   read_block(head_block(v, p.v, b, first, head), keys, p.value_size, to, pitch);
   for (i64 j = 0; mask && j < keys; ++j) {
     if (!is_kept(p, mask, b, first + j)) fill<A>(to + j * pitch, pitch, 0);

@@ -20,7 +20,8 @@ struct Split {
   // A row's state: the weighted values, the weights' sum by lane, and the largest score.
   const i64 sums_at = v_pitch, peak_at = v_pitch + kLanes<A>, state_size = v_pitch + 2 * kLanes<A>;
 
-  // They depend on the sequence alone, so the result does not depend on the threads or on the rest of the batch.
+  // They depend on the sequence alone, so the result does not depend on the threads or on the rest of the
+  // batch.
   struct Stretches {
     i64 length, begin, end, keys, count;
   };
@@ -60,7 +61,8 @@ struct Split {
       fill<A>(states + i * state_size, peak_at, 0);
       states[i * state_size + peak_at] = -kInfinity<A>;
     }
-    const KeyRange seen_by_all = {visible_keys(p, s.length, p.queries - 1, p.queries - 1).begin, visible_keys(p, s.length, 0, 0).end};
+    const KeyRange seen_by_all = {visible_keys(p, s.length, p.queries - 1, p.queries - 1).begin,
+                                  visible_keys(p, s.length, 0, 0).end};
     const bool values_in_place = p.v.dtype == DTypeOf<A>::value && v_pitch == p.value_size;
     const i64 end = lesser(s.end, s.begin + (stretch + 1) * s.keys);
 
@@ -74,9 +76,14 @@ struct Split {
       for (i64 head = first_head; head < end_head; ++head) {
         A* state = states + head * rows * state_size;
         const Block tile = head_block(v, p.v, b, first, head);
-        dots<A>({rows, keys, p.head_size, queries + (head - first_head) * rows * q_pitch, q_pitch,
-                 head_block(k, p.k, b, first, head), scores, kKeys, kKeys * p.k.stride[1] * size_of(p.k.dtype)});
-        prefetch_rows(tile.at(kKeys, 0), kKeys, p.value_size);
+        // The values are asked for while the keys are read, and the next keys while the values are.
+        const Block key_tile = head_block(k, p.k, b, first, head);
+        const i64 to_values = reinterpret_cast<uintptr_t>(tile.data) - reinterpret_cast<uintptr_t>(key_tile.data);
+        dots<A>({rows, keys, p.head_size, queries + (head - first_head) * rows * q_pitch, q_pitch, key_tile, scores,
+                 kKeys, to_values});
+        const bool wraps = head + 1 == end_head;
+        prefetch_rows(head_block(k, p.k, b, wraps ? first + kKeys : first, wraps ? first_head : head + 1), kKeys,
+                      p.head_size);
         apply_softcap<A>(p, scores, rows * kKeys);
         for (int row = 0; row < rows; ++row) {
           if (!whole) {
@@ -103,7 +110,8 @@ struct Split {
     for (i64 s = 0; s < count; ++s) peak = greater(peak, states[s * apart + peak_at]);
     for (const A* state = states; state < states + count * apart; state += apart) {
       const V share = math::exp_of_negative(V(state[peak_at] == peak ? 0 : state[peak_at] - peak));
-      for (i64 i = 0; i < peak_at; i += kLanes<A>) store(merged + i, math::fma(load(state + i), share, load(merged + i)));
+      for (i64 i = 0; i < peak_at; i += kLanes<A>)
+        store(merged + i, math::fma(load(state + i), share, load(merged + i)));
     }
     const A total = sum_lanes(load(merged + sums_at));
     for (i64 i = 0; i < v_pitch; i += kLanes<A>) store(merged + i, total == 0 ? V(0) : load(merged + i) / V(total));
@@ -127,7 +135,8 @@ struct Split {
       const i64 task = index / parts, part = index % parts;
       i64 b = 0;
       for (i64 high = p.batch; high - b > 1;) (first_task[(b + high) / 2] <= task ? b : high) = (b + high) / 2;
-      attend(b, stretches(b), task - first_task[b], part * p.kv_heads / parts, (part + 1) * p.kv_heads / parts, states + task * apart);
+      attend(b, stretches(b), task - first_task[b], part * p.kv_heads / parts, (part + 1) * p.kv_heads / parts,
+             states + task * apart);
     });
     parallel_for(p.batch * all_rows, ceil_div(tasks, p.batch) * v_pitch, [&](i64 begin, i64 end) {
       for (i64 index = begin; index < end; ++index) {
@@ -141,7 +150,8 @@ struct Split {
 
 }  // namespace
 
-void attend_split(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths, const u8* mask, void* out) {
+void attend_split(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths,
+                  const u8* mask, void* out) {
   with_arithmetic_type(p.q.dtype, [&]<typename A>(A) { Split<A>{p, q, k, v, lengths, mask}.run(out); });
 }
 

@@ -1,12 +1,13 @@
-// Few rows: bound by reading the cache, so each sequence's keys are split across blocks. The host chooses how many
-// from the cache's capacity, and each block finds its share from the real length: nothing is read back.
+// Few rows: bound by reading the cache, so each sequence's keys are split across blocks. The host chooses how
+// many from the cache's capacity, and each block finds its share from the real length: nothing is read back.
 #pragma once
 #include "ops/attention/softmax.h"
 
 namespace bt {
 namespace gpu {
 
-// A split's state for one row, in float32: the weighted values, then a pack with the peak and the weights' sum.
+// A split's state for one row, in float32: the weighted values, then a pack with the peak and the weights'
+// sum.
 BT_FN int state_size(BT_CONSTANT AttentionParams& p) { return round_up(p.value_size, kPack) + kPack; }
 
 BT_FN i64 state_offset(BT_CONSTANT AttentionParams& p, i64 b, i64 head, int row, i64 split) {
@@ -99,7 +100,8 @@ struct AttendSplit {
       for (int a = 0; a < kAhead; ++a) {
         const Pack value = unpack(values[a], DTypeOf<T>::value);
         BT_UNROLL
-        for (int i = 0; i < kRows * kPack; ++i) sums[i / kPack].v[i % kPack] += weights[i / kPack][a] * value.v[i % kPack];
+        for (int i = 0; i < kRows * kPack; ++i)
+          sums[i / kPack].v[i % kPack] += weights[i / kPack][a] * value.v[i % kPack];
       }
     }
 
@@ -123,7 +125,8 @@ struct AttendSplit {
       for (int i = 0; i < kPack; ++i) merged.v[i] += shared.sums[team][i][source];
     }
     if (p.splits == 1) {
-      store(out, span(p.out, row_offset(p, p.out, b, head, first_row + team), column, p.value_size), normalised(merged, statistics.v[1]));
+      store(out, span(p.out, row_offset(p, p.out, b, head, first_row + team), column, p.value_size),
+            normalised(merged, statistics.v[1]));
       return;
     }
     const i64 state = state_offset(p, b, head, first_row + team, split);
@@ -142,7 +145,8 @@ struct MergeSplits {
     return ceil_div(p.batch * p.kv_heads * p.queries * p.group * ceil_div(p.value_size, kPack), kThreads / kWarp);
   }
 
-  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* states, BT_GLOBAL void* out) {
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* states,
+                        BT_GLOBAL void* out) {
     i64 b = at.block * (kThreads / kWarp) + warp_of(at);
     const i64 column = peel(b, ceil_div(p.value_size, kPack)) * kPack;
     const int row = int(peel(b, p.queries * p.group));
@@ -167,7 +171,8 @@ struct MergeSplits {
     total = reduce_lanes<Sum>(total, kWarp);
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) sums.v[i] = reduce_lanes<Sum>(sums.v[i], kWarp);
-    if (lane_of(at) == 0) store(out, span(p.out, row_offset(p, p.out, b, head, row), column, p.value_size), normalised(sums, total));
+    if (lane_of(at) == 0)
+      store(out, span(p.out, row_offset(p, p.out, b, head, row), column, p.value_size), normalised(sums, total));
   }
 };
 

@@ -1,5 +1,5 @@
-// Many rows: bound by arithmetic. Everything is held transposed, with rows along the lanes. The softmax then needs
-// no sum across lanes, K and V are broadcast as they lie, and any head size fills the vectors.
+// Many rows: bound by arithmetic. Everything is held transposed, with rows along the lanes. The softmax then
+// needs no sum across lanes, K and V are broadcast as they lie, and any head size fills the vectors.
 #include "ops/attention/softmax_cpu.h"
 
 namespace bt::cpu::BT_ISA {
@@ -89,21 +89,27 @@ struct RowBlock {
     for (int row = 0; row < rows; ++row) {
       A* values = tile + row * v_pitch;
       const V inverse(total[row] == 0 ? 0 : 1 / total[row]);
-      for (i64 i = 0; i < v_pitch; i += kLanes<A>) store(values + i, total[row] == 0 ? V(0) : load(values + i) * inverse);
-      write_row(values, p.value_size, advance(out, p.out.dtype, row_offset(p, p.out, b, head, first_row + row)), p.out.dtype);
+      for (i64 i = 0; i < v_pitch; i += kLanes<A>)
+        store(values + i, total[row] == 0 ? V(0) : load(values + i) * inverse);
+      write_row(values, p.value_size, advance(out, p.out.dtype, row_offset(p, p.out, b, head, first_row + row)),
+                p.out.dtype);
     }
   }
 };
 
 }  // namespace
 
-void attend_tiled(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths, const u8* mask, void* out) {
+void attend_tiled(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths,
+                  const u8* mask, void* out) {
   const i64 rows = p.queries * p.group, blocks = ceil_div(rows, kRows);
   with_arithmetic_type(p.q.dtype, [&]<typename A>(A) {
-    // A head's blocks follow each other, so that its keys stay in cache; the last sees the most and goes first.
+    // A head's blocks follow each other, so that its keys stay in cache; the last sees the most and goes
+    // first.
     parallel_tasks(p.batch * p.kv_heads * blocks, kGrain, [&](i64 task) {
-      const i64 first = (blocks - 1 - task % blocks) * kRows, head = task / blocks % p.kv_heads, b = task / blocks / p.kv_heads;
-      RowBlock<A>{p, mask, b, head, read_index(lengths, p.lengths, b), int(first), int(lesser(kRows, rows - first))}.run(q, k, v, out);
+      const i64 first = (blocks - 1 - task % blocks) * kRows, head = task / blocks % p.kv_heads,
+                b = task / blocks / p.kv_heads;
+      RowBlock<A>{p, mask, b, head, read_index(lengths, p.lengths, b), int(first), int(lesser(kRows, rows - first))}
+          .run(q, k, v, out);
     });
   });
 }

@@ -1,4 +1,5 @@
-// Many rows: both products run on the matrix tile, in q's type T. The weights are rounded to T for the second.
+// Many rows: both products run on the matrix tile, in q's type T. The weights are rounded to T for the
+// second.
 #pragma once
 #include "gpu/tile.h"
 #include "ops/attention/softmax.h"
@@ -8,14 +9,16 @@ namespace gpu {
 
 BT_CONST int kAttendRows = 64;
 
-// A block takes 64 rows, 16 to a warp, and kValues features of the output. Keys come 32 at a time, in slices of
-// 128 bytes. Q stays in shared memory if 256 bytes of a row hold it, and is staged again for each tile otherwise.
+// A block takes 64 rows, 16 to a warp, and kValues features of the output. Keys come 32 at a time, in slices
+// of 128 bytes. Q stays in shared memory if 256 bytes of a row hold it, and is staged again for each tile
+// otherwise.
 template <typename T, int kValues>
 struct AttendTiled {
   typedef AttentionParams Params;
   typedef Tile<T> Mma;
   BT_CONST int kThreads = 128, kKeys = 32, kSlice = 128 / sizeof(T), kQuerySlice = 2 * kSlice;
-  BT_CONST int kQueryPitch = Pitch<T, kQuerySlice>::value, kSlicePitch = Pitch<T, kSlice>::value, kScorePitch = Pitch<float, kKeys>::value, kWeightPitch = Pitch<T, kKeys>::value;
+  BT_CONST int kQueryPitch = Pitch<T, kQuerySlice>::value, kSlicePitch = Pitch<T, kSlice>::value,
+               kScorePitch = Pitch<float, kKeys>::value, kWeightPitch = Pitch<T, kKeys>::value;
   struct Shared {
     alignas(32) T queries[kAttendRows * kQueryPitch];
     alignas(32) T slice[kKeys * kSlicePitch];
@@ -27,7 +30,8 @@ struct AttendTiled {
     int first_row, rows;
   };
 
-  static BT_FN void stage_queries(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* q, Work w, int first) {
+  static BT_FN void stage_queries(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* q,
+                                  Work w, int first) {
     for (int i = at.rank * kPack; i < kAttendRows * kQuerySlice; i += kThreads * kPack) {
       const int row = i / kQuerySlice, column = i % kQuerySlice;
       const i64 start = row_offset(p, p.q, w.b, w.head, w.first_row + row);
@@ -36,10 +40,11 @@ struct AttendTiled {
     }
   }
 
-  // Keys that are masked or past the end, which may hold NaN, are staged as zeros. The fetches are in flight while
-  // slower warps finish with the slice before.
+  // Keys that are masked or past the end, which may hold NaN, are staged as zeros. The fetches are in flight
+  // while slower warps finish with the slice before.
   static BT_FN void stage_slice(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* cache,
-                                BT_CONSTANT Operand& t, BT_GLOBAL const u8* mask, Work w, i64 first_key, int first, int size) {
+                                BT_CONSTANT Operand& t, BT_GLOBAL const u8* mask, Work w, i64 first_key, int first,
+                                int size) {
     const int kPacks = kKeys * kSlice / (kThreads * kPack);
     Raw raw[kPacks];
     BT_UNROLL
@@ -89,10 +94,12 @@ struct AttendTiled {
       Mma::zero(dots[1]);
       for (int first = 0; first < p.head_size; first += kSlice) {
         stage_slice(at, shared, p, k, p.k, mask, work, first_key, first, p.head_size);
-        if (first % kQuerySlice == 0 && (p.head_size > kQuerySlice || first_key == any.begin)) stage_queries(at, shared, p, q, work, first);
+        if (first % kQuerySlice == 0 && (p.head_size > kQuerySlice || first_key == any.begin))
+          stage_queries(at, shared, p, q, work, first);
         barrier();
         for (int d = 0; d < kSlice && first + d < p.head_size; d += kTile) {
-          Mma::load(at, left, shared.queries + warp_of(at) * kTile * kQueryPitch + first % kQuerySlice + d, kQueryPitch);
+          Mma::load(at, left, shared.queries + warp_of(at) * kTile * kQueryPitch + first % kQuerySlice + d,
+                    kQueryPitch);
           BT_UNROLL
           for (int t = 0; t < 2; ++t) {
             typename Mma::RightTransposed right;
@@ -112,7 +119,8 @@ struct AttendTiled {
       for (int j = 0; j < kTile; ++j) {
         const i64 key = first_key + own_key + j;
         const bool visible = key >= seen.begin && key < seen.end && is_kept(p, mask, b, key);
-        const float score = visible ? score_of(p, scratch[lane_of(at) / 2 * kScorePitch + own_key + j]) : -math::infinity();
+        const float score =
+            visible ? score_of(p, scratch[lane_of(at) / 2 * kScorePitch + own_key + j]) : -math::infinity();
         scores[j / kPack].v[j % kPack] = score;
         top = greater(top, score);
       }
@@ -121,14 +129,16 @@ struct AttendTiled {
       peak = top;
       total *= shrink;
       BT_UNROLL
-      for (int j = 0; j < kTile; ++j) total += scores[j / kPack].v[j % kPack] = weight_of(scores[j / kPack].v[j % kPack], top);
+      for (int j = 0; j < kTile; ++j)
+        total += scores[j / kPack].v[j % kPack] = weight_of(scores[j / kPack].v[j % kPack], top);
       warp_barrier();
       typename Mma::RowScale scale;
       Mma::load(at, scale, scratch, shrink);
       BT_UNROLL
       for (int t = 0; t < kValues / kTile; ++t) Mma::scale_rows(sums[t], scale);
       BT_UNROLL
-      for (int n = 0; n < 2; ++n) stage(weights + lane_of(at) / 2 * kWeightPitch + own_key + n * kPack, round_to(kF32, scores[n]), kF32);
+      for (int n = 0; n < 2; ++n)
+        stage(weights + lane_of(at) / 2 * kWeightPitch + own_key + n * kPack, round_to(kF32, scores[n]), kF32);
 
       // Values.
       BT_UNROLL
@@ -154,7 +164,8 @@ struct AttendTiled {
     BT_UNROLL
     for (int t = 0; t < kValues / kTile; ++t) {
       const int column = first_value + t * kTile + lane_of(at) % 2 * kPack;
-      store(out, span_of<T>(p.out, start, column, own_row < rows ? p.value_size : 0), normalised(take<T>(at, sums[t], scratch), total));
+      store(out, span_of<T>(p.out, start, column, own_row < rows ? p.value_size : 0),
+            normalised(take<T>(at, sums[t], scratch), total));
     }
   }
 };

@@ -41,8 +41,8 @@ struct LinearProblem {
   }
 };
 
-// Bound by reading the weight, of type W. A block owns eight outputs of kRows rows. Each of its warps reads two
-// rows of the weight, a pack to a lane, and keeps four fetches in flight.
+// Bound by reading the weight, of type W. A block owns eight outputs of kRows rows. Each of its warps reads
+// two rows of the weight, a pack to a lane, and keeps four fetches in flight.
 template <typename W, int kRows>
 struct LinearFewRows {
   typedef LinearParams Params;
@@ -54,7 +54,8 @@ struct LinearFewRows {
   static BT_FN i64 blocks(BT_CONSTANT Params& p) { return ceil_div(p.rows, kRows) * ceil_div(p.outputs, kPack); }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
-                        BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL void* y, BT_GLOBAL void* pre) {
+                        BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL void* y,
+                        BT_GLOBAL void* pre) {
     const LinearProblem problem = {&p, x, weight, bias, y, pre};
     i64 flat = at.block;
     const i64 top = peel(flat, ceil_div(p.rows, kRows)) * kRows, first = flat * kPack;
@@ -66,8 +67,9 @@ struct LinearFewRows {
       BT_UNROLL
       for (int i = 0; i < kAhead * kColumns; ++i) {
         const i64 output = column + i % kColumns;
-        raw[i / kColumns][i % kColumns] = fetch(weight, span_of<W>(p.weight, offset(p.weight, output), k + i / kColumns * kWarp * kPack,
-                                                                   output < p.outputs ? p.depth : 0));
+        raw[i / kColumns][i % kColumns] =
+            fetch(weight, span_of<W>(p.weight, offset(p.weight, output), k + i / kColumns * kWarp * kPack,
+                                     output < p.outputs ? p.depth : 0));
       }
       BT_UNROLL
       for (int ahead = 0; ahead < kAhead; ++ahead) {
@@ -78,7 +80,8 @@ struct LinearFewRows {
         for (int r = 0; r < kRows; ++r) {
           const Pack v = unpack(LinearProblem::fetch_left(problem, top + r, k + ahead * kWarp * kPack), p.x.dtype);
           BT_UNROLL
-          for (int i = 0; i < kPack * kColumns; ++i) sums[r][i % kColumns] += v.v[i / kColumns] * w[i % kColumns].v[i / kColumns];
+          for (int i = 0; i < kPack * kColumns; ++i)
+            sums[r][i % kColumns] += v.v[i / kColumns] * w[i % kColumns].v[i / kColumns];
         }
       }
     }
@@ -105,7 +108,8 @@ struct LinearTiled {
   BT_CONST int kThreads = kGemmThreads;
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
-                        BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL void* y, BT_GLOBAL void* pre) {
+                        BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL void* y,
+                        BT_GLOBAL void* pre) {
     const LinearProblem problem = {&p, x, weight, bias, y, pre};
     gemm<T>(at, shared, problem, p.rows, p.depth);
   }

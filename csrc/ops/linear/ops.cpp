@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
@@ -10,7 +11,7 @@
 namespace bt {
 namespace {
 
-constexpr i64 kGpuFewRows = 8, kCpuVendorRows = 32;
+constexpr i64 kGpuFewRows = 8;
 
 struct Call {
   const Check& check;
@@ -30,7 +31,10 @@ bool suits_vendor(const Call& c) {
   const i64 rows = row_count(c.x);
   if (!c.check.on_cpu()) return use_vendor(rows > kGpuFewRows);
   const cpu::Processor& processor = cpu::processor();
-  return use_vendor(rows >= kCpuVendorRows && (wide ? processor.vendor_f32 : dtype == at::kBFloat16 && processor.vendor_bf16));
+  if (wide) return use_vendor(processor.tuned_blas && rows >= 32);
+  // Without bfloat16 instructions, or without oneDNN, ATen's half GEMM is many times slower than ours.
+  const bool one_dnn = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  return use_vendor(dtype == at::kBFloat16 && processor.bf16_dot && one_dnn && rows >= (processor.amx ? 32 : 192));
 }
 
 void run_vendor(const Call& c) {
@@ -39,7 +43,8 @@ void run_vendor(const Call& c) {
   const Tensor x = c.x.reshape({rows, c.x.size(-1)});
   Tensor out = product.view({rows, c.weight.size(0)});
   given(c.bias) ? at::addmm_out(out, *c.bias, x, c.weight.t()) : at::mm_out(out, x, c.weight.t());
-  if (c.activation != kIdentity) pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
+  if (c.activation != kIdentity)
+    pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
 }
 
 void run_own(const Call& c) {
@@ -47,13 +52,23 @@ void run_own(const Call& c) {
   const bool on_cpu = c.check.on_cpu();
   const Laid x = as_rows(c.x, /*any_step=*/on_cpu), weight = as_rows(c.weight, /*any_step=*/on_cpu);
   const Operand y = as_rows(c.y).operand;
-  const LinearParams p = {row_count(c.x), c.weight.size(0), c.weight.size(1), x.operand, weight.operand,
-                          describe(c.bias), y, c.pre.defined() ? y : Operand{}, c.activation};
+  const LinearParams p = {row_count(c.x),
+                          c.weight.size(0),
+                          c.weight.size(1),
+                          x.operand,
+                          weight.operand,
+                          describe(c.bias),
+                          y,
+                          c.pre.defined() ? y : Operand{},
+                          c.activation};
   if (on_cpu) return cpu::launch(cpu::linear, p, x, weight, c.bias, c.y, c.pre);
 
-  const auto launch = [&]<typename Kernel>(Kernel, i64 blocks) { gpu::launch<Kernel>(blocks, p, x, weight, c.bias, c.y, c.pre); };
+  const auto launch = [&]<typename Kernel>(Kernel, i64 blocks) {
+    gpu::launch<Kernel>(blocks, p, x, weight, c.bias, c.y, c.pre);
+  };
   if (p.rows > kGpuFewRows) {
-    gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) { launch(gpu::LinearTiled<T>{}, gpu::gemm_blocks(p.rows, p.outputs)); });
+    gpu::with_storage_type(p.x.dtype,
+                           [&]<typename T>(T) { launch(gpu::LinearTiled<T>{}, gpu::gemm_blocks(p.rows, p.outputs)); });
   } else {
     gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
       using One = gpu::LinearFewRows<W, 1>;
@@ -72,7 +87,9 @@ std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const 
   check.rank("weight", weight, 2, "[out, in]");
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
   check.floating("bias", bias, {weight.sym_size(0)});
-  Call call = {check, x, weight, bias, check.activation("activation", activation), allocate(x, with_last(x, weight.sym_size(0))), {}};
+  Call call = {
+      check, x, weight, bias, check.activation("activation", activation), allocate(x, with_last(x, weight.sym_size(0))),
+      {}};
   if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
   if (!check.fake() && call.y.numel() > 0) suits_vendor(call) ? run_vendor(call) : run_own(call);
   return {std::move(call.y), std::move(call.pre)};
@@ -92,7 +109,8 @@ std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight,
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "linear(Tensor x, Tensor weight, Tensor? bias=None, str activation=\"none\") -> Tensor", linear);
-  define(m, "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation) -> (Tensor, Tensor)", linear_forward);
+  define(m, "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation) -> (Tensor, Tensor)",
+         linear_forward);
 }
 
 }  // namespace bt

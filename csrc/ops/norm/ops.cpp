@@ -9,7 +9,8 @@ void check_weight(const Check& check, const Tensor& x, const OptionalTensor& wei
   check.has_rows("x", x);
   check.floating("weight", weight, {x.sym_size(-1)});
   check.finite("weight_offset", weight_offset);
-  check.that(given(weight) || weight_offset == 0, "weight_offset", "needs a weight to be added to, got ", weight_offset);
+  check.that(given(weight) || weight_offset == 0, "weight_offset", "needs a weight to be added to, got ",
+             weight_offset);
 }
 
 struct Normed {
@@ -53,8 +54,8 @@ Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, doubl
   return normalise(x, std::nullopt, weight, eps, weight_offset, false).y;
 }
 
-std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight, double eps,
-                                        double weight_offset) {
+std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight,
+                                        double eps, double weight_offset) {
   Normed out = normalise(x, residual, weight, eps, weight_offset, false);
   return {std::move(out.y), std::move(out.sum)};
 }
@@ -97,7 +98,8 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalT
     cpu::launch(cpu::rms_norm_backward, p, grads, grad_sums, rows, weight, rstds, grad_x, partials);
   } else {
     gpu::launch<gpu::RmsNormBackward>(gpu::row_blocks(count, width), p, grads, grad_sums, rows, weight, rstds, grad_x);
-    if (weight_grad) gpu::launch<gpu::RmsNormWeightPartials>(chunks * ceil_div(width, gpu::kStrip), p, grads, rows, rstds, partials);
+    if (weight_grad)
+      gpu::launch<gpu::RmsNormWeightPartials>(chunks * ceil_div(width, gpu::kStrip), p, grads, rows, rstds, partials);
   }
   if (weight_grad) sum_chunks(check, partials, grad_weight);
   return {grad_x, grad_weight};

@@ -13,7 +13,8 @@ struct RmsNormParams {
   int keep_rstd;
 };
 
-BT_CPU_KERNEL(rms_norm, const RmsNormParams& p, const void* x, const void* residual, const void* weight, void* y, void* sum, void* rstd)
+BT_CPU_KERNEL(rms_norm, const RmsNormParams& p, const void* x, const void* residual, const void* weight, void* y,
+              void* sum, void* rstd)
 
 // With n = x rstd and h = grad (weight + weight_offset):  grad_x = rstd (h - n mean(h n)) + grad_sum.
 // Each chunk of rows adds its grad n into one row of `partials`, if that is present.

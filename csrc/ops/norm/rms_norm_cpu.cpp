@@ -97,9 +97,11 @@ void backward(const RmsNormBackwardParams& p, const T* grads, const T* grad_sums
 
 }  // namespace
 
-void rms_norm(const RmsNormParams& p, const void* x, const void* residual, const void* weight, void* y, void* sum, void* rstd) {
+void rms_norm(const RmsNormParams& p, const void* x, const void* residual, const void* weight, void* y, void* sum,
+              void* rstd) {
   with_storage_type(p.x.dtype, [&]<typename T>(T) {
-    forward(p, static_cast<const T*>(x), residual, weight, static_cast<T*>(y), static_cast<T*>(sum), static_cast<Acc<T>*>(rstd));
+    forward(p, static_cast<const T*>(x), residual, weight, static_cast<T*>(y), static_cast<T*>(sum),
+            static_cast<Acc<T>*>(rstd));
   });
 }
 

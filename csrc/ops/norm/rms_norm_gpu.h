@@ -19,7 +19,8 @@ struct RmsNorm {
   typedef RowShared Shared;
   BT_CONST int kThreads = kRowThreads;
 
-  static BT_FN Pack load_sum(BT_CONSTANT Params& p, BT_GLOBAL const void* x, BT_GLOBAL const void* residual, Row row, i64 column) {
+  static BT_FN Pack load_sum(BT_CONSTANT Params& p, BT_GLOBAL const void* x, BT_GLOBAL const void* residual, Row row,
+                             i64 column) {
     const Raw raw = fetch(x, span(p.x, row, column));
     if (p.residual.dtype == kAbsent) return unpack(raw, p.x.dtype);
     const Pack other = load(residual, span(p.residual, row, column));

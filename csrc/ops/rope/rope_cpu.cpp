@@ -58,7 +58,8 @@ void rotate(const RopeParams& p, const T* xs, const void* cosines, const void* s
 }  // namespace
 
 void rope(const RopeParams& p, const void* x, const void* cos, const void* sin, void* y) {
-  with_storage_type(p.x.dtype, [&]<typename T>(T) { rotate(p, static_cast<const T*>(x), cos, sin, static_cast<T*>(y)); });
+  with_storage_type(p.x.dtype,
+                    [&]<typename T>(T) { rotate(p, static_cast<const T*>(x), cos, sin, static_cast<T*>(y)); });
 }
 
 }  // namespace bt::cpu::BT_ISA

@@ -12,7 +12,9 @@ struct EmbeddingParams {
 
 BT_CPU_KERNEL(embedding, const EmbeddingParams& p, const void* table, const void* indices, void* rows)
 
-// `sorted` holds the indices in order, and `order` where each came from. Entries that none names are left alone.
-BT_CPU_KERNEL(embedding_backward, const EmbeddingParams& p, const void* rows, const void* sorted, const i64* order, void* table)
+// `sorted` holds the indices in order, and `order` where each came from. Entries that none names are left
+// alone.
+BT_CPU_KERNEL(embedding_backward, const EmbeddingParams& p, const void* rows, const void* sorted, const i64* order,
+              void* table)
 
 }  // namespace bt

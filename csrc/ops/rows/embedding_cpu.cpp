@@ -30,7 +30,8 @@ void embedding_backward(const EmbeddingParams& p, const void* rows, const void* 
         fill<A>(sums, round_up(p.width, kLanes<A>), 0);
         for (i64 i = first; i < p.count && index(i) == index(first); ++i) {
           const T* row = static_cast<const T*>(rows) + offset(p.rows, order[i]);
-          for_lanes<A>(p.width, [=](i64 j, auto count) BT_INLINE { store(sums + j, load(sums + j) + load(row + j, count)); });
+          for_lanes<A>(p.width,
+                       [=](i64 j, auto count) BT_INLINE { store(sums + j, load(sums + j) + load(row + j, count)); });
         }
         write_row(sums, p.width, advance(table, dtype, offset(p.table, index(first))), dtype);
       }

@@ -22,7 +22,8 @@ Tensor embedding_lookup(const Tensor& table, const Tensor& indices) {
   const Tensor dense = indices.contiguous();
   check_range(check, dense, table.size(0));
   if (rows.numel() == 0) return rows;
-  const EmbeddingParams p = {dense.numel(), table.size(0), table.size(1), describe(table), as_rows(rows).operand, dtype_of(dense)};
+  const EmbeddingParams p = {dense.numel(),   table.size(0),         table.size(1),
+                             describe(table), as_rows(rows).operand, dtype_of(dense)};
   if (check.on_cpu()) {
     cpu::launch(cpu::embedding, p, table, dense, rows);
   } else {
@@ -45,7 +46,8 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& indices, SymInt entr
   if (grad.numel() == 0) return table;
   const auto [sorted, order] = indices.contiguous().view(-1).sort(/*stable=*/true, 0, false);
   const Laid rows = as_rows(grad);
-  const EmbeddingParams p = {indices.numel(), table.size(0), table.size(1), describe(table), rows.operand, dtype_of(sorted)};
+  const EmbeddingParams p = {indices.numel(), table.size(0), table.size(1),
+                             describe(table), rows.operand,  dtype_of(sorted)};
   if (check.on_cpu()) {
     cpu::launch(cpu::embedding_backward, p, rows, sorted, order, table);
   } else {

@@ -7,9 +7,11 @@
 namespace bt {
 namespace {
 
-Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature, int64_t top_k, double top_p, double min_p) {
+Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature, int64_t top_k, double top_p,
+                     double min_p) {
   const Check check("sample_logits", "logits", logits);
-  check.that(logits.scalar_type() != at::kDouble, "logits", "must be float32, float16 or bfloat16, got ", logits.scalar_type());
+  check.that(logits.scalar_type() != at::kDouble, "logits", "must be float32, float16 or bfloat16, got ",
+             logits.scalar_type());
   check.has_rows("logits", logits);
   check.that(logits.sym_size(-1).sym_ge(1), "logits", "must have at least one token, got shape ", logits.sym_sizes());
   check.dtype("rng", rng, at::kLong);
@@ -26,7 +28,9 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
   const Laid rows = as_rows(logits);
   const SampleParams p = {.rows = tokens.numel(),
                           .width = width,
-                          .top_k = temperature == 0 ? 1 : top_k == 0 ? width : lesser(top_k, width),
+                          .top_k = temperature == 0 ? 1
+                                   : top_k == 0     ? width
+                                                    : lesser(top_k, width),
                           .rng_step = rng.stride(0),
                           .top_p = u64(top_p * 0x1p32),
                           .logits = rows.operand,
@@ -49,7 +53,8 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m,
-         "sample_logits(Tensor logits, Tensor rng, float temperature=1., int top_k=0, float top_p=1., float min_p=0.) -> Tensor",
+         "sample_logits(Tensor logits, Tensor rng, float temperature=1., int top_k=0, float top_p=1., float "
+         "min_p=0.) -> Tensor",
          sample_logits);
 }
 

@@ -4,9 +4,9 @@
 
 namespace bt {
 
-// A token's weight is exp(-(best logit - its logit) / temperature). The filters keep a prefix of the tokens in the
-// order of (logit, lower index first). Row r then takes the first survivor, by index, at which the running weight
-// passes uniform r of the stream times the survivors' total.
+// A token's weight is exp(-(best logit - its logit) / temperature). The filters keep a prefix of the tokens
+// in the order of (logit, lower index first). Row r then takes the first survivor, by index, at which the
+// running weight passes uniform r of the stream times the survivors' total.
 struct SampleParams {
   i64 rows, width;
   i64 top_k;  // 1 for the argmax; `width` for no limit

@@ -20,7 +20,9 @@ struct Token {
   int index;
 };
 
-constexpr auto ranks_before = [](Token a, Token b) { return a.logit > b.logit || (a.logit == b.logit && a.index < b.index); };
+constexpr auto ranks_before = [](Token a, Token b) {
+  return a.logit > b.logit || (a.logit == b.logit && a.index < b.index);
+};
 
 // Calls visit(i) for each i below n whose lane is set in lanes(first of its vector, count).
 template <typename Lanes, typename Visit>
@@ -71,7 +73,8 @@ struct Weights {
     });
   }
 
-  // The least logit of the shortest prefix that reaches the share p. Later tokens that tie with it lose their weight.
+  // The least logit of the shortest prefix that reaches the share p. Later tokens that tie with it lose their
+  // weight.
   float nucleus(double p) const {
     double mass[kLevels] = {}, total = 0;
     for (i64 i = 0; i < n; ++i) mass[int(level[i])] += weight[i];
@@ -148,7 +151,8 @@ i64 draw_from(const SampleParams& p, const float* logits, i64 n, float best, dou
 }
 
 i64 sample_row(const SampleParams& p, const float* logits, double uniform) {
-  const float best = reduce_row<Max, float>(p.width, [=](i64 i, auto count) BT_INLINE { return load(logits + i, count); });
+  const float best =
+      reduce_row<Max, float>(p.width, [=](i64 i, auto count) BT_INLINE { return load(logits + i, count); });
   if (best != best) return kRowHasNaN;
   if (best == -kInfinity<float>) return kRowHasNoToken;
   if (p.top_k == 1) {

@@ -7,8 +7,8 @@
 namespace bt {
 namespace gpu {
 
-// A block per row, and no sort. Each filter is a least key, found a byte at a time from histograms. Weights are
-// integers, in units of 2^-38, so that their sums do not depend on the order of the atomics.
+// A block per row, and no sort. Each filter is a least key, found a byte at a time from histograms. Weights
+// are integers, in units of 2^-38, so that their sums do not depend on the order of the atomics.
 struct Sample {
   typedef SampleParams Params;
   BT_CONST int kThreads = 256, kBins = kThreads;
@@ -26,7 +26,9 @@ struct Sample {
     float best;
   };
 
-  static BT_FN Pack load_logits(Logits x, i64 column, i64 end) { return load(x.data, span(x.p->logits, x.row, column, end)); }
+  static BT_FN Pack load_logits(Logits x, i64 column, i64 end) {
+    return load(x.data, span(x.p->logits, x.row, column, end));
+  }
 
   // Floats as integers in the same order, with -0 as 0.
   static BT_FN u32 ordered(float logit) {
@@ -38,8 +40,8 @@ struct Sample {
     return logit == x.best ? 0.0f : (x.best - logit) * x.p->inverse_temperature;
   }
 
-  // Larger for a better token. The first byte, the distance in eighths of a nat, adds nothing to the order: it
-  // spreads the first histogram, where a float's own first byte would have every atomic collide.
+  // Larger for a better token. The first byte, the distance in eighths of a nat, adds nothing to the order:
+  // it spreads the first histogram, where a float's own first byte would have every atomic collide.
   static BT_FN u64 key(Logits x, float logit, i64 index) {
     const u32 level = u32(lesser(8.0f * distance(x, logit), 255.0f));
     return u64(255u - level) << 56 | u64(ordered(logit)) << 24 | u64(kMostTokens - 1 - index);
@@ -50,7 +52,8 @@ struct Sample {
     return w >= least ? u64(w * 274877906944.0f) : u64(0);
   }
 
-  // Of the threads' parts, laid end to end, the one that holds unit `rest` (from 0), which becomes the unit within it.
+  // Of the threads' parts, laid end to end, the one that holds unit `rest` (from 0), which becomes the unit
+  // within it.
   static BT_FN int pick(Place at, BT_SHARED Shared& shared, Scan<u64> scan, u64 part, BT_LOCAL u64& rest) {
     if (scan.before <= rest && rest - scan.before < part) {
       shared.picked = at.rank;
@@ -86,7 +89,8 @@ struct Sample {
       const u64 part = by_weight ? u64(shared.high[at.rank]) << 32 | shared.low[at.rank] : u64(shared.count[at.rank]);
       const Scan<u64> scan = scan_block<kThreads>(at, shared.slots, part);
       if (by_weight && shift == 56) {
-        const u64 needed = (scan.total >> 32) * x.p->top_p + (((scan.total & 0xffffffffu) * x.p->top_p + 0xffffffffu) >> 32);
+        const u64 needed =
+            (scan.total >> 32) * x.p->top_p + (((scan.total & 0xffffffffu) * x.p->top_p + 0xffffffffu) >> 32);
         rest = greater(needed, u64(1)) - 1;
       }
       const int bin = pick(at, shared, scan, part, rest);
@@ -140,7 +144,8 @@ struct Sample {
     if (x.best != x.best) {
       if (at.rank == 0) report(at, "brotensor::sample_logits: logits must not hold NaN, got one in row ", at.block);
     } else if (x.best == -math::infinity()) {
-      if (at.rank == 0) report(at, "brotensor::sample_logits: logits must have a token above -inf, got none in row ", at.block);
+      if (at.rank == 0)
+        report(at, "brotensor::sample_logits: logits must have a token above -inf, got none in row ", at.block);
     } else if (p.top_k > 1) {
       u64 least = 0;
       if (p.top_k < p.width) least = find_cut(at, shared, x, least, false);

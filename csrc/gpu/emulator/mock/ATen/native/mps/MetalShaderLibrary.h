@@ -1,5 +1,5 @@
-// Stands in for the part of torch's header that the Metal launcher uses. It reads the entry point from the source
-// string, insists that exactly its buffers are bound, and then runs the kernel in the emulator.
+// Stands in for the part of torch's header that the Metal launcher uses. It reads the entry point from the
+// source string, insists that exactly its buffers are bound, and then runs the kernel in the emulator.
 #pragma once
 #include <ATen/core/TensorBase.h>
 

@@ -1,0 +1,116 @@
+"""Building, loading and shipping the library."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from processes import ROOT
+
+from brotensor_torch import _loader
+from brotensor_torch._build import cuda
+from brotensor_torch._build.layout import LIBRARY
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Sets what a build sees: torch's CUDA version, the GPU's capability and nvcc's version."""
+
+    def pretend(torch_cuda="13.0", gpu=(8, 0), nvcc="13.1", wish=None):
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu is not None)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: gpu)
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+        monkeypatch.setenv("BROTENSOR_CUDA", wish or "")
+        monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+        if nvcc:
+            (tmp_path / "bin").mkdir()
+            (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V0'\n")
+            (tmp_path / "bin/nvcc").chmod(0o755)
+
+    return pretend
+
+
+@pytest.mark.parametrize("setting", [{}, {"gpu": None, "wish": "1"}])
+def test_cuda_is_built_when_it_can_be(machine, setting, tmp_path):
+    machine(**setting)
+    assert cuda.choose_toolkit() == cuda.Toolkit(tmp_path.resolve(), "13.1")
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ({"torch_cuda": None, "wish": "1"}, "is not a CUDA build"),
+        ({"gpu": None}, "no GPU is visible"),
+        ({"nvcc": None}, "nvcc was not found"),
+        ({"nvcc": "12.8"}, "nvcc is of CUDA 12.8, but torch was built with CUDA 13.0"),
+        ({"gpu": (7, 0)}, "need sm_75 or later, and a GPU here is sm_70"),
+        ({"wish": "0"}, "BROTENSOR_CUDA is 0"),
+    ],
+)
+def test_otherwise_the_build_says_why_not(machine, setting, reason):
+    machine(**setting)
+    assert reason in cuda.choose_toolkit()
+
+
+def test_with_no_library_and_no_compiler_the_import_says_what_to_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(_loader, "LIBRARY", "torch_9_9")
+    monkeypatch.setenv("BROTENSOR_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(
+        ImportError, match=r"no kernels built for torch .*'no-such-compiler' was not found.* Install one"
+    ):
+        _loader.load()
+
+
+if platform.machine() == "x86_64":
+
+    def test_no_wide_instruction_can_reach_a_narrower_processor():
+        def symbols(group, kinds):
+            objects = list((ROOT / "build" / LIBRARY / group).rglob("*.o"))
+            listing = subprocess.run(
+                ["nm", "-C", "--defined-only", *objects], capture_output=True, text=True, check=True
+            )
+            return set(re.findall(rf"^\w+ [{kinds}] (.*)$", listing.stdout, re.M))
+
+        linked_first = symbols("host", "WT") | symbols("baseline", "WT")
+        for isa in ("avx2", "avx512"):
+            shared = {name for name in symbols(isa, "WT") if f"{isa}::" not in name.lower()}
+            assert shared <= linked_first
+            # A static initialiser would run on every processor.
+            for unit in (ROOT / "build" / LIBRARY / isa).rglob("*.o"):
+                code = subprocess.run(
+                    ["objdump", "-d", "-j", ".text.startup", unit], capture_output=True, text=True
+                ).stdout
+                assert not re.search(r"\tv[a-z]+ ", code), unit
+
+
+@pytest.mark.slow
+def test_a_wheel_ships_its_sources_and_rebuilds_itself_for_another_torch(tmp_path):
+    wheel = [sys.executable, "-m", "pip", "wheel", "-q", "--no-build-isolation", "--no-deps", "-w", tmp_path, ROOT]
+    subprocess.run(wheel, check=True, env=os.environ | {"BROTENSOR_EMULATOR": "1"})
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as archive:
+        names = archive.namelist()
+        archive.extractall(site := tmp_path / "a folder with spaces")
+    assert f"brotensor_torch/_lib/{LIBRARY}.so" in names and "brotensor_torch/csrc/ops/norm/ops.cpp" in names
+    assert not [name for name in names if "emulator" in name]
+
+    def start():
+        code = "import torch, brotensor_torch as bt; print(bt._library.LOADED, bt.swiglu(torch.ones(2)).item())"
+        environment = os.environ | {"PYTHONPATH": str(site), "BROTENSOR_CACHE": str(tmp_path / "cache")}
+        return subprocess.Popen(
+            [sys.executable, "-c", code], cwd=tmp_path, env=environment, stdout=-1, stderr=-1, text=True
+        )
+
+    assert start().communicate()[0].startswith(str(site))
+    shutil.move(site / f"brotensor_torch/_lib/{LIBRARY}.so", site / "brotensor_torch/_lib/torch_2_0_0.so")
+    outputs = [process.communicate() for process in [start(), start()]]
+    assert all(out.startswith(str(tmp_path / "cache")) and " 0.731" in out for out, _ in outputs), outputs
+    assert sorted("baseline [1/" in progress for _, progress in outputs) == [False, True]
+    assert start().communicate()[1] == ""

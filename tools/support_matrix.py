@@ -1,0 +1,78 @@
+"""Writes docs/support.md from the dispatcher, the op table, and the kernels that each op launches in the emulator."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from brotensor_torch.testing import table
+from brotensor_torch.testing._entry import Entry, Make
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGE = ROOT / "docs/support.md"
+
+INTRODUCTION = """\
+# Support matrix
+
+`make docs` generates this page. Every op takes float32, float16 and bfloat16 on every back end.
+
+| word | meaning |
+|---|---|
+| run | The op's whole table has passed on that hardware. |
+| compiled, emulated | nvcc compiles its kernels without spills, and the table passes in the emulator. No GPU has run them. |
+| checked, emulated | Its Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
+
+[GPU kernels](gpu.md#what-is-checked) says what those checks can and cannot show.
+"""
+
+
+def emulated_kernels(entry: Entry) -> list[str]:
+    sys.path.append(str(ROOT / "tests"))
+    from backends import EMULATED, internal, route
+
+    internal.take_launched()
+    with EMULATED.active(), route("own"):
+        for sample in entry.samples(Make(torch.float32)):
+            leaves = [sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None]
+            outputs = entry.op(**sample)
+            if leaves:
+                (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
+    return sorted({name.removeprefix("Pointwise<").partition("<")[0].rstrip(">") for name in internal.take_launched()})
+
+
+def page() -> str:
+    runs = json.loads((ROOT / "docs/hardware.json").read_text(encoding="utf-8"))
+    lines = [
+        INTRODUCTION,
+        "| op | CPU | float64 on CPU | CUDA | MPS | gradient | autocast | GPU kernels |",
+        "|---" * 8 + "|",
+    ]
+    for entry in sorted(table().values(), key=lambda entry: entry.name):
+        if entry.name.startswith("_"):
+            continue
+
+        def has(key: str, entry: Entry = entry) -> bool:
+            return torch._C._dispatch_has_kernel_for_dispatch_key(entry.op.name(), key)
+
+        kernels = emulated_kernels(entry)
+        ran = {run["device"] for run in runs if entry.name in run.get("ops", [entry.name])}
+        gradient = ", ".join(entry.differentiable) + " (twice)" * entry.twice_differentiable
+        cells = [
+            f"`{entry.name}`",
+            "run" if has("CPU") and "cpu" in ran else "none",
+            "yes" if entry.float64 else "no",
+            "run" if "cuda" in ran else "compiled, emulated" if kernels else "none",
+            "run" if "mps" in ran else "checked, emulated" if kernels else "none",
+            gradient if has("Autograd") else "none",
+            "casts" if has("AutocastCPU") else "leaves alone",
+            ", ".join(kernels),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines += ["", "## Hardware that has run the table", "", "From `docs/hardware.json`.", ""]
+    lines += [f"- {run['device']}: {run['hardware']}, with torch {run['torch']}." for run in runs]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
