@@ -14,7 +14,8 @@ from .testing._entry import Make
 
 def check(device: torch.device) -> bool:
     on_gpu = device.type != "cpu"
-    entries, failures, calls = table().values(), [], 0
+    entries, calls = table().values(), 0
+    failures: list[str] = []
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.name} on {device} ... ", end="", flush=True)
         before = len(failures)

@@ -142,7 +142,7 @@ def setup_arguments(build: Path) -> dict[str, Any]:
             target = Path(self.get_ext_fullpath(extension.name))
             linked, listing = build / target.name, build / f"{target.name}.objects"
             sources.write_if_changed(listing, ascii(objects))
-            if not linked.exists() or linked.stat().st_mtime < max(os.path.getmtime(path) for path in [*objects, listing]):
+            if not linked.exists() or linked.stat().st_mtime < max(os.path.getmtime(path) for path in [*objects, str(listing)]):
                 self.compiler.link_shared_object(
                     objects,
                     str(linked),
