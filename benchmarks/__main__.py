@@ -49,7 +49,7 @@ def row(r: Result) -> str:
         f"{r.peer}, {duration(r.seconds[r.peer])}",
         ratio,
     ]
-    return f"| {' | '.join(cells)} | {r.roofline_share:.0%} |"
+    return f"| {' | '.join(cells)} | {f'{r.roofline_share:.0%}' if r.roofline_share else 'n/a'} |"
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -65,7 +65,7 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
         for name, theirs in outputs.items():
             if not case.agree:
                 _require_agreement(f"{entry.name} {case_name(case)}: {name}", outputs[OURS], theirs, case.dtype)
-            elif not case.agree(sample, *outputs[OURS], *theirs):
+            elif not all(case.agree(sample, a, b) for a, b in zip(outputs[OURS], theirs, strict=True)):
                 raise AssertionError(f"{entry.name} {case_name(case)}: {name} disagrees with ours")
 
         # Each argument and result moves once; a backward reads about as much again, and writes the gradients.

@@ -1,12 +1,19 @@
 """Fused PyTorch ops with CPU, CUDA and MPS kernels, gradients and torch.compile support.
 
-The public interface is `torch.ops.brotensor` and the functions of this module, less what starts with an underscore.
+The public interface is `torch.ops.brotensor` and what this module and `nn` export, less names with an underscore first.
 """
 
+from . import nn as nn
+from ._gguf import GGUFError as GGUFError
+from ._gguf import GGUFFile as GGUFFile
+from ._gguf import PackedTensor as PackedTensor
+from ._gguf import read_gguf as read_gguf
+from .nn._quantize import quantize_ as quantize_
 from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
 from .ops.norm import *  # noqa: F403
+from .ops.quant import *  # noqa: F403
 from .ops.rope import *  # noqa: F403
 from .ops.rows import *  # noqa: F403
 from .ops.sampling import *  # noqa: F403

@@ -53,6 +53,8 @@ def fallback(op: OpOverload) -> Callable[..., Any]:
         results = reference_of(name)(*args, **kwargs)
         if promised is None:
             return None
-        return tree_map(lambda like, t: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(t), promised, results)
+        return tree_map(
+            lambda like, t: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(t), promised, results
+        )
 
     return kernel

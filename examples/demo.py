@@ -29,7 +29,7 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tu
     return F.rms_norm(total, weight.shape, weight, eps), total
 
 
-def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, *_: object) -> Tensor:
     (a, b), cos, sin = x.chunk(2, -1), cos[:, :, None], sin[:, :, None]
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import llama
+import llama_gguf
 import torch
 
 import brotensor_torch
@@ -20,7 +21,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)")
     add("--prompt", default="The three most useful things to know about compilers are", help="used as typed")
     add("--chat", action="store_true", help="put the prompt in the model's chat template")
     add("--max-new-tokens", type=int, default=128, help="(default: %(default)s)")
@@ -28,7 +29,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--top-k", type=int, help="keep only the k best tokens")
     add("--top-p", type=float, help="keep only the best tokens whose probability reaches p")
     add("--seed", type=int, help="makes sampling repeatable")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: the checkpoint's)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="(default: the checkpoint's; float32 for GGUF, whose weights stay as they are)",
+    )
+    add("--exact", action="store_true", help="do not round activations to int8 for a GGUF file's packed weights")
     add("--device", default="cpu", help="(default: %(default)s)")
     add("--compile", action="store_true", help="run the model under torch.compile(fullgraph=True)")
     add("--ignore-eos", action="store_true", help="go on past the end-of-text token")
@@ -61,8 +67,8 @@ def fetch(model: str) -> Path:
     """The model's folder. From the hub, the weights are fetched only if the configuration is one that can be run."""
     if Path(model).is_dir():
         return Path(model)
-    if Path(model).exists() or model.startswith((".", "/", "~")):
-        raise FileNotFoundError("it is not a folder")
+    if model.startswith((".", "/", "~")) or model.lower().endswith(".gguf"):
+        raise FileNotFoundError("there is no such file or folder")
     from huggingface_hub import hf_hub_download, snapshot_download
 
     llama.Config.parse(json.loads(Path(hf_hub_download(model, "config.json")).read_bytes()))
@@ -77,6 +83,20 @@ def stop_tokens(folder: Path, tokenizer: Any) -> set[int]:
         listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
         stops.update(listed if isinstance(listed, list) else [listed])
     return stops - {None}
+
+
+def open_model(args: argparse.Namespace) -> tuple[llama.Llama, Any, set[int]]:
+    """The model, its tokenizer, and the tokens that end a text."""
+    dtype, device = args.dtype and getattr(torch, args.dtype), torch.device(args.device)
+    if Path(args.model).is_file():
+        file = brotensor_torch.read_gguf(args.model)
+        model = llama_gguf.load(file, dtype or torch.float32, device, int8_activations=not args.exact)
+        return model, llama_gguf.tokenizer(file.metadata), llama_gguf.stop_tokens(file.metadata)
+    from transformers import AutoTokenizer
+
+    folder = fetch(args.model)
+    model, tokenizer = llama.load(folder, dtype, device), AutoTokenizer.from_pretrained(folder)
+    return model, tokenizer, stop_tokens(folder, tokenizer)
 
 
 def encode(args: argparse.Namespace, tokenizer: Any, model: llama.Llama) -> list[int]:
@@ -117,18 +137,15 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     from safetensors import SafetensorError
-    from transformers import AutoTokenizer
 
     try:
-        folder = fetch(args.model)
-        model = llama.load(folder, args.dtype and getattr(torch, args.dtype), torch.device(args.device))
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model, tokenizer, stops = open_model(args)
     except KeyError as error:
         sys.exit(f"error: cannot run {args.model}: its configuration has no {error}")
     except (llama.UnsupportedModel, OSError, ValueError, SafetensorError) as error:
         sys.exit(f"error: cannot run {args.model}: {error}")
     prompt = encode(args, tokenizer, model)
-    stops = set() if args.ignore_eos else stop_tokens(folder, tokenizer)
+
     step = torch.compile(model, fullgraph=True, dynamic=False) if args.compile else None
 
     # A prefill and a decode step of the same shapes, so that compiling and paging in are not timed.
@@ -147,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
     for token in llama.generate(model, prompt, args.max_new_tokens, step, **args.sampling):
         seconds.append(time.perf_counter() - began)
         tokens.append(token)
-        if token in stops:
+        if token in stops and not args.ignore_eos:
             break
         if show:
             show(tokens, False)

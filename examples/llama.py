@@ -11,8 +11,13 @@ import torch
 from torch import Tensor
 
 import brotensor_torch
+from brotensor_torch import PackedTensor
 
 Cache = list[tuple[Tensor, Tensor]]
+Weight = Tensor | PackedTensor
+
+# A weight and its bias.
+Projection = tuple[Weight, Tensor | None]
 
 
 class UnsupportedModel(Exception):
@@ -29,6 +34,8 @@ class Config:
     window: int
     positions: int
     frequencies: Tensor  # of the rotary pairs, in float32
+    interleaved: bool = False  # whether a rotary pair is two neighbours
+    int8_activations: bool = False  # for packed weights
 
     @staticmethod
     def parse(raw: dict[str, Any]) -> "Config":
@@ -72,28 +79,31 @@ def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
 
 
 class Layer(NamedTuple):
-    """Each projection is a weight and a bias, or None. Those that share an input are stacked into one."""
+    """Projections that share an input are stacked into one, unless they are packed: those stay in their file."""
 
     attention_norm: Tensor
-    qkv: tuple[Tensor, Tensor | None]
-    out: tuple[Tensor, Tensor | None]
+    qkv: list[Projection]
+    out: Projection
     mlp_norm: Tensor
-    gate_up: tuple[Tensor, Tensor | None]
-    down: tuple[Tensor, Tensor | None]
+    gate_up: list[Projection]
+    down: Projection
 
 
 class Llama:
-    def __init__(self, config: Config, weights: dict[str, Tensor], ops: Any = torch.ops.brotensor) -> None:
+    def __init__(self, config: Config, weights: dict[str, Any], ops: Any = torch.ops.brotensor) -> None:
         """Takes the tensors out of `weights`, which are named as in transformers."""
 
-        def take(name: str) -> Tensor:
+        def take(name: str) -> Any:
             if name not in weights:
                 raise UnsupportedModel(f"the checkpoint has no {name}")
             return weights.pop(name)
 
-        def stack(*names: str) -> tuple[Tensor, Tensor | None]:
-            bias = torch.cat([take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
-            return torch.cat([take(f"{name}.weight") for name in names]), bias
+        def projections(*names: str) -> list[Projection]:
+            parts = [(take(f"{name}.weight"), weights.pop(f"{name}.bias", None)) for name in names]
+            if len(parts) == 1 or any(isinstance(weight, PackedTensor) for weight, _ in parts):
+                return parts
+            matrices, biases = zip(*parts, strict=True)
+            return [(torch.cat(matrices), None if biases[0] is None else torch.cat(biases))]
 
         self.config, self.ops = config, ops
         self.embedding, self.final_norm = take("model.embed_tokens.weight"), take("model.norm.weight")
@@ -101,43 +111,75 @@ class Llama:
         self.layers = [
             Layer(
                 take(f"{at}.input_layernorm.weight"),
-                stack(*(f"{at}.self_attn.{part}_proj" for part in "qkv")),
-                stack(f"{at}.self_attn.o_proj"),
+                projections(*(f"{at}.self_attn.{part}_proj" for part in "qkv")),
+                *projections(f"{at}.self_attn.o_proj"),
                 take(f"{at}.post_attention_layernorm.weight"),
-                stack(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
-                stack(f"{at}.mlp.down_proj"),
+                projections(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
+                *projections(f"{at}.mlp.down_proj"),
             )
             for at in (f"model.layers.{i}" for i in range(config.layers))
         ]
         if unused := [name for name in weights if not name.endswith("inv_freq")]:
             raise UnsupportedModel(f"the checkpoint has weights that this decoder would not use, such as {unused[0]}")
-        self.frequencies = config.frequencies.to(self.embedding.device)
+        self.dtype, self.device = self.final_norm.dtype, self.final_norm.device  # of the activations
+        self.frequencies = config.frequencies.to(self.device)
 
     def new_cache(self, capacity: int) -> Cache:
         shape = (1, capacity, self.config.kv_heads, self.config.head_size)
-        return [(self.embedding.new_empty(shape), self.embedding.new_empty(shape)) for _ in self.layers]
+        return [(self.final_norm.new_empty(shape), self.final_norm.new_empty(shape)) for _ in self.layers]
 
-    def __call__(self, tokens: Tensor, start: Tensor, cache: Cache) -> Tensor:
-        """Appends tokens [B, L] to the cache at rows `start` [B], and returns the logits [B, V] for the next one."""
+    def embed(self, tokens: Tensor) -> Tensor:
+        if isinstance(self.embedding, PackedTensor):
+            return self.ops.gguf_embedding(*self.embedding, tokens, self.dtype)
+        return self.ops.embedding_lookup(self.embedding, tokens).to(self.dtype)
+
+    def project(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, PackedTensor):
+            return self.ops.gguf_linear(x, *weight, bias, self.config.int8_activations)
+        return self.ops.linear(x, weight, bias)
+
+    def rotated_qkv(
+        self, x: Tensor, parts: list[Projection], cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        config, shape = self.config, (*x.shape[:2], -1, self.config.head_size)
+        if len(parts) == 1:
+            qk, v = (
+                self.project(x, *parts[0])
+                .view(shape)
+                .split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 2)
+            )
+            q, k = self.ops.rope_apply(qk, cos, sin, config.interleaved).split_with_sizes(
+                [config.heads, config.kv_heads], 2
+            )
+            return q, k, v
+        q, k, v = (self.project(x, *part).view(shape) for part in parts)
+        return (
+            self.ops.rope_apply(q, cos, sin, config.interleaved),
+            self.ops.rope_apply(k, cos, sin, config.interleaved),
+            v,
+        )
+
+    def hidden(self, tokens: Tensor, start: Tensor, cache: Cache) -> Tensor:
+        """Appends tokens [B, L] to the cache at rows `start` [B], and returns the last layer's normed states."""
         ops, config = self.ops, self.config
-        batch, length = tokens.shape
-        angles = (start[:, None] + torch.arange(length, device=tokens.device))[..., None] * self.frequencies
-        cos, sin, lengths = angles.cos(), angles.sin(), start + length
+        angles = (start[:, None] + torch.arange(tokens.shape[1], device=self.device))[..., None] * self.frequencies
+        cos, sin, lengths = angles.cos(), angles.sin(), start + tokens.shape[1]
 
-        x = ops.embedding_lookup(self.embedding, tokens)
+        x = self.embed(tokens)
         residual = torch.zeros_like(x)
         for layer, (k_cache, v_cache) in zip(self.layers, cache, strict=True):
             x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, config.eps)
-            qkv = ops.linear(x, *layer.qkv).view(batch, length, -1, config.head_size)
-            qk, v = qkv.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 2)
-            q, k = ops.rope_apply(qk, cos, sin).split_with_sizes([config.heads, config.kv_heads], 2)
+            q, k, v = self.rotated_qkv(x, layer.qkv, cos, sin)
             ops.kv_cache_append(k, v, k_cache, v_cache, start)
             x = ops.flash_attention_decode(q, k_cache, v_cache, lengths, None, config.window)
-            x = ops.linear(x.flatten(2), *layer.out)
+            x = self.project(x.flatten(2), *layer.out)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, config.eps)
-            x = ops.linear(ops.swiglu(ops.linear(x, *layer.gate_up)), *layer.down)
-        x, _ = ops.add_rms_norm(x[:, -1], residual[:, -1], self.final_norm, config.eps)
-        return ops.linear(x, self.head)
+            x = self.project(ops.swiglu(*[self.project(x, *part) for part in layer.gate_up]), *layer.down)
+        return ops.add_rms_norm(x, residual, self.final_norm, config.eps)[0]
+
+    def __call__(self, tokens: Tensor, start: Tensor, cache: Cache) -> Tensor:
+        """The logits of the next token, [B, V]."""
+        return self.project(self.hidden(tokens, start, cache)[:, -1], self.head)
 
 
 @torch.inference_mode()
@@ -145,7 +187,7 @@ def generate(
     model: Llama, prompt: list[int], count: int, step: Callable[..., Tensor] | None = None, **sampling: Any
 ) -> Iterator[int]:
     """Yields `count` tokens. `step` stands in for the model, as its compiled form does."""
-    device = model.embedding.device
+    device = model.device
     cache = model.new_cache(len(prompt) + count)
     tokens, start = torch.tensor([prompt], device=device), torch.zeros(1, dtype=torch.int64, device=device)
     for _ in range(count):

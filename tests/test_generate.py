@@ -172,7 +172,7 @@ def test_a_damaged_or_missing_checkpoint_is_refused(tmp_path):
     random_checkpoint(tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
-    for model, reason in ((tmp_path, "header"), (weights, "not a folder"), (tmp_path / "absent", "not a folder")):
+    for model, reason in ((tmp_path, "header"), (weights, "not a GGUF file"), (tmp_path / "absent", "no such file")):
         with pytest.raises(SystemExit, match=f"cannot run .*{reason}"):
             generate.main(["--model", str(model)])
 

@@ -116,7 +116,7 @@ def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
         assert all(same_bits(t, before[key]) for key, t in sample.items() if isinstance(t, torch.Tensor))
 
 
-@each(ENTRIES)
+@each([entry for entry in ENTRIES if sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) > 1])
 def test_each_tensor_must_be_on_the_same_device(entry):
     sample = next(iter(entry.samples(Make(torch.float32))))
     for name in [name for name, value in sample.items() if isinstance(value, torch.Tensor)]:
@@ -125,12 +125,16 @@ def test_each_tensor_must_be_on_the_same_device(entry):
 
 
 @each(ENTRIES)
-def test_float64_is_refused_on_a_gpu(entry):
-    with EMULATED.active(), pytest.raises(RuntimeError, match=r"on a GPU, got float64"):
+def test_float64_is_refused_where_it_has_no_kernel(entry):
+    on = EMULATED if entry.float64 else INSTRUCTION_SETS[-1]
+    with (
+        on.active(),
+        pytest.raises(RuntimeError, match=r"must be float32, float16 or bfloat16( on a GPU)?, got float64"),
+    ):
         entry.op(**next(iter(entry.samples(Make(torch.float64)))))
 
 
-@each([entry for entry in PUBLIC if entry.differentiable])
+@each([entry for entry in PUBLIC if entry.differentiable and entry.float64])
 def test_gradcheck(entry):
     for sample in typical(entry, Make(torch.float64)):
         names = [name for name in entry.differentiable if sample.get(name) is not None]
@@ -142,16 +146,21 @@ def test_gradcheck(entry):
         assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
         if entry.twice_differentiable:
             assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
-        else:
-            with pytest.raises(NotImplementedError, match="has no derivative"):
-                torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+@each([entry for entry in PUBLIC if entry.differentiable and not entry.twice_differentiable])
+def test_a_second_derivative_raises(entry):
+    sample = next(iter(entry.samples(Make(torch.float32))))
+    x = sample[entry.differentiable[0]].requires_grad_()
+    with pytest.raises(NotImplementedError, match="has no derivative"):
+        torch.autograd.grad(results(entry, entry.op, sample)[0].square().sum(), x, create_graph=True)
 
 
 @each(PUBLIC)
 def test_a_missing_gradient_raises(entry):
     sample = next(iter(entry.samples(Make(torch.float32))))
     floats = [name for name, value in sample.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
-    returns_integers = not results(entry, entry.op, copy_of(sample))[0].is_floating_point()
+    returns_integers = not any(t.is_floating_point() for t in results(entry, entry.op, copy_of(sample)))
     for name in set(floats) - set(entry.differentiable):
         wanting = sample | {name: sample[name].clone().requires_grad_()}
         if returns_integers:
@@ -180,7 +189,8 @@ def test_the_fallback_runs_and_differentiates_the_reference(entry, monkeypatch):
                 )
             for theirs, ours in pairs:
                 assert theirs.dtype == ours.dtype
-                assert_close(theirs, ours, entry.name, dtype)
+                if not entry.judge(sample, ours, theirs):
+                    assert_close(theirs, ours, entry.name, dtype)
 
 
 def test_every_gpu_kernel_is_launched_by_some_sample():

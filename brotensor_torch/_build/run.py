@@ -16,7 +16,7 @@ def run(*arguments: str, cwd: Path | None = None) -> None:
     with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as build:
         assert build.stdout
         for line in build.stdout:
-            if step := re.match(r"(\[\d+/\d+\]) .*? -o .*?torch_\w+/(\w+)/.*?(\w+/\w+)\.o\b", line):
+            if step := re.match(r"(\[\d+/\d+\]) .*? -o .*?/(host|baseline|avx\d+|emulat\w+)/.*?(\w+/\w+)\.o\b", line):
                 print(f"  {step[2]} {step[1]} {step[3]}", file=sys.stderr, flush=True)
             elif line.startswith("brotensor_torch:"):
                 print(line, end="", file=sys.stderr, flush=True)

@@ -1,9 +1,10 @@
-import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._library import autocast, gradient, gradient_through, ops
+from ._gradients import as_matrix, bias_gradient
 
 __all__ = ["linear"]
 
@@ -35,10 +36,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     )
 
 
-def _as_matrix(t: Tensor) -> Tensor:
-    return t.reshape(math.prod(t.shape[:-1]), t.shape[-1])
-
-
 def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, pre = ctx.saved_tensors
     if pre is not None and grad is not None:
@@ -49,15 +46,15 @@ def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[T
     if grad is None:
         return None, None, None, None
     grad_x = grad_weight = grad_bias = None
-    rows = _as_matrix(grad)
+
     if ctx.needs_input_grad[0]:
         grad_x = ops.linear(grad, weight.t())
     if ctx.needs_input_grad[1]:
         # The product has its first operand's dtype, and a float32 weight must not get a half gradient.
-        wide = rows.to(ctx.weight_dtype) if ctx.weight_dtype.itemsize > rows.itemsize else rows
-        grad_weight = ops.linear(wide.t(), _as_matrix(x).t())
+        rows = as_matrix(grad).to(torch.promote_types(ctx.weight_dtype, grad.dtype))
+        grad_weight = ops.linear(rows.t(), as_matrix(x).t())
     if ctx.needs_input_grad[2]:
-        grad_bias = rows.sum(0, dtype=ctx.bias_dtype if ctx.bias_dtype.itemsize > rows.itemsize else None)
+        grad_bias = bias_gradient(grad, ctx.bias_dtype)
     return grad_x, grad_weight, grad_bias, None
 
 

@@ -91,7 +91,8 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
 
     rounded_as = dtype if on_gpu and dtype.itemsize == 2 and entry.rounds_on_gpu(sample) else None
     for i, (ours, theirs, fake) in enumerate(zip(actual, expected, promised, strict=True)):
-        assert_close(ours, theirs, f"{what}, result {i}", rounded_as)
+        if not entry.judge(sample, ours, theirs):
+            assert_close(ours, theirs, f"{what}, result {i}", rounded_as)
         assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), f"{what}: result {i} is not like the fake kernel's"
         assert written or ours.is_contiguous(), f"{what}: result {i} has strides {ours.stride()}"
     for name, value in sample.items():
@@ -121,7 +122,8 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
     rounds = entry.rounds_in_backward(sample) or (on_gpu and entry.rounds_on_gpu(sample))
     rounded_as = dtype if rounds and dtype.itemsize == 2 else None
     for i, (output, theirs) in enumerate(zip(outputs, exact_outputs, strict=True)):
-        assert_close(output, theirs, f"{what}, result {i} with a gradient", rounded_as if on_gpu else None)
+        if not entry.judge(sample, output, theirs):
+            assert_close(output, theirs, f"{what}, result {i} with a gradient", rounded_as if on_gpu else None)
     for name, gradient, theirs in zip(names, actual, expected, strict=True):
         assert_close(gradient, theirs, f"{what}, gradient of {name}", rounded_as)
 

@@ -76,6 +76,8 @@ class Entry:
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
     rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
     rounds_in_backward: Callable[[Sample], bool] = lambda sample: False
+    # For a call whose result is not defined to rounding: asserts what must hold instead, and returns True.
+    judge: Callable[[Sample, Tensor, Tensor], bool] = lambda sample, ours, theirs: False
 
     @property
     def op(self) -> OpOverload:

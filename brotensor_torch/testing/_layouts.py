@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _poison(like: Tensor, shape: list[int]) -> Tensor:
-    value = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else -(2**30)
+    value = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else torch.iinfo(like.dtype).max
     return torch.full(shape, value, dtype=like.dtype, device=like.device)
 
 

@@ -24,12 +24,15 @@ Text::Text(c10::SymIntArrayRef shape) : text(c10::str(shape)) {}
 Text::Text(at::ScalarType dtype) : text(c10::getDtypeNames(dtype).first) {}
 Text::Text(at::Device device) : text(device.str()) {}
 
-Check::Check(const char* op, const char* name, const Tensor& main)
+Check::Check(const char* op, const char* name, const Tensor& first, NoActivations)
     : op_(op), main_name_(name), device_(at::kCPU), dtype_(at::kFloat) {
-  that(main.defined(), name, "must be a tensor, got None");
-  device_ = main.device();
-  dtype_ = main.scalar_type();
+  that(first.defined(), name, "must be a tensor, got None");
+  device_ = first.device();
   target_ = device_.is_meta() ? Target::fake : gpu::has_backend(device_.type()) ? Target::gpu : Target::cpu;
+}
+
+Check::Check(const char* op, const char* name, const Tensor& main) : Check(op, name, main, NoActivations{}) {
+  dtype_ = main.scalar_type();
   that(dtype_ == at::kFloat || dtype_ == at::kDouble || is_half(dtype_), name,
        "must be float32, float16, bfloat16 or float64, got ", dtype_);
   that(dtype_ != at::kDouble || target_ != Target::gpu, name, "must be float32, float16 or bfloat16 on a GPU, got ",
@@ -99,6 +102,10 @@ void Check::twin(const char* name, const Tensor& t, const Tensor& other) const {
   shape(name, t, other.sym_sizes());
 }
 
+void Check::narrow(const char* name, at::ScalarType dtype) const {
+  that(dtype == at::kFloat || is_half(dtype), name, "must be float32, float16 or bfloat16, got ", dtype);
+}
+
 void Check::finite(const char* name, double value) const {
   that(std::isfinite(value), name, "must be finite, got ", value);
 }
@@ -130,6 +137,11 @@ std::optional<i64> Check::outside(const Tensor& indices, i64 low, i64 high) cons
     if (index < low || index > high) return index;
   }
   return std::nullopt;
+}
+
+void Check::names_rows(const char* name, const Tensor& indices, i64 rows) const {
+  if (const auto bad = outside(indices, 0, rows - 1))
+    fail(name, "must name rows of the table, got ", *bad, " for ", rows, " rows");
 }
 
 void Check::writable(const char* name, const Tensor& t) const {

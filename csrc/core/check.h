@@ -38,6 +38,9 @@ class Check {
  public:
   // `main` is the op's main activations: floating, and the measure of the other arguments' device and dtype.
   Check(const char* op, const char* name, const Tensor& main);
+  // For an op that has none: `first` gives the device, and float32 stands in for the dtype.
+  struct NoActivations {};
+  Check(const char* op, const char* name, const Tensor& first, NoActivations);
 
   Target target() const { return target_; }
   bool fake() const { return target_ == Target::fake; }
@@ -72,6 +75,9 @@ class Check {
   // dtype() and shape(), both as `other` has them.
   void twin(const char* name, const Tensor& t, const Tensor& other) const;
 
+  // For ops that have no float64 form.
+  void narrow(const char* name, at::ScalarType dtype) const;
+
   void finite(const char* name, double value) const;
   void at_least(const char* name, double value, double low) const;  // and finite
   void fraction(const char* name, double value) const;
@@ -79,6 +85,7 @@ class Check {
 
   // The first index outside [low, high]. Only CPU kernels' are read: a GPU kernel reports its own, late.
   std::optional<i64> outside(const Tensor& indices, i64 low, i64 high) const;
+  void names_rows(const char* name, const Tensor& indices, i64 rows) const;
 
   // For an argument that is written: no two of its elements, and none of it and of `other`, share memory.
   void writable(const char* name, const Tensor& t) const;

@@ -54,7 +54,7 @@ struct Walk {
       for (int k = 0; k < kSlots; ++k) operand(k).stride[d] = dims[d].stride[k];
     }
     for (int k = 0; k < kSlots; ++k) {
-      if (tensors[k]) operand(k).wide = !check.on_cpu() && dims[0].stride[k] == 1 && starts_aligned(*tensors[k]);
+      if (tensors[k]) operand(k).wide = !check.on_cpu() && dims[0].stride[k] == 1 && misalignment(*tensors[k]) == 0;
     }
   }
 

@@ -10,7 +10,7 @@ Operand last_dimension(const Tensor& t) {
   Operand operand = {};
   operand.step = t.dim() > 0 && t.size(-1) > 1 ? t.stride(-1) : 1;
   operand.dtype = dtype_of(t);
-  operand.wide = operand.step == 1 && starts_aligned(t);
+  operand.wide = operand.step == 1 && misalignment(t) == 0;
   return operand;
 }
 
@@ -37,14 +37,16 @@ DType dtype_of(const Tensor& t) {
     case at::kInt: return kI32;
     case at::kLong: return kI64;
     case at::kBool: return kBool;
+    case at::kChar:
+    case at::kByte: return kI8;
     default: TORCH_INTERNAL_ASSERT(false, "an unchecked dtype reached a kernel: ", t.scalar_type());
   }
 }
 
-bool starts_aligned(const Tensor& t) {
+i64 misalignment(const Tensor& t) {
   // An MPS tensor's data pointer is a handle; its buffer is aligned.
-  if (t.is_mps()) return t.storage_offset() * t.element_size() % 16 == 0;
-  return reinterpret_cast<uintptr_t>(t.const_data_ptr()) % 16 == 0;
+  if (t.is_mps()) return t.storage_offset() * t.element_size() % 16;
+  return reinterpret_cast<uintptr_t>(t.const_data_ptr()) % 16;
 }
 
 Shape leading_shape(const Tensor& t) { return Shape(t.sym_sizes().begin(), t.sym_sizes().end() - 1); }

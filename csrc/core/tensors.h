@@ -16,8 +16,8 @@ using Shape = c10::SmallVector<SymInt, 6>;
 
 DType dtype_of(const Tensor& t);
 
-// On a 16-byte boundary.
-bool starts_aligned(const Tensor& t);
+// How many bytes past a 16-byte boundary t starts.
+i64 misalignment(const Tensor& t);
 
 // The dtype that sums and statistics of t's dtype are kept in.
 inline at::ScalarType arithmetic_type(const Tensor& t) {

@@ -35,7 +35,7 @@ void read_transposed(const T* from, i64 step, i64 rows, i64 columns, A* to, i64 
 
 template <typename A>
 void read_block(const Block& from, i64 rows, i64 columns, A* to, i64 pitch) {
-  with_storage_type<A>(from.dtype, [&]<typename T>(T) {
+  with_readable_type<A>(from.dtype, [&]<typename T>(T) {
     const T* data = static_cast<const T*>(from.data);
     const i64 stride = from.stride, step = from.step;
     if (step == 1) {

@@ -6,6 +6,15 @@
 
 namespace bt::cpu::BT_ISA {
 
+// Calls body(integral_constant<n>) for a run-time n from 1 to kMost.
+template <int kMost, typename Body>
+BT_FN void with_constant(i64 n, Body&& body) {
+  if constexpr (kMost > 1) {
+    if (n < kMost) return with_constant<kMost - 1>(n, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
 // The register tile of multiply(): this many rows by this many vectors.
 inline constexpr int kTileRows = kRegisters >= 16 ? 6 : 3;
 inline constexpr int kTileVectors = kRegisters >= 32 ? 4 : 2;
@@ -55,12 +64,6 @@ struct Dots {
 template <typename A>
 void dots(const Dots<A>& job);
 
-// The product that suits two matrices [rows, depth] on this processor.
-Product product_for(const Block& left, const Block& right, i64 depth);
-
-// For a matrix with a unit step that product_for() accepts: the same as floats that each hold a pair.
-BT_FN Block as_pairs(const Block& m) { return {m.data, kF32, m.stride / 2, 1}; }
-
 // left[m, depth] times the transpose of right[n, depth].
 template <typename A>
 struct Gemm {
@@ -75,12 +78,39 @@ struct Gemm {
   Loader load_right;  // to[k * pitch + r], zero-padded to a whole vector
   Finish finish;
   Product product = Product::plain;
+
+  // For loaders whose values are not plain numbers: the product of what they load, for up to kTileRows rows by one
+  // panel, and the stretch of the depth that must stay together.
+  void (*multiply)(const Multiply<A>&) = BT_ISA::multiply<A>;
+  i64 granule = 1;
 };
 
 template <typename A>
 void gemm(const Gemm<A>& job);
 
-// The same for two matrices in memory, of any floating dtypes and strides.
+// The driver for few rows, which is bound by reading the right operand: each thread streams its share of the n
+// columns once. compute(column, count, sums, pitch) fills a stretch of them, with room up to a multiple of 4.
+template <typename A>
+void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*, i64)> compute,
+                    typename Gemm<A>::Finish finish);
+
+// How far ahead a kernel that streams a matrix from memory asks for it.
+inline constexpr i64 kPrefetchBytes = 768;
+
+// Calls body(rows, column, apart) for four of n rows at a time: rows column + j apart, or past the end the last one
+// again. Each comes from its own quarter, because four long streams draw more from memory than one read in four places.
+template <typename T, typename Body>
+BT_FN void for_four_streams(const T* data, i64 stride, i64 n, Body&& body) {
+  const i64 quarter = ceil_div(n, 4);
+  for (i64 column = 0; column < quarter; ++column) {
+    const T* rows[4];
+    for (int j = 0; j < 4; ++j) rows[j] = data + lesser(column + j * quarter, n - 1) * stride;
+    body(rows, column, quarter);
+  }
+}
+
+// Either driver, as suits two matrices in memory. They may have any strides and floating dtypes, and the right one
+// int8.
 template <typename A>
 void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish);
 

@@ -13,6 +13,14 @@ bool can_pair(const Block& m) {
   return m.step == 1 ? m.stride % 2 == 0 && reinterpret_cast<uintptr_t>(m.data) % 4 == 0 : m.stride == 1;
 }
 
+Product product_for(const Block& left, const Block& right, i64 depth) {
+  const bool pairs = processor().bf16_dot && depth % 2 == 0 && can_pair(left) && can_pair(right);
+  return pairs ? Product::bf16_pairs : Product::plain;
+}
+
+// A matrix with a unit step that can pair, as floats that each hold a pair.
+Block as_pairs(const Block& m) { return {m.data, kF32, m.stride / 2, 1}; }
+
 // to[k * pitch + r] = the pair (m(r, 2k), m(r, 2k + 1)), for a matrix whose rows are neighbours in memory.
 void zip_pairs(const Block& m, i64 rows, i64 pairs, float* to, i64 pitch) {
   for (i64 k = 0; k < pairs; ++k, to += pitch) {
@@ -49,11 +57,6 @@ struct MatrixLoader {
 
 }  // namespace
 
-Product product_for(const Block& left, const Block& right, i64 depth) {
-  const bool pairs = processor().bf16_dot && depth % 2 == 0 && can_pair(left) && can_pair(right);
-  return pairs ? Product::bf16_pairs : Product::plain;
-}
-
 // A task owns a block of the result. For each slab of the depth it packs its panels of the right operand,
 // which stay in L2, and runs one tile's rows of the left operand at a time across them from L1.
 template <typename A>
@@ -78,8 +81,8 @@ void gemm(const Gemm<A>& job) {
     const i64 first = task / row_blocks * width, columns = lesser(width, job.n - first);
     const Scratch<A> sums(height * width), panels(kSlab * width), left(kBand * kLeftPitch);
     if (job.depth == 0) fill<A>(sums, rows * width, 0);
-    for (i64 k = 0; k < job.depth; k += kSlab) {
-      const i64 depth = lesser(kSlab, job.depth - k);
+    for (i64 k = 0, slab = kSlab / job.granule * job.granule; k < job.depth; k += slab) {
+      const i64 depth = lesser(slab, job.depth - k);
       for (i64 j = 0; j < columns; j += kPanel) {
         job.load_right(first + j, lesser(kPanel, columns - j), k, depth, panels + j * kSlab, kPanel);
       }
@@ -87,8 +90,8 @@ void gemm(const Gemm<A>& job) {
         const i64 m = lesser<i64>(kTileRows, rows - i);
         if (i % kBand == 0) job.load_left(top + i, lesser(kBand, rows - i), k, depth, left, kLeftPitch);
         for (i64 j = 0; j < columns; j += kPanel) {
-          multiply<A>({m, lesser(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
-                       panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
+          job.multiply({m, lesser(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
+                        panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
         }
       }
     }
@@ -97,12 +100,38 @@ void gemm(const Gemm<A>& job) {
 }
 
 template <typename A>
-void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish) {
-  const Product product = product_for(left, right, depth);
-  gemm<A>({m, n, product == Product::plain ? depth : depth / 2, MatrixLoader<A>{left, product, false},
-           MatrixLoader<A>{right, product, true}, finish, product});
+void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*, i64)> compute,
+                    typename Gemm<A>::Finish finish) {
+  constexpr i64 kShare = 16, kStretch = 1024;
+  parallel_for(ceil_div(n, kShare), kShare * depth / 2, [&](i64 begin, i64 end) {
+    const Scratch<A> sums(m * kStretch);
+    const i64 last = lesser(end * kShare, n);
+    for (i64 column = begin * kShare; column < last; column += kStretch) {
+      const i64 count = lesser(kStretch, last - column);
+      compute(column, count, sums, kStretch);
+      for (i64 row = 0; row < m; ++row) finish(row, column, count, sums + row * kStretch);
+    }
+  });
 }
 
+template <typename A>
+void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish) {
+  const Product product = product_for(left, right, depth);
+  const i64 words = product == Product::plain ? depth : depth / 2, pitch = round_up(words, kLanes<A>);
+  const MatrixLoader<A> load_left = {left, product, false};
+  if (m > 2 * kDotRows || right.step != 1) {
+    return gemm<A>({m, n, words, load_left, MatrixLoader<A>{right, product, true}, finish, product});
+  }
+  const Scratch<A> rows(m * pitch);
+  load_left(0, m, 0, words, rows, pitch);
+  const Block stream = product == Product::plain ? right : as_pairs(right);
+  const auto compute = [&](i64 column, i64 count, A* sums, i64 sums_pitch) {
+    dots<A>({m, count, words, rows, pitch, stream.at(column, 0), sums, sums_pitch, kPrefetchBytes, product});
+  };
+  stream_columns<A>(m, n, depth, compute, finish);
+}
+
+template void stream_columns<float>(i64, i64, i64, c10::function_ref<void(i64, i64, float*, i64)>, Gemm<float>::Finish);
 template void gemm(const Gemm<float>&);
 template void gemm(const Gemm<double>&);
 template void gemm<float>(i64, i64, i64, const Block&, const Block&, Gemm<float>::Finish);

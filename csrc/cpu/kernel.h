@@ -15,6 +15,7 @@ enum class Isa { baseline, avx2, avx512 };
 struct Processor {
   Isa isa;
   bool bf16_dot;  // AVX512-BF16
+  bool int8_dot;  // AVX512-VNNI
   bool amx;
   bool tuned_blas;  // the BLAS behind ATen's float32 GEMM has fast paths for this processor
 };

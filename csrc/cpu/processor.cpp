@@ -23,9 +23,10 @@ Processor detect() {
   const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
   const bool bf16_dot = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   // MKL keeps its fast paths for Intel's processors.
-  return {isa, isa == Isa::avx512 && bf16_dot, isa == Isa::avx512 && amx, __builtin_cpu_is("intel") != 0};
+  return {isa, isa == Isa::avx512 && bf16_dot, isa == Isa::avx512 && __builtin_cpu_supports("avx512vnni"),
+          isa == Isa::avx512 && amx, __builtin_cpu_is("intel") != 0};
 #else
-  return {Isa::baseline, false, false, true};
+  return {Isa::baseline, false, false, false, true};
 #endif
 }
 
@@ -42,6 +43,7 @@ void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();
   if (isa < limited.isa) limited.isa = isa;
   limited.bf16_dot &= bf16_dot && isa == Isa::avx512;
+  limited.int8_dot &= isa == Isa::avx512;
   limited.amx &= limited.bf16_dot;
   in_use() = limited;
 }

@@ -4,15 +4,6 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
-// Calls body(integral_constant<n>) for a run-time n from 1 to kMost.
-template <int kMost, typename Body>
-BT_FN void with_constant(i64 n, Body&& body) {
-  if constexpr (kMost > 1) {
-    if (n < kMost) return with_constant<kMost - 1>(n, body);
-  }
-  body(std::integral_constant<int, kMost>{});
-}
-
 template <Product kProduct, typename A>
 BT_FN Vec<A> multiply_add(Vec<A> a, Vec<A> b, Vec<A> sum) {
 #if defined(CPU_CAPABILITY_AVX512)
@@ -103,21 +94,18 @@ BT_FN void dot_tile(const Dots<A>& job, const A* a, const T* const* b, A* c, i64
   }
 }
 
-// Each of a tile's four rows of b comes from its own quarter: four long streams draw more from memory than one
-// that is read in four places.
 template <Product kProduct, typename T, typename A>
 void dot_tiles(const Dots<A>& job) {
-  const i64 quarter = ceil_div(job.n, 4), height = ceil_div(job.m, ceil_div(job.m, kDotRows));
-  for (i64 column = 0; column < quarter; ++column) {
-    const T* b[4];  // past the end, the last row again
-    for (int j = 0; j < 4; ++j)
-      b[j] = static_cast<const T*>(job.b.data) + lesser(column + j * quarter, job.n - 1) * job.b.stride;
-    for (i64 row = 0; row < job.m; row += height) {
-      with_constant<kDotRows>(lesser(height, job.m - row), [&](auto rows) BT_INLINE {
-        dot_tile<rows.value, kProduct>(job, job.a + row * job.a_pitch, b, job.c + row * job.c_pitch + column, quarter);
-      });
-    }
-  }
+  const i64 height = ceil_div(job.m, ceil_div(job.m, kDotRows));
+  for_four_streams(static_cast<const T*>(job.b.data), job.b.stride, job.n,
+                   [&](const T* const* b, i64 column, i64 apart) BT_INLINE {
+                     for (i64 row = 0; row < job.m; row += height) {
+                       with_constant<kDotRows>(lesser(height, job.m - row), [&](auto rows) BT_INLINE {
+                         dot_tile<rows.value, kProduct>(job, job.a + row * job.a_pitch, b,
+                                                        job.c + row * job.c_pitch + column, apart);
+                       });
+                     }
+                   });
 }
 
 }  // namespace
@@ -139,7 +127,7 @@ void dots(const Dots<A>& job) {
     if (job.product == Product::bf16_pairs) return dot_tiles<Product::bf16_pairs, float>(job);
   }
 #endif
-  with_storage_type<A>(job.b.dtype, [&]<typename T>(T) { dot_tiles<Product::plain, T>(job); });
+  with_readable_type<A>(job.b.dtype, [&]<typename T>(T) { dot_tiles<Product::plain, T>(job); });
 }
 
 template void multiply(const Multiply<float>&);

@@ -60,6 +60,15 @@ BT_FN void with_storage_type(DType dtype, Body&& body) {
   body(A{});
 }
 
+// And int8, which kernels read but never write.
+template <typename A, typename Body>
+BT_FN void with_readable_type(DType dtype, Body&& body) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (dtype == kI8) return body(int8_t{});
+  }
+  with_storage_type<A>(dtype, body);
+}
+
 // Calls body(A{}) with the type that a floating dtype is computed in.
 template <typename Body>
 BT_FN void with_arithmetic_type(DType dtype, Body&& body) {
@@ -149,6 +158,18 @@ inline void store(Half* p, Vec<float> v, Full = {}) {
   }
 }
 #endif
+
+BT_FN Vec<float> load(const int8_t* p, Full = {}) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+#else
+  float lanes[kLanes<float>];
+  for (int i = 0; i < kLanes<float>; ++i) lanes[i] = p[i];
+  return load(lanes);
+#endif
+}
 
 // The first `count` lanes, then zeros. Nothing past them is touched.
 template <typename T>

@@ -4,8 +4,9 @@
 //
 //   static Raw fetch_left(problem, row, k), fetch_right(problem, row, k)   eight values; zeros past the edges
 //   static DType left_dtype(problem), right_dtype(problem)
-//   static void finish(problem, row, column, Pack sums)                    row and column may be past the
-//   edges
+//   static void finish(problem, row, column, Pack sums)                    also called past the edges
+//
+// With kDepthFirst the right operand is [depth, n], and fetch_right takes (problem, k, column).
 #pragma once
 #include "gpu/tile.h"
 
@@ -23,10 +24,20 @@ struct GemmShared {
   alignas(32) T right[kGemmColumns * kPitch];
 };
 
-template <typename T, typename Problem>
+template <typename T, bool kDepthFirst>
+struct RightTile {
+  typedef typename Tile<T>::RightTransposed type;
+};
+
+template <typename T>
+struct RightTile<T, true> {
+  typedef typename Tile<T>::Right type;
+};
+
+template <typename T, bool kDepthFirst, typename Problem>
 BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Problem& problem, i64 m, i64 depth) {
   typedef Tile<T> Mma;
-  const int kPitch = GemmShared<T>::kPitch;
+  const int kPitch = GemmShared<T>::kPitch, kWidePitch = Pitch<T, kGemmColumns>::value;
   // Neighbouring blocks share their rows of the right operand, which is the larger one in a model.
   i64 flat = at.block;
   const i64 top = peel(flat, ceil_div(m, kGemmRows)) * kGemmRows, first = flat * kGemmColumns;
@@ -41,14 +52,17 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
   for (i64 slab = 0; slab < depth + kGemmSlab; slab += kGemmSlab) {
     const Raw upper = Problem::fetch_left(problem, top + row, slab + k);
     const Raw lower = Problem::fetch_left(problem, top + 64 + row, slab + k);
-    const Raw right = Problem::fetch_right(problem, first + row, slab + k);
+    const Raw right = kDepthFirst ? Problem::fetch_right(problem, slab + at.rank / 8, first + at.rank % 8 * kPack)
+                                  : Problem::fetch_right(problem, first + row, slab + k);
     for (int d = 0; d < kGemmSlab && slab > 0; d += kTile) {
       typename Mma::Left a[2];
-      typename Mma::RightTransposed b[2];
+      typename RightTile<T, kDepthFirst>::type b[2];
       BT_UNROLL
       for (int i = 0; i < 2; ++i) {
+        const int column = warp_column + i * kTile;
         Mma::load(at, a[i], shared.left + (warp_row + i * kTile) * kPitch + d, kPitch);
-        Mma::load(at, b[i], shared.right + (warp_column + i * kTile) * kPitch + d, kPitch);
+        Mma::load(at, b[i], shared.right + (kDepthFirst ? d * kWidePitch + column : column * kPitch + d),
+                  kDepthFirst ? kWidePitch : kPitch);
       }
       BT_UNROLL
       for (int i = 0; i < 4; ++i) Mma::multiply_add(sums[i / 2][i % 2], a[i / 2], b[i % 2]);
@@ -57,7 +71,8 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
     if (slab >= depth) break;
     stage(shared.left + row * kPitch + k, upper, Problem::left_dtype(problem));
     stage(shared.left + (64 + row) * kPitch + k, lower, Problem::left_dtype(problem));
-    stage(shared.right + row * kPitch + k, right, Problem::right_dtype(problem));
+    stage(shared.right + (kDepthFirst ? at.rank / 8 * kWidePitch + at.rank % 8 * kPack : row * kPitch + k), right,
+          Problem::right_dtype(problem));
     barrier();
   }
 

@@ -6,7 +6,7 @@
 namespace bt {
 
 // kAbsent marks an optional tensor that was not given.
-enum DType : int { kAbsent, kF32, kF16, kBF16, kF64, kI32, kI64, kBool };
+enum DType : int { kAbsent, kF32, kF16, kBF16, kF64, kI32, kI64, kBool, kI8 };
 
 template <typename T>
 struct DTypeOf;
@@ -30,7 +30,10 @@ struct DTypeOf<double> {
 #endif
 
 BT_FN constexpr int size_of(DType dtype) {
-  return dtype == kBool ? 1 : dtype == kF16 || dtype == kBF16 ? 2 : dtype == kF64 || dtype == kI64 ? 8 : 4;
+  return dtype == kBool || dtype == kI8    ? 1
+         : dtype == kF16 || dtype == kBF16 ? 2
+         : dtype == kF64 || dtype == kI64  ? 8
+                                           : 4;
 }
 
 // How a tensor of up to four dimensions lies in its buffer, in elements.

@@ -27,28 +27,6 @@ struct Epilogue {
   }
 };
 
-// Bound by reading the weight: each thread streams its share once, straight into registers.
-template <typename A>
-void few_rows(const LinearParams& p, Block x, Block weight, const Epilogue<A>& finish) {
-  constexpr i64 kGroup = 16, kStretch = 1024, kPrefetchBytes = 768;
-  const Product product = x.step == 1 ? product_for(x, weight, p.depth) : Product::plain;
-  const i64 depth = product == Product::plain ? p.depth : p.depth / 2, pitch = round_up(depth, kLanes<A>);
-  if (product == Product::bf16_pairs) {
-    x = as_pairs(x);
-    weight = as_pairs(weight);
-  }
-  parallel_for(ceil_div(p.outputs, kGroup), kGroup * p.depth / 2, [&](i64 begin, i64 end) {
-    const Scratch<A> rows(p.rows * pitch), sums(p.rows * kStretch);
-    read_block<A>(x, p.rows, depth, rows, pitch);
-    const i64 last = lesser(end * kGroup, p.outputs);
-    for (i64 column = begin * kGroup; column < last; column += kStretch) {
-      const i64 n = lesser(kStretch, last - column);
-      dots<A>({p.rows, n, depth, rows, pitch, weight.at(column, 0), sums, kStretch, kPrefetchBytes, product});
-      for (i64 row = 0; row < p.rows; ++row) finish(row, column, n, sums + row * kStretch);
-    }
-  });
-}
-
 }  // namespace
 
 void linear(const LinearParams& p, const void* x, const void* weight, const void* bias, void* y, void* pre) {
@@ -56,11 +34,7 @@ void linear(const LinearParams& p, const void* x, const void* weight, const void
     const Scratch<A> spare(bias ? round_up(p.outputs, kLanes<A>) : 0);
     const Epilogue<A> finish = {p, bias ? read_row<A>(bias, p.bias.dtype, p.bias.step, p.outputs, spare) : nullptr, y,
                                 pre};
-    if (p.rows <= 2 * kDotRows && p.weight.step == 1) {
-      few_rows(p, matrix(x, p.x), matrix(weight, p.weight), finish);
-    } else {
-      gemm<A>(p.rows, p.outputs, p.depth, matrix(x, p.x), matrix(weight, p.weight), finish);
-    }
+    gemm<A>(p.rows, p.outputs, p.depth, matrix(x, p.x), matrix(weight, p.weight), finish);
   });
 }
 

@@ -11,8 +11,6 @@
 namespace bt {
 namespace {
 
-constexpr i64 kGpuFewRows = 8;
-
 struct Call {
   const Check& check;
   const Tensor& x;
@@ -29,7 +27,7 @@ bool suits_vendor(const Call& c) {
   if (c.weight.scalar_type() != dtype || (given(c.bias) && c.bias->scalar_type() != dtype)) return false;
   if (c.activation != kIdentity && !wide) return false;
   const i64 rows = row_count(c.x);
-  if (!c.check.on_cpu()) return use_vendor(rows > kGpuFewRows);
+  if (!c.check.on_cpu()) return use_vendor(rows > gpu::kGemvMostRows);
   const cpu::Processor& processor = cpu::processor();
   if (wide) return use_vendor(processor.tuned_blas && rows >= 32);
   // Without bfloat16 instructions, or without oneDNN, ATen's half GEMM is many times slower than ours.
@@ -66,14 +64,13 @@ void run_own(const Call& c) {
   const auto launch = [&]<typename Kernel>(Kernel, i64 blocks) {
     gpu::launch<Kernel>(blocks, p, x, weight, c.bias, c.y, c.pre);
   };
-  if (p.rows > kGpuFewRows) {
+  if (p.rows > gpu::kGemvMostRows) {
     gpu::with_storage_type(p.x.dtype,
                            [&]<typename T>(T) { launch(gpu::LinearTiled<T>{}, gpu::gemm_blocks(p.rows, p.outputs)); });
   } else {
     gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
-      using One = gpu::LinearFewRows<W, 1>;
-      using Four = gpu::LinearFewRows<W, 4>;
-      p.rows == 1 ? launch(One{}, One::blocks(p)) : launch(Four{}, Four::blocks(p));
+      const i64 blocks = gpu::gemv_blocks(p.rows, p.outputs);
+      p.rows == 1 ? launch(gpu::LinearFewRows<W, 1>{}, blocks) : launch(gpu::LinearFewRows<W, 4>{}, blocks);
     });
   }
 }

@@ -4,12 +4,6 @@
 namespace bt {
 namespace {
 
-void check_range(const Check& check, const Tensor& indices, i64 entries) {
-  if (const auto bad = check.outside(indices, 0, entries - 1)) {
-    check.fail("indices", "must name rows of the table, got ", *bad, " for ", entries, " rows");
-  }
-}
-
 Tensor embedding_lookup(const Tensor& table, const Tensor& indices) {
   const Check check("embedding_lookup", "table", table);
   check.rank("table", table, 2, "[entries, width]");
@@ -20,7 +14,7 @@ Tensor embedding_lookup(const Tensor& table, const Tensor& indices) {
   if (check.fake()) return rows;
 
   const Tensor dense = indices.contiguous();
-  check_range(check, dense, table.size(0));
+  check.names_rows("indices", dense, table.size(0));
   if (rows.numel() == 0) return rows;
   const EmbeddingParams p = {dense.numel(),   table.size(0),         table.size(1),
                              describe(table), as_rows(rows).operand, dtype_of(dense)};
@@ -41,7 +35,7 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& indices, SymInt entr
   const Tensor table = allocate(grad, {entries, grad.sym_size(-1)});
   if (check.fake()) return table;
 
-  check_range(check, indices, table.size(0));
+  check.names_rows("indices", indices, table.size(0));
   table.zero_();
   if (grad.numel() == 0) return table;
   const auto [sorted, order] = indices.contiguous().view(-1).sort(/*stable=*/true, 0, false);

@@ -10,8 +10,7 @@ namespace {
 Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature, int64_t top_k, double top_p,
                      double min_p) {
   const Check check("sample_logits", "logits", logits);
-  check.that(logits.scalar_type() != at::kDouble, "logits", "must be float32, float16 or bfloat16, got ",
-             logits.scalar_type());
+  check.narrow("logits", logits.scalar_type());
   check.has_rows("logits", logits);
   check.that(logits.sym_size(-1).sym_ge(1), "logits", "must have at least one token, got shape ", logits.sym_sizes());
   check.dtype("rng", rng, at::kLong);

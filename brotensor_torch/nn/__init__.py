@@ -1,0 +1,5 @@
+"""Modules made of the pack's ops."""
+
+from ._packed import PackedEmbedding, PackedLinear
+
+__all__ = ["PackedEmbedding", "PackedLinear"]

@@ -1,0 +1,71 @@
+// Integer dot products of unsigned codes with signed activations, four bytes to a 32-bit lane.
+#pragma once
+#include "ops/quant/decode_cpu.h"
+
+namespace bt::cpu::BT_ISA {
+
+typedef int Ints8 __attribute__((vector_size(32)));
+typedef int Ints __attribute__((vector_size(4 * kLanes<float>)));
+typedef float Floats __attribute__((vector_size(4 * kLanes<float>)));
+
+// AVX2 adds two products in 16 bits, which 8-bit codes would overflow. It multiplies their signed values instead, so
+// their zero needs no correction.
+template <QType kType>
+inline constexpr int kZeroToCorrect =
+#if defined(CPU_CAPABILITY_AVX2)
+    kType == kQ8_0 ? 0 :
+#endif
+                   code_zero(kType);
+
+// Adds the products of kSteps pairs of vectors, from step(i), to `sums`.
+template <QType kType, int kSteps, typename I, typename Step>
+BT_FN I add_products(I sums, Step&& step) {
+#if defined(CPU_CAPABILITY_AVX2)
+  // As many steps as 16 bits hold are added before they are widened.
+  constexpr int kRun = lesser(kSteps, code_bits(kType) <= 5 ? 4 : kType == kQ6_K ? 2 : 1);
+  __m256i run = {};
+  BT_UNROLLED
+  for (int i = 0; i < kSteps; ++i) {
+    const auto [codes, x] = step(i);
+    const __m256i w = __m256i(kType == kQ8_0 ? codes ^ 0x80808080 : codes);
+    const __m256i pairs = kType == kQ8_0 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w))
+                                         : _mm256_maddubs_epi16(w, __m256i(x));
+    run = i % kRun ? _mm256_add_epi16(run, pairs) : pairs;
+    if ((i + 1) % kRun == 0) sums += I(_mm256_madd_epi16(run, _mm256_set1_epi16(1)));
+  }
+#else
+  BT_UNROLL_GROUPS
+  for (int i = 0; i < kSteps; ++i) {
+    const auto [codes, x] = step(i);
+#if defined(CPU_CAPABILITY_AVX512)
+    // In assembly, so that the rest of the AVX-512 build does not require the extension.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+#else
+    for (int byte = 0; byte < 4; ++byte) sums += (codes >> 8 * byte & 255) * (x << (24 - 8 * byte) >> 24);
+#endif
+  }
+#endif
+  return sums;
+}
+
+template <typename F>
+BT_FN F multiply_add(F a, F b, F c) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof(F) == 64) return _mm512_fmadd_ps(a, b, c);
+#endif
+#if defined(BT_X86_VECTORS)
+  if constexpr (sizeof(F) == 32) return _mm256_fmadd_ps(a, b, c);
+#endif
+  return a * b + c;
+}
+
+// Lane `low` four times, and then lane `high`.
+BT_FN Floats8 spread(Floats8 v, int low, int high) {
+#if defined(BT_X86_VECTORS)
+  return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(low, low, low, low, high, high, high, high));
+#else
+  return Floats8{v[low], v[low], v[low], v[low], v[high], v[high], v[high], v[high]};
+#endif
+}
+
+}  // namespace bt::cpu::BT_ISA

@@ -1,0 +1,108 @@
+// Products with a packed weight that equal dequantising it first, to rounding. No more than a panel is ever expanded.
+#include "ops/quant/decode_cpu.h"
+
+namespace bt::cpu::BT_ISA {
+namespace {
+
+// One row of x against n rows of the weight, which go from their blocks straight into the sums.
+template <QType kType>
+void fused_dots(const float* x, const u8* weight, const Packed& w, i64 n, float* out) {
+  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
+    Vec<float> sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+    for (i64 b = 0; b < w.columns / block_values(kType); ++b) {
+      BlockScales scales[4];
+      BT_UNROLL_GROUPS
+      for (int j = 0; j < 4; ++j) scales[j] = prefetch_and_scale<kType>(rows[j] + b * block_bytes(kType));
+      asm("" : "+m"(scales));  // broadcasts are free from memory, and take a shuffle from a register
+      _Pragma("GCC unroll 2") for (int g = 0; g < kGroupsOf<kType>; ++g) {
+        const float* group = x + b * block_values(kType) + g * kGroupSize;
+        BT_UNROLL_GROUPS
+        for (int j = 0; j < 4; ++j) {
+          for_group_values<kType>(rows[j] + b * block_bytes(kType), scales[j], g,
+                                  [&](int i, Vec<float> values)
+                                      BT_INLINE { sums[j] = math::fma(values, load(group + i), sums[j]); });
+        }
+      }
+    }
+    for (int j = 0; j < 4; ++j) out[column + j * apart] = sum_lanes(sums[j]);
+  });
+}
+
+void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
+  const Packed& w = p.weight;
+  const Scratch<float> rows(p.rows * w.columns);
+  read_block<float>(x, p.rows, w.columns, rows, w.columns);
+  const auto compute = [&](i64 column, i64 n, float* sums, i64 pitch) {
+    const u8* first = weight + column * w.stride;
+    if (p.rows == 1) return with_qtype(w.type, [&](auto type) { fused_dots<type.value>(rows, first, w, n, sums); });
+    const Scratch<float> four(4 * w.columns);
+    for (i64 j = 0; j < n; j += 4) {
+      const i64 count = lesser<i64>(4, n - j);
+      for (i64 i = 0; i < count; ++i)
+        dequantize_row(w.type, first + (j + i) * w.stride, 0, w.columns, four + i * w.columns);
+      dots<float>({p.rows, count, w.columns, rows, w.columns, {four, kF32, w.columns, 1}, sums + j, pitch, 0});
+    }
+  };
+  stream_columns<float>(p.rows, w.rows, w.columns, compute, finish);
+}
+
+}  // namespace
+
+void PackedEpilogue::operator()(i64 row, i64 column, i64 n, float* sums) const {
+  constexpr i64 kPiece = 256;
+  alignas(64) float spare[kPiece];
+  const auto combine = [&](const void* data, const Operand& t, auto operation) {
+    for (i64 first = 0; data && first < n; first += kPiece) {
+      const i64 length = lesser(kPiece, n - first);
+      const float* values = read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, spare);
+      for_lanes<float>(length, [&](i64 i, auto count) BT_INLINE {
+        store(sums + first + i, operation(load(sums + first + i, count), load(values + i, count)), count);
+      });
+    }
+  };
+  combine(scales, p.scales, [](Vec<float> a, Vec<float> b) { return a * b; });
+  combine(bias, p.bias, [](Vec<float> a, Vec<float> b) { return a + b; });
+  write_row(sums, n, advance(y, p.y.dtype, offset(p.y, row) + column * p.y.step), p.y.dtype, p.y.step);
+}
+
+void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight, const void* scales, const void* bias,
+                   void* y) {
+  const Packed& w = p.weight;
+  const Block left = matrix(x, p.x);
+  const PackedEpilogue finish = {p, scales, bias, y};
+  if (w.type == kInt8) return gemm<float>(p.rows, w.rows, w.columns, left, {weight, kI8, w.stride, 1}, finish);
+  if (p.rows <= 2 * kDotRows) return few_rows(p, left, weight, finish);
+
+  const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
+    read_block(left.at(row, k), count, depth, to, pitch);
+  };
+  const auto load_right = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
+    load_transposed(count, depth, to, pitch, [&](i64 i, float* values) {
+      dequantize_row(w.type, weight + (row + i) * w.stride, k, depth, values);
+    });
+  };
+  gemm<float>({p.rows, w.rows, w.columns, load_left, load_right, finish});
+}
+
+// The weight's rows run along the depth here, so a panel is slices of them, with nothing to transpose.
+void packed_backward(const PackedLinearParams& p, const void* x, const u8* weight, const void* scales, const void*,
+                     void* y) {
+  const Packed& w = p.weight;
+  const Block left = matrix(x, p.x);
+  const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
+    read_block(left.at(row, k), count, depth, to, pitch);
+    if (w.type != kInt8) return;
+    const Scratch<float> factors(round_up(depth, kLanes<float>));
+    read_block<float>(Block{scales, p.scales.dtype, 0, p.scales.step}.at(0, k), 1, depth, factors, 0);
+    for (float* values = to; values < to + count * pitch; values += pitch) {
+      for (i64 i = 0; i < depth; i += kLanes<float>) store(values + i, load(values + i) * load(factors + i));
+    }
+  };
+  const auto load_right = [&](i64 column, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
+    if (w.type == kInt8) return read_block(Block{weight, kI8, w.stride, 1}.at(k, column), depth, count, to, pitch);
+    for (i64 i = 0; i < depth; ++i) dequantize_row(w.type, weight + (k + i) * w.stride, column, count, to + i * pitch);
+  };
+  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, PackedEpilogue{p, nullptr, nullptr, y}});
+}
+
+}  // namespace bt::cpu::BT_ISA

@@ -1,0 +1,69 @@
+#include "cpu/rows.h"
+#include "ops/quant/decode_cpu.h"
+#include "ops/quant/encode.h"
+
+namespace bt::cpu::BT_ISA {
+namespace {
+
+using V = Vec<float>;
+constexpr int kBatch = 16;  // groups at a time: whole vectors, and whole blocks
+
+// Searches a vector of groups at a time, one to a lane.
+void fit_groups(QType type, const float* values, int count, float* fits) {
+  for (int first = 0; first < count; first += kLanes<float>) {
+    const int n = lesser(kLanes<float>, count - first);
+    V x[kGroupSize];
+    read_block<float>({values + first * kGroupSize, kF32, 1, kGroupSize}, kGroupSize, n, reinterpret_cast<float*>(x),
+                      kLanes<float>);
+    const Fit<V> fit = fit_group(type, x);
+    const V parts[3] = {fit.scale[0], fit.scale[1], fit.least};
+    for (int i = 0; i < 3; ++i) write_row(reinterpret_cast<const float*>(parts + i), n, fits + 3 * first + i, kF32, 3);
+  }
+}
+
+template <QType kType>
+void lay_out(const float* values, const float* fits, int count, u8* to) {
+  constexpr int kGroups = block_groups(kType);
+  for (int first = 0; first < count; first += kGroups, to += block_bytes(kType)) {
+    CodedGroup groups[kGroups] = {};
+    for (int g = 0; g < kGroups; ++g)
+      code_group(kType, values + (first + g) * kGroupSize, fits + 3 * first, g, groups[g]);
+    for (int i = 0; i < block_bytes(kType); ++i) to[i] = block_byte(kType, groups, i);
+  }
+}
+
+}  // namespace
+
+void quantize_blocks(const QuantizeParams& p, const void* weight, u8* packed) {
+  const Packed& w = p.packed;
+  parallel_for(w.rows, 8 * w.columns, [&](i64 begin, i64 end) {
+    alignas(64) float spare[kBatch * kGroupSize], fits[kBatch * 3];
+    for (i64 row = begin; row < end; ++row) {
+      for (i64 first = 0; first < w.columns; first += kBatch * kGroupSize) {
+        const int count = int(lesser<i64>(kBatch, (w.columns - first) / kGroupSize));
+        const float* values =
+            read_row(matrix(weight, p.weight).at(row, first).data, p.weight.dtype, 1, count * kGroupSize, spare);
+        fit_groups(w.type, values, count, fits);
+        u8* to = packed + row * w.stride + first / block_values(w.type) * block_bytes(w.type);
+        with_qtype(w.type, [&](auto type) { lay_out<type.value>(values, fits, count, to); });
+      }
+    }
+  });
+}
+
+void quantize_int8(const QuantizeParams& p, const void* weight, u8* packed, float* scales) {
+  const i64 width = p.packed.columns;
+  parallel_for(p.packed.rows, width, [&](i64 begin, i64 end) {
+    const Scratch<float> spare(round_up(width, kLanes<float>));
+    for (i64 row = begin; row < end; ++row) {
+      const float* x = read_row<float>(matrix(weight, p.weight).at(row, 0).data, p.weight.dtype, 1, width, spare);
+      const float peak =
+          reduce_row<Max, float>(width, [=](i64 i, auto count) BT_INLINE { return load(x + i, count).abs(); });
+      const float scale = scales[row] = int8_scale(width > 0 ? peak : 0);
+      u8* to = packed + row * width;
+      for (i64 i = 0; i < width; ++i) to[i] = int8_code(x[i], scale);
+    }
+  });
+}
+
+}  // namespace bt::cpu::BT_ISA
