@@ -50,7 +50,9 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
     order = [argument.name for argument in entry.op._schema.arguments]
-    leaves = [sample[name].requires_grad_() for name in entry.differentiable if case.backward and name in sample]
+    leaves = [
+        sample[name].requires_grad_() for name in entry.differentiable if case.backward and sample.get(name) is not None
+    ]
 
     with torch.set_grad_enabled(case.backward):
         calls = {name: _bound(function, sample, order) for name, function in functions.items()}
@@ -79,5 +81,5 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
         case.model,
         case.dtype,
         times,
-        least_seconds(traffic, case.flops, case.dtype, device),
+        least_seconds(traffic, case.flops, case.arithmetic or case.dtype, device),
     )

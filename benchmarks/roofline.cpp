@@ -23,7 +23,7 @@ extern "C" float stream(const char* data, int64_t bytes, int threads) {
     for (int64_t i = 0; i < length; i += kBytes) {
 #pragma GCC unroll 4
       for (int s = 0; s < 4; ++s) {
-        __builtin_prefetch(first + s * length + i + 1024);
+        __builtin_prefetch(first + s * length + i + 1536);
         sums[s] += *reinterpret_cast<const Vector*>(first + s * length + i);
       }
     }
@@ -34,7 +34,8 @@ extern "C" float stream(const char* data, int64_t bytes, int threads) {
 
 constexpr int kChains = kBytes == 32 ? 12 : 24;
 
-template <bool kBf16>
+// Each lane takes kPacked products an instruction: one of float32, two of bfloat16 or four of int8.
+template <int kPacked>
 static void run_chains(int64_t turns) {
   volatile float seed = 0.5f;
   const Vector factor = Vector{} + seed;
@@ -44,9 +45,12 @@ static void run_chains(int64_t turns) {
   for (int64_t turn = 0; turn < turns; ++turn) {
 #pragma GCC unroll 24
     for (int i = 0; i < kChains; ++i) {
-      Vector sum = kBf16 ? sums[i] : sums[i] * factor + factor;
+      Vector sum = kPacked > 1 ? sums[i] : sums[i] * factor + factor;
 #if defined(__AVX512BF16__)
-      if (kBf16) asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+      if (kPacked == 2) asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+#endif
+#if defined(__AVX512VNNI__)
+      if (kPacked == 4) asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor));
 #endif
       sums[i] = sum;
     }
@@ -55,12 +59,19 @@ static void run_chains(int64_t turns) {
   for (int i = 0; i < kChains; ++i) seed = sums[i][0];
 }
 
-// Runs independent multiply-adds from registers, and returns how many floating-point operations that was.
-extern "C" double multiply(int64_t turns, int threads, bool bf16) {
-#if !defined(__AVX512BF16__)
-  bf16 = false;
+// Runs independent multiply-adds from registers, and returns how many operations that was. Without an instruction for
+// bfloat16 its rate is float32's; without one for int8, four products are taken to cost one float32 multiply-add.
+extern "C" double multiply(int64_t turns, int threads, int packed) {
+  auto run = run_chains<1>;
+#if defined(__AVX512BF16__)
+  if (packed == 2) run = run_chains<2>;
+#else
+  if (packed == 2) packed = 1;
+#endif
+#if defined(__AVX512VNNI__)
+  if (packed == 4) run = run_chains<4>;
 #endif
 #pragma omp parallel num_threads(threads)
-  bf16 ? run_chains<true>(turns) : run_chains<false>(turns);
-  return double(turns) * threads * kChains * (kBytes / 4) * (bf16 ? 4 : 2);
+  run(turns);
+  return double(turns) * threads * kChains * (kBytes / 4) * 2 * packed;
 }

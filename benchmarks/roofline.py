@@ -30,7 +30,7 @@ def _probes() -> ctypes.CDLL:
         subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, str(source), "-o", built], check=True)
         library = ctypes.CDLL(built)
     library.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
-    library.multiply.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_bool]
+    library.multiply.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_int]
     library.multiply.restype = ctypes.c_double
     return library
 
@@ -42,7 +42,7 @@ def _best(function: Callable[[], object], device: torch.device) -> float:
 
 def bandwidth(size: float, device: torch.device) -> float:
     """Bytes per second over a buffer of this size, so from whichever cache holds that much."""
-    data = torch.ones(max(int(size), 1 << 18) // 4, device=device)
+    data = torch.rand(max(int(size), 1 << 18) // 4, device=device)
     if device.type != "cpu":
         source, target = data[: len(data) // 2 * 2].chunk(2)
         return data.nbytes / _best(lambda: target.copy_(source), device)
@@ -53,9 +53,11 @@ def bandwidth(size: float, device: torch.device) -> float:
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Of register arithmetic on a CPU, and of the vendor's large GEMM on a GPU."""
     if device.type != "cpu":
-        a = torch.randn(4096, 4096, dtype=dtype, device=device)
+        a = torch.randn(4096, 4096, dtype=dtype if dtype.is_floating_point else torch.float16, device=device)
         return 2 * 4096**3 / _best(lambda: a @ a, device)
-    multiply = functools.partial(_probes().multiply, 200_000, torch.get_num_threads(), dtype == torch.bfloat16)
+    multiply = functools.partial(
+        _probes().multiply, 200_000, torch.get_num_threads(), {torch.bfloat16: 2, torch.int8: 4}.get(dtype, 1)
+    )
     return multiply() / _best(multiply, device)
 
 

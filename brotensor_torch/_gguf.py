@@ -1,4 +1,4 @@
-"""Reads GGUF files. The tensors are mapped, not copied, and every count and offset is checked against the file's size."""
+"""Reads GGUF files. Tensors are mapped, not copied, and each count and offset is checked against the file's size."""
 
 import math
 import mmap

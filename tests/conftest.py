@@ -59,3 +59,13 @@ def backend(request):
 def strict_backend(request):
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    import generate
+
+    try:
+        return generate.fetch(generate.DEFAULT_MODEL)
+    except OSError as error:
+        pytest.skip(f"{generate.DEFAULT_MODEL} cannot be fetched: {error}")

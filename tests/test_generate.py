@@ -49,14 +49,6 @@ def their_greedy(model, prompt):
     return model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)[0, len(prompt) :].tolist()
 
 
-@pytest.fixture(scope="module")
-def smollm2():
-    try:
-        return generate.fetch(generate.DEFAULT_MODEL)
-    except OSError as error:
-        pytest.skip(f"{generate.DEFAULT_MODEL} cannot be fetched: {error}")
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -47,7 +47,8 @@ class _Packed(torch.nn.Module):
     def _adopt(self: _Layer, packed: Tensor, scales: Tensor | None = None) -> _Layer:
         if packed.dtype != self.packed.dtype or packed.shape != self.packed.shape:
             raise ValueError(
-                f"{type(self).__name__}: blocks must be uint8 rows of whole {self.qtype} blocks, got {packed.dtype} {list(packed.shape)}"
+                f"{type(self).__name__}: blocks must be uint8 rows of whole {self.qtype} blocks, "
+                f"got {packed.dtype} {list(packed.shape)}"
             )
         self.packed, self.scales, self._like = packed, scales, torch.empty_like(self._like, device=packed.device)
         return self
@@ -79,7 +80,7 @@ class _Packed(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "format"] = torch.tensor(self._format(), dtype=torch.int32, device="cpu")
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state: dict[str, Any],
         prefix: str,

@@ -25,7 +25,7 @@ def _obstacle(layer: torch.nn.Linear, qtype: str) -> str | None:
 def quantize_(model: _Model, qtype: str, *, int8_activations: bool = False, skip: Iterable[str] = ()) -> _Model:
     """Replaces a model's `torch.nn.Linear` layers with `PackedLinear`s, in place, and returns it.
 
-    A layer that cannot be replaced, as when its rows are not whole blocks, stays as it is, with a warning that names it.
+    A layer that cannot be replaced, as when its rows are not whole blocks, stays as it is, and a warning names it.
     After an error, nothing has changed.
 
     Args:

@@ -51,6 +51,7 @@ class Benchmark:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     backward: bool = False  # time the gradient as well
     flops: float = 0
+    arithmetic: torch.dtype | None = None  # whose peak rate limits those, if not the dtype's
     traffic: float | None = None  # in bytes, if not those of the arguments and results
     agree: Callable[[Sample, Any, Any], bool] | None = None  # for results that are not simply close
 

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -192,7 +193,8 @@ def _gguf_benchmark(qtype: str, rows: int, integers: bool, backward: bool = Fals
         lambda x, *_: F.linear(x, expanded["weight"]),
         compiled=False,
         backward=backward,
-        flops=0 if integers else (4 if backward else 2) * rows * 8192 * 2048,
+        arithmetic=torch.int8 if integers else None,
+        flops=(4 if backward else 2) * rows * 8192 * 2048,
         agree=_close_in_rms,
     )
 
@@ -217,8 +219,7 @@ def _same_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     return _as_good_as_the_reference(sample, ours, theirs.cpu()) or torch.equal(ours, theirs)
 
 
-def _entry(name: str, *args: Any, **rest: Any) -> Entry:
-    return Entry(name, *args, float64=False, **rest)
+_entry = functools.partial(Entry, float64=False)
 
 
 # A half tile rounds the expanded weight, and strides choose the kernel.

@@ -16,7 +16,7 @@ class Rescued final : public c10::OperatorKernel {
   Rescued(c10::KernelFunction host, c10::DeviceType device) : host_(std::move(host)), device_(device) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    if (!gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
+    if (device_ == c10::DeviceType::CUDA || !gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
     torch::jit::Stack arguments = *stack;
     try {
       host_.callBoxed(op, keys, stack);

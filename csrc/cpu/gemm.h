@@ -95,7 +95,7 @@ void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*
                     typename Gemm<A>::Finish finish);
 
 // How far ahead a kernel that streams a matrix from memory asks for it.
-inline constexpr i64 kPrefetchBytes = 768;
+inline constexpr i64 kPrefetchBytes = 1536;
 
 // Calls body(rows, column, apart) for four of n rows at a time: rows column + j apart, or past the end the last one
 // again. Each comes from its own quarter, because four long streams draw more from memory than one read in four places.

@@ -125,10 +125,9 @@ BT_FN BlockScales block_scales(const u8* block) {
 
 // For kernels that stream a row.
 template <QType kType>
-BT_FN BlockScales prefetch_and_scale(const u8* block) {
+BT_FN void prefetch_block(const u8* block) {
   BT_UNROLLED
   for (int byte = 0; byte < kBytesOf<kType>; byte += 64) __builtin_prefetch(block + kPrefetchBytes + byte);
-  return block_scales<kType>(block);
 }
 
 template <QType kType>
@@ -140,8 +139,9 @@ BT_FN float scale_of(const BlockScales& scales, int g, int half) {
 template <QType kType, typename Use>
 BT_FN void for_group_values(const u8* block, const BlockScales& scales, int g, Use&& use) {
   const Codes centred = group_codes<kType>(block, g) - u8(code_zero(kType));
-  alignas(32) int8_t codes[kGroupSize];
-  std::memcpy(codes, &centred, kGroupSize);
+  alignas(32) int8_t unpacked[kGroupSize];
+  std::memcpy(unpacked, &centred, kGroupSize);
+  const int8_t* codes = kType == kQ8_0 ? reinterpret_cast<const int8_t*>(block + codes_at(kType)) : unpacked;
   BT_UNROLLED
   for (int i = 0; i < kGroupSize; i += kLanes<float>) {
     const Vec<float> scale(scale_of<kType>(scales, g, i / 16));

@@ -124,7 +124,7 @@ struct CodedGroup {
 };
 
 // NaN gives `low`.
-BT_FN int to_code(float x, float low, float high) { return int(x > low ? x < high ? x : high : low); }
+BT_FN int to_code(float x, float low, float high) { return int(lesser(greater(low, x), high)); }
 
 // A row with a weight that is not finite gets a scale of NaN, and codes of 0.
 BT_FN float int8_scale(float peak) { return peak / 127.0f + peak * 0.0f; }
@@ -159,6 +159,7 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
   }
   out.d = u16(to_f16(d));
   out.m = u16(to_f16(m));
+  int codes[kGroupSize];
   BT_UNROLL
   for (int h = 0; h < 2; ++h) {
     const float inverse = ratio(1.0f, scale[h]);
@@ -166,11 +167,13 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
     for (int i = 16 * h; i < 16 * h + 16; ++i) {
       const float steps = (x[i] - least) * inverse;
       // Q8_0 rounds halves away from zero, and the others upwards.
-      const float away = float(to_code(math::abs(steps) + 0.5f, 0.0f, 127.0f));
-      out.code[i] =
-          u8(to_code(type == kQ8_0 ? zero + (steps < 0.0f ? -away : away) : steps + (zero + 0.5f), 0.0f, top));
+      const float half_step = math::from_bits((math::bits_of(steps) & 0x80000000u) | 0x3f000000u);
+      codes[i] =
+          type == kQ8_0 ? 128 + to_code(steps + half_step, -127.0f, 127.0f) : to_code(steps + (zero + 0.5f), 0.0f, top);
     }
   }
+  BT_UNROLL
+  for (int i = 0; i < kGroupSize; ++i) out.code[i] = u8(codes[i]);
 }
 
 // Byte i of the block that these groups make.

@@ -1,23 +1,10 @@
 // Products with x quantised to int8, once per call, in groups of 32 with float32 scales.
 #include "ops/quant/integer_cpu.h"
 
-#include "cpu/rows.h"
+#include "ops/quant/paired_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
-
-// A group of either operand. The GEMM driver moves these as eleven floats.
-struct Group {
-  u8 codes[kGroupSize];
-  float scale;
-  union {
-    float sum;     // of x, for weights that have a least value
-    int start[2];  // of x, for the others: minus their zero times the sum of its codes, by halves for Q6_K
-    float least;   // of a weight
-    float upper;   // of a Q6_K weight: the second half's scale
-  };
-};
-constexpr int kWords = sizeof(Group) / 4, kScaleWord = 8, kExtraWord = 9;
 
 void quantise(const float* x, QType type, int zero, Group& group) {
   using V = Vec<float>;
@@ -50,13 +37,15 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
     for (i64 at = 0, end = w.columns / block_values(kType) * block_bytes(kType); at < end;
          at += block_bytes(kType), groups += kGroups) {
       // Lane by lane for a K block, and an eighth in each lane for the others.
-      Floats8 x_sums;
-      BT_UNROLLED
-      for (int i = 0; i < 8; ++i) x_sums[i] = kGroups == 8 ? groups[i].sum : groups->sum / 8;
+      Floats8 x_sums = groups->sum / 8 - Floats8{};
+      if constexpr (kGroups == 8) {
+        for (int i = 0; i < 8; ++i) x_sums[i] = groups[i].sum;
+      }
       Floats8 scales[4][2];
       BT_UNROLL_GROUPS
       for (int j = 0; j < 4; ++j) {
-        const BlockScales block = prefetch_and_scale<kType>(rows[j] + at);
+        prefetch_block<kType>(rows[j] + at);
+        const BlockScales block = block_scales<kType>(rows[j] + at);
         scales[j][0] = block.scale[0];
         scales[j][1] = block.scale[1];
         if (has_least(kType)) sums[j] = multiply_add(block.least, x_sums, sums[j]);
@@ -70,13 +59,14 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
                                                        : Ints8{low};
         BT_UNROLL_GROUPS
         for (int j = 0; j < 4; ++j) {
-          const Ints8 dot = add_products<kType, 1>(start, [&](int) BT_INLINE {
+          Ints8 dot[1] = {start};
+          add_products<kType, 1>(dot, [&](int, int) BT_INLINE {
             return std::pair{Ints8(group_codes<kType>(rows[j] + at, g)), read<Ints8>(group.codes)};
           });
           const Floats8 scale = kGroups == 1     ? scales[j][0]
                                 : kType == kQ6_K ? spread(scales[j][g / 4], g % 4 * 2, g % 4 * 2 + 1)
                                                  : spread(scales[j][0], g, g);
-          sums[j] = multiply_add(__builtin_convertvector(dot, Floats8), scale * group.scale, sums[j]);
+          sums[j] = multiply_add(__builtin_convertvector(dot[0], Floats8), scale * group.scale, sums[j]);
         }
       }
     }
@@ -86,6 +76,32 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
     }
   });
 }
+
+// The rows of x, as the kernel for few rows takes them.
+template <QType kType>
+struct StreamedRows {
+  StreamedRows(const Group* groups, i64) : groups(groups) {}
+  void dots(i64 first, const u8* weight, const Packed& w, i64 n, float* out) const {
+    integer_dots<kType>(groups + first, weight, w, n, out);
+  }
+
+  const Group* groups;
+};
+
+#if defined(CPU_CAPABILITY_AVX512)
+template <QType kType>
+  requires(kType >= kQ4_K)
+struct StreamedRows<kType> {
+  StreamedRows(const Group* groups, i64 count) : blocks(count / 8) {
+    for (i64 i = 0; i < count / 8; ++i) blocks[i] = PairedBlock<kType>(groups + 8 * i);
+  }
+  void dots(i64 first, const u8* weight, const Packed& w, i64 n, float* out) const {
+    paired_dots<kType>(blocks + first / 8, weight, w, n, out);
+  }
+
+  Scratch<PairedBlock<kType>> blocks;
+};
+#endif
 
 template <QType kType>
 void unpack_row(const u8* block, i64 next_row, i64 count, Group* groups) {
@@ -106,48 +122,49 @@ void unpack_row(const u8* block, i64 next_row, i64 count, Group* groups) {
 // lanes.
 template <QType kType, int kRows, int kVectors>
 void integer_tile(const Multiply<float>& job, const float* a, const float* b, float* c) {
-  constexpr int kParts = kType == kQ6_K ? 2 : 1, kSteps = 8 / kParts, kPitch = kPanelWidth<float>;
+  constexpr int kParts = kType == kQ6_K ? 2 : 1, kSteps = 8 / kParts, kPitch = kPanelWidth<float>,
+                kCount = kRows * kVectors;
   const i64 a_stride = job.a_stride;
-  Floats sums[kRows][kVectors] = {};
+  Floats sums[kCount] = {};
   for (const float* end = a + job.depth; a < end; a += kWords, b += kWords * kPitch) {
+    const auto x = [=](int n, int word) BT_INLINE { return a + n / kVectors * a_stride + word; };
+    const auto w = [=](int n, int word) BT_INLINE { return b + n % kVectors * kLanes<float> + word * kPitch; };
     BT_UNROLL_GROUPS
     for (int part = 0; part < kParts; ++part) {
+      Ints dots[kCount];
       BT_UNROLL_GROUPS
-      for (int r = 0; r < kRows; ++r) {
-        const float* x = a + r * a_stride;
-        BT_UNROLL_GROUPS
-        for (int v = 0; v < kVectors; ++v) {
-          const float* w = b + v * kLanes<float>;
-          const Ints start = Ints{} + (kZeroToCorrect<kType> ? read<int>(x + kExtraWord + part) : 0);
-          const Ints dot = add_products<kType, kSteps>(start, [&](int i) BT_INLINE {
-            return std::pair{read<Ints>(w + (part * kSteps + i) * kPitch), Ints{} + read<int>(x + part * kSteps + i)};
-          });
-          const Floats scale = read<Floats>(w + (kScaleWord + part) * kPitch) * x[kScaleWord];
-          sums[r][v] = multiply_add(__builtin_convertvector(dot, Floats), scale, sums[r][v]);
-          if (has_least(kType))
-            sums[r][v] = multiply_add(read<Floats>(w + kExtraWord * kPitch), x[kExtraWord] - Floats{}, sums[r][v]);
-        }
+      for (int n = 0; n < kCount; ++n)
+        dots[n] = Ints{} + (kZeroToCorrect<kType> ? read<int>(x(n, kExtraWord + part)) : 0);
+      add_products<kType, kSteps>(dots, [&](int i, int n) BT_INLINE {
+        return std::pair{read<Ints>(w(n, part * kSteps + i)), Ints{} + read<int>(x(n, part * kSteps + i))};
+      });
+      BT_UNROLL_GROUPS
+      for (int n = 0; n < kCount; ++n) {
+        const Floats scale = read<Floats>(w(n, kScaleWord + part)) * *x(n, kScaleWord);
+        sums[n] = multiply_add(__builtin_convertvector(dots[n], Floats), scale, sums[n]);
+        if (has_least(kType))
+          sums[n] = multiply_add(read<Floats>(w(n, kExtraWord)), *x(n, kExtraWord) - Floats{}, sums[n]);
       }
     }
   }
   BT_UNROLL_GROUPS
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    float* target = c + i / kVectors * job.c_pitch + i % kVectors * kLanes<float>;
-    const Floats total =
-        job.accumulate ? sums[i / kVectors][i % kVectors] + read<Floats>(target) : sums[i / kVectors][i % kVectors];
+  for (int n = 0; n < kCount; ++n) {
+    float* target = c + n / kVectors * job.c_pitch + n % kVectors * kLanes<float>;
+    const Floats total = job.accumulate ? sums[n] + read<Floats>(target) : sums[n];
     std::memcpy(target, &total, sizeof total);
   }
 }
 
 template <QType kType>
 void integer_multiply(const Multiply<float>& job) {
-  for (i64 column = 0; column < job.n; column += kLanes<float>) {
-    if (job.m == kTileRows) {
-      integer_tile<kType, kTileRows, 1>(job, job.a, job.b + column, job.c + column);
-      continue;
-    }
-    for (i64 row = 0; row < job.m; ++row) {
-      integer_tile<kType, 1, 1>(job, job.a + row * job.a_stride, job.b + column, job.c + row * job.c_pitch + column);
+  constexpr int kVectors = kRegisters >= 32 ? 2 : 1;
+  for (i64 column = 0; column < job.n; column += kVectors * kLanes<float>) {
+    const bool whole = job.n - column > (kVectors - 1) * kLanes<float>;
+    for (i64 row = 0; row < job.m; row += whole && job.m == kTileRows ? kTileRows : 1) {
+      const auto tile = !whole               ? integer_tile<kType, 1, 1>
+                        : job.m == kTileRows ? integer_tile<kType, kTileRows, kVectors>
+                                             : integer_tile<kType, 1, kVectors>;
+      tile(job, job.a + row * job.a_stride, job.b + column, job.c + row * job.c_pitch + column);
     }
   }
 }
@@ -170,13 +187,13 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
   });
 
   if (p.rows <= 3) {
+    const StreamedRows<kType> streamed(groups, p.rows * count);
     const auto compute = [&](i64 column, i64 n, float* sums, i64 pitch) {
       // Further rows find a piece of the weight in cache.
       const i64 piece = p.rows == 1 ? n : 64;
       for (i64 j = 0; j < n; j += piece) {
         for (i64 row = 0; row < p.rows; ++row) {
-          integer_dots<kType>(groups + row * count, weight + (column + j) * w.stride, w, lesser(piece, n - j),
-                              sums + row * pitch + j);
+          streamed.dots(row * count, weight + (column + j) * w.stride, w, lesser(piece, n - j), sums + row * pitch + j);
         }
       }
     };

@@ -8,6 +8,28 @@ typedef int Ints8 __attribute__((vector_size(32)));
 typedef int Ints __attribute__((vector_size(4 * kLanes<float>)));
 typedef float Floats __attribute__((vector_size(4 * kLanes<float>)));
 
+// A group of either operand. The GEMM driver moves these as eleven floats.
+struct Group {
+  u8 codes[kGroupSize];
+  float scale;
+  union {
+    float sum;     // of x, for weights that have a least value
+    int start[2];  // of x, for the others: minus their zero times the sum of its codes, by halves for Q6_K
+    float least;   // of a weight
+    float upper;   // of a Q6_K weight: the second half's scale
+  };
+};
+inline constexpr int kWords = sizeof(Group) / 4, kScaleWord = 8, kExtraWord = 9;
+
+#if defined(CPU_CAPABILITY_AVX512)
+// In assembly, so that the rest of the AVX-512 build does not require the extension.
+template <typename I>
+BT_FN I dot_bytes(I sums, I codes, I x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+  return sums;
+}
+#endif
+
 // AVX2 adds two products in 16 bits, which 8-bit codes would overflow. It multiplies their signed values instead, so
 // their zero needs no correction.
 template <QType kType>
@@ -17,35 +39,30 @@ inline constexpr int kZeroToCorrect =
 #endif
                    code_zero(kType);
 
-// Adds the products of kSteps pairs of vectors, from step(i), to `sums`.
-template <QType kType, int kSteps, typename I, typename Step>
-BT_FN I add_products(I sums, Step&& step) {
-#if defined(CPU_CAPABILITY_AVX2)
-  // As many steps as 16 bits hold are added before they are widened.
-  constexpr int kRun = lesser(kSteps, code_bits(kType) <= 5 ? 4 : kType == kQ6_K ? 2 : 1);
-  __m256i run = {};
-  BT_UNROLLED
-  for (int i = 0; i < kSteps; ++i) {
-    const auto [codes, x] = step(i);
-    const __m256i w = __m256i(kType == kQ8_0 ? codes ^ 0x80808080 : codes);
-    const __m256i pairs = kType == kQ8_0 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w))
-                                         : _mm256_maddubs_epi16(w, __m256i(x));
-    run = i % kRun ? _mm256_add_epi16(run, pairs) : pairs;
-    if ((i + 1) % kRun == 0) sums += I(_mm256_madd_epi16(run, _mm256_set1_epi16(1)));
-  }
-#else
+// Adds to each sums[n] the products of kSteps pairs of vectors, which step(i, n) gives as (codes, x).
+template <QType kType, int kSteps, typename I, int kCount, typename Step>
+BT_FN void add_products(I (&sums)[kCount], Step&& step) {
+  [[maybe_unused]] I runs[kCount];
   BT_UNROLL_GROUPS
   for (int i = 0; i < kSteps; ++i) {
-    const auto [codes, x] = step(i);
+    BT_UNROLL_GROUPS
+    for (int n = 0; n < kCount; ++n) {
+      const auto [codes, x] = step(i, n);
 #if defined(CPU_CAPABILITY_AVX512)
-    // In assembly, so that the rest of the AVX-512 build does not require the extension.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+      sums[n] = dot_bytes(sums[n], codes, x);
+#elif defined(CPU_CAPABILITY_AVX2)
+      // As many steps as 16 bits hold are added before they are widened.
+      constexpr int kRun = lesser(kSteps, code_bits(kType) <= 5 ? 4 : kType == kQ6_K ? 2 : 1);
+      const __m256i w = __m256i(kType == kQ8_0 ? codes ^ int(0x80808080) : codes);
+      const __m256i pairs = kType == kQ8_0 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w))
+                                           : _mm256_maddubs_epi16(w, __m256i(x));
+      runs[n] = I(i % kRun ? _mm256_add_epi16(__m256i(runs[n]), pairs) : pairs);
+      if ((i + 1) % kRun == 0) sums[n] += I(_mm256_madd_epi16(__m256i(runs[n]), _mm256_set1_epi16(1)));
 #else
-    for (int byte = 0; byte < 4; ++byte) sums += (codes >> 8 * byte & 255) * (x << (24 - 8 * byte) >> 24);
+      for (int byte = 0; byte < 4; ++byte) sums[n] += (codes >> 8 * byte & 255) * (x << (24 - 8 * byte) >> 24);
 #endif
+    }
   }
-#endif
-  return sums;
 }
 
 template <typename F>

@@ -12,8 +12,12 @@ void fused_dots(const float* x, const u8* weight, const Packed& w, i64 n, float*
     for (i64 b = 0; b < w.columns / block_values(kType); ++b) {
       BlockScales scales[4];
       BT_UNROLL_GROUPS
-      for (int j = 0; j < 4; ++j) scales[j] = prefetch_and_scale<kType>(rows[j] + b * block_bytes(kType));
-      asm("" : "+m"(scales));  // broadcasts are free from memory, and take a shuffle from a register
+      for (int j = 0; j < 4; ++j) {
+        prefetch_block<kType>(rows[j] + b * block_bytes(kType));
+        scales[j] = block_scales<kType>(rows[j] + b * block_bytes(kType));
+      }
+      // A lane is broadcast from memory for free, and from a register by a shuffle.
+      if constexpr (kType >= kQ4_K) asm("" : "+m"(scales));
       _Pragma("GCC unroll 2") for (int g = 0; g < kGroupsOf<kType>; ++g) {
         const float* group = x + b * block_values(kType) + g * kGroupSize;
         BT_UNROLL_GROUPS

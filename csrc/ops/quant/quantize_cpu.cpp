@@ -28,7 +28,7 @@ void lay_out(const float* values, const float* fits, int count, u8* to) {
     CodedGroup groups[kGroups] = {};
     for (int g = 0; g < kGroups; ++g)
       code_group(kType, values + (first + g) * kGroupSize, fits + 3 * first, g, groups[g]);
-    for (int i = 0; i < block_bytes(kType); ++i) to[i] = block_byte(kType, groups, i);
+    _Pragma("GCC unroll 34") for (int i = 0; i < kBytesOf<kType>; ++i) to[i] = block_byte(kType, groups, i);
   }
 }
 

@@ -1,0 +1,59 @@
+"""Writes GGUF files with the gguf package."""
+
+import json
+
+import gguf
+import torch
+
+import brotensor_torch as bt
+
+Type = gguf.GGMLQuantizationType
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_model(path, model, qtype_of, tokenizer_folder=None):
+    """Packs a transformers Llama or Qwen2 into a file, and leaves it holding what the gguf package reads back."""
+    config, kind = model.config, model.config.model_type
+    size = config.hidden_size // config.num_attention_heads
+    writer = gguf.GGUFWriter(path, kind)
+    sizes = {"block_count": config.num_hidden_layers, "context_length": config.max_position_embeddings}
+    sizes |= {"embedding_length": config.hidden_size, "attention.head_count": config.num_attention_heads}
+    for key, value in (sizes | {"attention.head_count_kv": config.num_key_value_heads}).items():
+        writer.add_uint32(f"{kind}.{key}", value)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(theta := config.rope_parameters["rope_theta"])
+    if config.rope_parameters["rope_type"] == "llama3":
+        writer.add_tensor(
+            "rope_freqs.weight", (theta ** (-torch.arange(0, size, 2) / size) / model.model.rotary_emb.inv_freq).numpy()
+        )
+    if tokenizer_folder:
+        saved = json.loads((tokenizer_folder / "tokenizer.json").read_bytes())
+        tokens, special = (
+            sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get),
+            {t["content"] for t in saved["added_tokens"]},
+        )
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokens)
+        writer.add_token_types([3 if token in special else 1 for token in tokens])
+        gguf.SpecialVocab(tokenizer_folder, load_merges=True).add_to_gguf(writer)
+
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH[kind.upper()], config.num_hidden_layers)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        rows = torch.arange(len(parameter))
+        if kind == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            rows = rows.view(-1, 2, size // 2).mT.flatten()
+        stored, qtype = names.get_name(name, (".weight", ".bias")), qtype_of(name) if parameter.dim() == 2 else None
+        if qtype is None:
+            writer.add_tensor(stored, parameter[rows].numpy())
+            continue
+        blocks = bt.gguf_quantize(parameter, qtype)
+        parameter.copy_(torch.from_numpy(gguf.dequantize(blocks.numpy(), Type[qtype])))
+        writer.add_tensor(stored, blocks[rows].numpy(), raw_dtype=Type[qtype])
+    finish(writer)
