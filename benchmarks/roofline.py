@@ -49,8 +49,7 @@ def bandwidth(size: float, device: torch.device) -> float:
     return data.nbytes / _best(lambda: _probes().stream(data.data_ptr(), data.nbytes, torch.get_num_threads()), device)
 
 
-@functools.cache
-def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+def _measure_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Of register arithmetic on a CPU, and of the vendor's large GEMM on a GPU."""
     if device.type != "cpu":
         a = torch.randn(4096, 4096, dtype=dtype if dtype.is_floating_point else torch.float16, device=device)
@@ -59,6 +58,15 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
         _probes().multiply, 200_000, torch.get_num_threads(), {torch.bfloat16: 2, torch.int8: 4}.get(dtype, 1)
     )
     return multiply() / _best(multiply, device)
+
+
+_peaks: dict[tuple[torch.dtype, torch.device], float] = {}
+
+
+def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """The best seen so far: on a shared machine, one measurement can be half of it."""
+    _peaks[dtype, device] = max(_peaks.get((dtype, device), 0), *(_measure_flops(dtype, device) for _ in range(5)))
+    return _peaks[dtype, device]
 
 
 def least_seconds(traffic: float, flops: float, dtype: torch.dtype, device: torch.device) -> float:

@@ -91,7 +91,7 @@ struct QuantizeInt8 {
       BT_GLOBAL u8* to = packed + row.index * p.packed.stride + column;
       u64 bytes = 0;
       BT_UNROLL
-      for (int i = 0; i < kPack; ++i) bytes |= u64(int8_code(pack.v[i], scale)) << 8 * i;
+      for (int i = 0; i < kPack; ++i) bytes |= u64(int(int8_code(pack.v[i], scale)) & 255) << 8 * i;
       if (p.packed.wide) {
         touch(to, 8);
         *(BT_GLOBAL u64*)to = bytes;

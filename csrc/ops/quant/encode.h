@@ -128,8 +128,9 @@ BT_FN int to_code(float x, float low, float high) { return int(lesser(greater(lo
 
 // A row with a weight that is not finite gets a scale of NaN, and codes of 0.
 BT_FN float int8_scale(float peak) { return peak / 127.0f + peak * 0.0f; }
-BT_FN u8 int8_code(float x, float scale) {
-  return u8(to_code(scale > 0.0f ? nearest(x / scale) : 0.0f, -127.0f, 127.0f));
+template <typename V>
+BT_FN V int8_code(V x, V scale) {
+  return math::select(scale > V(0), math::clamp(nearest(x / scale), V(-127), V(127)), V(0));
 }
 
 // Codes group g of a block. `fits` holds (scale, scale, least) for each of the block's groups.

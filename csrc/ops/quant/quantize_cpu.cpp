@@ -1,12 +1,25 @@
 #include "cpu/rows.h"
-#include "ops/quant/decode_cpu.h"
 #include "ops/quant/encode.h"
+#include "ops/quant/integer_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
 
 using V = Vec<float>;
 constexpr int kBatch = 16;  // groups at a time: whole vectors, and whole blocks
+
+typedef int8_t Bytes __attribute__((vector_size(kLanes<float>)));
+
+// The lanes hold integers from -127 to 127.
+template <typename Count>
+BT_FN void store_int8(u8* to, V codes, Count count) {
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(read<Floats>(&codes), Ints), Bytes);
+  if constexpr (std::is_same_v<Count, Full>) {
+    std::memcpy(to, &bytes, sizeof bytes);
+  } else {
+    std::memcpy(to, &bytes, count);
+  }
+}
 
 // Searches a vector of groups at a time, one to a lane.
 void fit_groups(QType type, const float* values, int count, float* fits) {
@@ -61,7 +74,8 @@ void quantize_int8(const QuantizeParams& p, const void* weight, u8* packed, floa
           reduce_row<Max, float>(width, [=](i64 i, auto count) BT_INLINE { return load(x + i, count).abs(); });
       const float scale = scales[row] = int8_scale(width > 0 ? peak : 0);
       u8* to = packed + row * width;
-      for (i64 i = 0; i < width; ++i) to[i] = int8_code(x[i], scale);
+      for_lanes<float>(width, [=](i64 i, auto count)
+                                  BT_INLINE { store_int8(to + i, int8_code(load(x + i, count), V(scale)), count); });
     }
   });
 }
