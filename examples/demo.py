@@ -80,7 +80,7 @@ def compare_on_a_random_model() -> None:
 
 def main() -> None:
     try:
-        generate.fetch(generate.DEFAULT_MODEL)
+        folder = generate.fetch(generate.DEFAULT_MODEL)
     except Exception as error:  # the hub's client and its HTTP library share no narrower base
         reason = (str(error) or type(error).__name__).splitlines()[0]
         print(f"No network: {generate.DEFAULT_MODEL} could not be fetched ({reason})", file=sys.stderr)
@@ -88,7 +88,7 @@ def main() -> None:
     else:
         prompt = "Explain in a few sentences why the sky is blue."
         print(f"{generate.DEFAULT_MODEL}\n> {prompt}\n", flush=True)
-        generate.main(["--chat", "--prompt", prompt])
+        generate.main(["--model", str(folder), "--chat", "--prompt", prompt])
 
 
 if __name__ == "__main__":

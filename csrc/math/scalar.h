@@ -39,6 +39,13 @@ BT_FN float tanh(float x) { return ::tanhf(x); }
 BT_FN float fma(float a, float b, float c) { return float(double(a) * b + c); }
 #endif
 
+// A product that is rounded before any sum that it enters, where a result must have the same bits everywhere.
+#if defined(__CUDACC__)
+BT_FN float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+#else
+BT_FN float rounded_product(float a, float b) { return a * b; }
+#endif
+
 BT_FN float infinity() { return from_bits(0x7f800000u); }
 BT_FN float abs(float x) { return from_bits(bits_of(x) & 0x7fffffffu); }
 BT_FN float select(bool condition, float yes, float no) { return condition ? yes : no; }

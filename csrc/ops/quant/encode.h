@@ -1,5 +1,5 @@
 // Choosing a block's scales and codes, for the CPU and the GPU alike. The search is written for a V whose lanes are
-// different groups. It fuses no multiply-add of its own, so that vectors and scalars choose alike.
+// different groups. A GPU compiler may fuse its sums, and so settle a near tie between two grids the other way.
 #pragma once
 #include "math/blocks.h"
 #include "math/scalar.h"
@@ -166,7 +166,7 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
     const float inverse = ratio(1.0f, scale[h]);
     BT_UNROLL
     for (int i = 16 * h; i < 16 * h + 16; ++i) {
-      const float steps = (x[i] - least) * inverse;
+      const float steps = math::rounded_product(x[i] - least, inverse);
       // Q8_0 rounds halves away from zero, and the others upwards.
       const float half_step = math::from_bits((math::bits_of(steps) & 0x80000000u) | 0x3f000000u);
       codes[i] =
