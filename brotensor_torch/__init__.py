@@ -1,6 +1,7 @@
 """Fused PyTorch ops with CPU, CUDA and MPS kernels, gradients and torch.compile support.
 
-The public interface is `torch.ops.brotensor` and what this module and `nn` export, less names with an underscore first.
+The public interface is `torch.ops.brotensor` and what this module, `nn` and the modules of `compat` export, less
+names with an underscore first.
 """
 
 from . import nn as nn
@@ -14,6 +15,7 @@ from .ops.attention import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
 from .ops.norm import *  # noqa: F403
 from .ops.quant import *  # noqa: F403
+from .ops.recurrent import *  # noqa: F403
 from .ops.rope import *  # noqa: F403
 from .ops.rows import *  # noqa: F403
 from .ops.sampling import *  # noqa: F403

@@ -174,7 +174,7 @@ def test_a_missing_gradient_raises(entry):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
-@each(ENTRIES)
+@each([entry for entry in ENTRIES if not entry.composed])  # a composition's parts fall back
 def test_the_fallback_runs_and_differentiates_the_reference(entry, monkeypatch):
     monkeypatch.delenv("BROTENSOR_STRICT")
 

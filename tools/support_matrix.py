@@ -60,11 +60,11 @@ def page() -> str:
         gradient = ", ".join(entry.differentiable) + " (twice)" * entry.twice_differentiable
         cells = [
             f"`{entry.name}`",
-            "run" if has("CPU") and "cpu" in ran else "none",
+            "run" if (has("CPU") or entry.composed) and "cpu" in ran else "none",
             "yes" if entry.float64 else "no",
             "run" if "cuda" in ran else "compiled, emulated" if kernels else "none",
             "run" if "mps" in ran else "checked, emulated" if kernels else "none",
-            gradient if has("Autograd") else "none",
+            gradient if has("Autograd") or entry.composed else "none",
             "casts" if has("AutocastCPU") else "leaves alone",
             ", ".join(kernels),
         ]

@@ -34,10 +34,12 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
 
 
-def assert_close(actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None) -> None:
+def assert_close(
+    actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None, times: int = 1
+) -> None:
     """Allows one rounding to the result's dtype, and float32's error before it. NaN and infinities must match.
 
-    With `rounded_as`, the operands of a sum were rounded to that dtype too.
+    With `rounded_as`, the operands of a sum were rounded to that dtype too, this many `times` in a row.
     """
     assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
     found, expected = actual.detach().cpu(), expected.detach()
@@ -51,7 +53,7 @@ def assert_close(actual: Tensor, expected: Tensor, what: str, rounded_as: torch.
     info, found, expected = torch.finfo(actual.dtype), found.double(), expected.double()
     share = 1e-12 if actual.dtype == torch.float64 else ARITHMETIC_ERROR
     if rounded_as is not None:
-        share += torch.finfo(rounded_as).eps
+        share += times * torch.finfo(rounded_as).eps
     size = expected.nan_to_num(0, 0, 0).abs()
     allowed = info.eps / 2 * size + share * size.max().clamp(min=1)
     agree = (found == expected) | (found.isnan() & expected.isnan())
@@ -65,6 +67,10 @@ def assert_close(actual: Tensor, expected: Tensor, what: str, rounded_as: torch.
 
 def _exact(t: Tensor) -> Tensor:
     return t.detach().cpu().to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
+
+
+def _roundings(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> int:
+    return max(entry.roundings(sample), on_gpu and entry.rounds_on_gpu(sample)) if dtype.itemsize == 2 else 0
 
 
 def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[Tensor]:
@@ -89,10 +95,10 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
     promised = results(entry, entry.op, tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), sample))
     actual = results(entry, entry.op, sample)
 
-    rounded_as = dtype if on_gpu and dtype.itemsize == 2 and entry.rounds_on_gpu(sample) else None
+    times = _roundings(entry, sample, dtype, on_gpu)
     for i, (ours, theirs, fake) in enumerate(zip(actual, expected, promised, strict=True)):
         if not entry.judge(sample, ours, theirs):
-            assert_close(ours, theirs, f"{what}, result {i}", rounded_as)
+            assert_close(ours, theirs, f"{what}, result {i}", dtype, times)
         assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), f"{what}: result {i} is not like the fake kernel's"
         assert written or ours.is_contiguous(), f"{what}: result {i} has strides {ours.stride()}"
     for name, value in sample.items():
@@ -119,13 +125,13 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
         exact_outputs, [exact[name] for name in names], [*map(_exact, upstream)], materialize_grads=True
     )
 
-    rounds = entry.rounds_in_backward(sample) or (on_gpu and entry.rounds_on_gpu(sample))
-    rounded_as = dtype if rounds and dtype.itemsize == 2 else None
+    times = _roundings(entry, sample, dtype, on_gpu)
+    in_backward = max(times, dtype.itemsize == 2 and entry.rounds_in_backward(sample))
     for i, (output, theirs) in enumerate(zip(outputs, exact_outputs, strict=True)):
         if not entry.judge(sample, output, theirs):
-            assert_close(output, theirs, f"{what}, result {i} with a gradient", rounded_as if on_gpu else None)
+            assert_close(output, theirs, f"{what}, result {i} with a gradient", dtype, times)
     for name, gradient, theirs in zip(names, actual, expected, strict=True):
-        assert_close(gradient, theirs, f"{what}, gradient of {name}", rounded_as)
+        assert_close(gradient, theirs, f"{what}, gradient of {name}", dtype, in_backward)
 
 
 def check_sample(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:

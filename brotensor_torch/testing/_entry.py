@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from .._composed import COMPOSITIONS
+
 # A call's arguments, by name.
 Sample = dict[str, Any]
 
@@ -77,6 +79,8 @@ class Entry:
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
     rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
     rounds_in_backward: Callable[[Sample], bool] = lambda sample: False
+    # How often, on any device, a half call rounds between its inputs and a result or gradient, as compositions do.
+    roundings: Callable[[Sample], int] = lambda sample: 0
     # For a call whose result is not defined to rounding: asserts what must hold instead, and returns True.
     judge: Callable[[Sample, Tensor, Tensor], bool] = lambda sample, ours, theirs: False
 
@@ -84,6 +88,10 @@ class Entry:
     def op(self) -> OpOverload:
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.brotensor, name), overload or "default")
+
+    @property
+    def composed(self) -> bool:
+        return self.op.name() in COMPOSITIONS
 
     @property
     def family(self) -> str:

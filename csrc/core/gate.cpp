@@ -83,4 +83,12 @@ void install_gate(torch::Library& m, const char* name, bool mutates) {
     m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
 }
 
+// For ops that Python declares, none of which mutates.
+TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
+  m.def("install_gate(str name) -> ()", [](std::string name) {
+    static auto* gates = new torch::Library(torch::Library::FRAGMENT, "brotensor", std::nullopt, __FILE__, __LINE__);
+    install_gate(*gates, name.c_str(), false);
+  });
+}
+
 }  // namespace bt
