@@ -50,9 +50,7 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
     order = [argument.name for argument in entry.op._schema.arguments]
-    leaves = [
-        sample[name].requires_grad_() for name in entry.differentiable if case.backward and sample.get(name) is not None
-    ]
+    leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample) if case.backward]
 
     with torch.set_grad_enabled(case.backward):
         calls = {name: _bound(function, sample, order) for name, function in functions.items()}

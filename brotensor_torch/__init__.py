@@ -12,7 +12,10 @@ from ._gguf import read_gguf as read_gguf
 from .nn._quantize import quantize_ as quantize_
 from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
+from .ops.decode import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
+from .ops.maps import *  # noqa: F403
+from .ops.multihead import *  # noqa: F403
 from .ops.norm import *  # noqa: F403
 from .ops.quant import *  # noqa: F403
 from .ops.recurrent import *  # noqa: F403

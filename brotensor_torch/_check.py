@@ -49,6 +49,13 @@ class Check:
                 f"brotensor::{self._op}: {name} is not supported, so it must be {only}, got {shown}"
             )
 
+    def constant(self, name: str, t: Tensor) -> None:
+        """It has no gradient, so asking for one must not give zeros."""
+        if t.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"brotensor::{self._op}: {name} requires a gradient, but this op has none for it; detach it"
+            )
+
     def device(self, name: str, t: Tensor) -> None:
         device = self._main.device
         self.that(t.device == device, name, "must be on ", device, " like ", self._name, ", got ", t.device)

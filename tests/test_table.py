@@ -88,7 +88,7 @@ def test_any_strides(entry, on, dtype):
 def test_same_bits_on_any_number_of_threads(entry):
     def everything():
         for sample in entry.samples(make := Make(torch.float32)):
-            leaves = [sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None]
+            leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
             outputs = results(entry, entry.op, sample)
             yield from outputs
             if leaves:
@@ -124,7 +124,7 @@ def test_each_tensor_must_be_on_the_same_device(entry):
             entry.op(**sample | {name: sample[name].to("meta")})
 
 
-@each(ENTRIES)
+@each([entry for entry in ENTRIES if entry.name != "build_causal_mask_row"])  # which has no floating operand
 def test_float64_is_refused_where_it_has_no_kernel(entry):
     on = EMULATED if entry.float64 else INSTRUCTION_SETS[-1]
     with (
@@ -137,7 +137,7 @@ def test_float64_is_refused_where_it_has_no_kernel(entry):
 @each([entry for entry in PUBLIC if entry.differentiable and entry.float64])
 def test_gradcheck(entry):
     for sample in typical(entry, Make(torch.float64)):
-        names = [name for name in entry.differentiable if sample.get(name) is not None]
+        names = entry.wanting_gradients(sample)
         inputs = [sample[name].requires_grad_() for name in names]
 
         def call(*tensors, sample=sample, names=names):

@@ -34,7 +34,7 @@ def emulated_kernels(entry: Entry) -> list[str]:
     internal.take_launched()
     with EMULATED.active(), route("own"):
         for sample in entry.samples(Make(torch.float32)):
-            leaves = [sample[name].requires_grad_() for name in entry.differentiable if sample.get(name) is not None]
+            leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
             outputs = entry.op(**sample)
             if leaves:
                 (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()

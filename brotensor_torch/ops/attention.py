@@ -1,57 +1,173 @@
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from .._arguments import as_count
-from .._library import autocast, ops
+from .._arguments import as_rng
+from .._library import autocast, gradient, gradient_through, ops, refuse_gradient
 
-__all__ = ["flash_attention_decode", "kv_cache_append"]
-
-
-def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor | int) -> None:
-    """Writes new keys and values into the caches, in place, from row `start` on.
-
-    Rows that do not fit are an error. Values are converted if one side is float32 and the other half.
-    Under `torch.compile` with dynamic shapes, give each layer caches of its own, not slices of one tensor.
-
-    Args:
-        k: `[B, L, Hk, D]`.
-        v: `[B, L, Hk, Dv]`.
-        k_cache: `[B, Lmax, Hk, D]`.
-        v_cache: `[B, Lmax, Hk, Dv]`, of k_cache's dtype.
-        start: each sequence's length so far, left padding included: `[B]`, or one for all. It is not changed.
-    """
-    ops.kv_cache_append.default(k, v, k_cache, v_cache, as_count(start))
+__all__ = ["flash_attention", "flash_attention_varlen", "rel_pos_attention"]
 
 
-def flash_attention_decode(
+def flash_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor | int,
-    key_mask: Tensor | None = None,
-    window: int = 0,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
+    dropout_p: float = 0.0,
+    rng: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    *,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Causal attention of the newest Lq tokens over a cache that already holds them, for prefill and for decode.
+    """`dropout(softmax(softcap(scale * q.k) + bias)) @ v`, in memory that is linear in the length, both ways.
 
-    Query i stands at position `lengths - Lq + i`, and sees the keys up to there. Query head h reads key head
-    `h // (H / Hk)`. Keys past the length or masked out may hold NaN, and a query that sees no key gives zeros.
-    There is no gradient. Autocast casts q alone: a cache is never copied.
+    Query i stands at position `i + Lk - Lq`, as in flash-attn and unlike SDPA. Query head h reads key head
+    `h // (H / Hk)`. A query that sees no key gives zeros, and zero gradients. A key that no query sees, and the bias
+    where it is hidden, may hold NaN. q, k, v and the bias get gradients.
 
     Args:
         q: `[B, Lq, H, D]`, with D up to 256.
-        k_cache: `[B, Lmax, Hk, D]`.
-        v_cache: `[B, Lmax, Hk, Dv]`, of k_cache's dtype, with Dv up to 256.
-        lengths: the rows in use, `start + Lq` after `kv_cache_append`: `[B]`, or one for all.
-        key_mask: bool `[B, Lmax]`, True to keep.
-        window: a query sees only the last this many keys, itself included; 0 for all.
+        k: `[B, Lk, Hk, D]`.
+        v: `[B, Lk, Hk, Dv]`, of k's dtype, with Dv up to 256.
+        mask: bool, True to keep. It broadcasts to `[B, H, Lq, Lk]` without being expanded.
+        bias: added to the scores. It broadcasts in the same way.
+        causal: a query sees no key after its position.
+        window_left: how many keys before its position a query sees; -1 for all.
+        window_right: how many after; -1 for all.
         scale: of the dot products; `D ** -0.5` by default.
         softcap: if positive, a score becomes `softcap * tanh(score / softcap)`.
+        dropout_p: the share of the weights to drop.
+        rng: int64 `[key, counter]` for the dropout, which is only read. By default one is drawn from `generator`.
+        alibi_slopes: float32 `[H]` or `[B, H]`. A score loses its head's slope times the distance to the key.
+        generator: torch's default one if None. Passing one breaks a compiled graph.
 
     Returns:
         `[B, Lq, H, Dv]`.
     """
-    return ops.flash_attention_decode.default(q, k_cache, v_cache, as_count(lengths), key_mask, window, scale, softcap)
+    if dropout_p > 0 or rng is not None:
+        rng = as_rng("flash_attention", rng, generator, q.device)
+    return ops.flash_attention.default(
+        q, k, v, mask, bias, causal, window_left, window_right, scale, softcap, dropout_p, rng, alibi_slopes
+    )
 
 
-autocast(ops.flash_attention_decode.default, lower=("q",))
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    dropout_p: float = 0.0,
+    rng: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    *,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """`flash_attention` within each of several sequences that lie end to end. The other arguments are as there.
+
+    A sequence may be empty. Rows outside all sequences give zeros, and get zero gradients.
+
+    Args:
+        q: `[total, H, D]`.
+        k: `[total of keys, Hk, D]`.
+        v: `[total of keys, Hk, Dv]`.
+        cu_seqlens_q: `[sequences + 1]`, on q's device. Sequence i has the rows from entry i up to entry i + 1.
+        cu_seqlens_k: the same for k and v.
+        max_seqlen_q: at least the longest sequence of queries; a longer one is an error.
+        max_seqlen_k: the same for the keys.
+
+    Returns:
+        `[total, H, Dv]`.
+    """
+    if dropout_p > 0 or rng is not None:
+        rng = as_rng("flash_attention_varlen", rng, generator, q.device)
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return ops.flash_attention_varlen.default(
+        q, k, v, *packing, causal, window_left, window_right, scale, softcap, dropout_p, rng, alibi_slopes
+    )
+
+
+def rel_pos_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rel_pos_h: Tensor,
+    rel_pos_w: Tensor,
+    grid_h: int,
+    grid_w: int,
+    scale: float | None = None,
+) -> Tensor:
+    """SAM's attention over a grid of tokens, without an L×L tensor. All five tensors get gradients.
+
+    A score gains `q . rel_pos_h[qy - ky + grid_h - 1] + q . rel_pos_w[qx - kx + grid_w - 1]`, with q unscaled.
+
+    Args:
+        q: `[B, grid_h * grid_w, H, D]`, line by line.
+        k: `[B, grid_h * grid_w, Hk, D]`.
+        v: `[B, grid_h * grid_w, Hk, Dv]`.
+        rel_pos_h: `[2 * grid_h - 1, D]`.
+        rel_pos_w: `[2 * grid_w - 1, D]`.
+        scale: of q . k; `D ** -0.5` by default.
+
+    Returns:
+        `[B, grid_h * grid_w, H, Dv]`.
+    """
+    return ops.rel_pos_attention.default(q, k, v, rel_pos_h, rel_pos_w, grid_h, grid_w, scale)
+
+
+# One private op takes the arguments of all three, and has the one formula.
+_NAMES = [argument.name for argument in ops._attention_forward.default._schema.arguments]
+_DIFFERENTIABLE = [_NAMES.index(name) for name in ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w")]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*output, *(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    out, statistics, remainder, *tensors = ctx.saved_tensors
+    kept, *inputs = [other if t is None else t for t, other in zip(tensors, ctx.others, strict=True)]
+    bias_grad = any(ctx.needs_input_grad[_NAMES.index("bias") :])
+    found = ops._attention_backward(grad, out, statistics, remainder if kept else None, bias_grad, *inputs)
+    by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
+    return tuple(by_place.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+
+
+def _share_formula(op: Any) -> None:
+    names = [argument.name for argument in op._schema.arguments]
+
+    def forward(*args: Any) -> Tensor:
+        named = dict(zip(names, args, strict=True))
+        if named.get("alibi_slopes") is not None:
+            refuse_gradient(op, alibi_slopes=named["alibi_slopes"])
+        # torch's CUDA kernel, which takes the plain calls, has no use for a remainder.
+        plain = not any(isinstance(value, Tensor) for value in args[3:])
+        for_torch = named["q"].is_cuda and plain and not named["softcap"] and named["window_left"] < 0
+        return ops._attention_forward(named["q"].element_size() == 2 and not for_torch, **named)[0]
+
+    gradient_through(op, forward)
+    autocast(op, lower=("q", "k", "v"))
+
+
+gradient(ops._attention_forward.default, _save, _backward)
+for _name in __all__:
+    _share_formula(getattr(ops, _name).default)

@@ -1,41 +1,164 @@
+from typing import Any, NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import require, wide
+from ._shared import pull_back, require, wide
+from .sampling import uniforms
 
 
-def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor) -> None:
-    batch, length = k.shape[:2]
-    require((start >= 0) & (start + length <= k_cache.shape[1]), "kv_cache_append: start must leave room in the cache")
-    rows = start.to(k.device).expand(batch)[:, None] + torch.arange(length, device=k.device)
-    sequences = torch.arange(batch, device=k.device)[:, None]
-    k_cache[sequences, rows] = k.to(k_cache.dtype)
-    v_cache[sequences, rows] = v.to(v_cache.dtype)
+def _rows(offsets: Tensor, longest: int, total: int) -> Tensor:
+    """`[sequences, length]`: the rows of each packed sequence, and after its end `total`, a row that is added."""
+    sizes, longest = offsets.diff(), min(longest, total)
+    require((offsets >= 0) & (offsets <= total), "flash_attention_varlen: cu_seqlens must stay within the rows")
+    require((sizes >= 0) & (sizes <= longest), "flash_attention_varlen: cu_seqlens must rise by 0 to max_seqlen")
+    rows = offsets[:-1, None].long() + torch.arange(longest, device=offsets.device)
+    return rows.masked_fill(rows >= offsets[1:, None], total)
 
 
-def flash_attention_decode(
+class _Call(NamedTuple):
+    """The arguments that the private ops share, in order, and a cache's lengths."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0
+    causal: bool = False
+    window_left: int = -1
+    window_right: int = -1
+    scale: float | None = None
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    rng: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    rel_pos_h: Tensor | None = None
+    rel_pos_w: Tensor | None = None
+    grid_h: int = 0
+    grid_w: int = 0
+    lengths: Tensor | None = None
+
+    def by_head(self, t: Tensor, of_keys: bool = False) -> Tensor:
+        """A tensor like q or k as `[B, H, L, size]`. Packed sequences are padded with zeros."""
+        offsets, longest = (self.cu_seqlens_k, self.max_seqlen_k) if of_keys else (self.cu_seqlens_q, self.max_seqlen_q)
+        if offsets is not None:
+            t = F.pad(t, (0, 0, 0, 0, 0, 1))[_rows(offsets, longest, len(t))]
+        return wide(t).repeat_interleave(self.q.shape[-2] // t.shape[2] if of_keys else 1, 2).transpose(1, 2)
+
+    def like_q(self, t: Tensor) -> Tensor:
+        t = t.transpose(1, 2)
+        if self.cu_seqlens_q is None:
+            return t
+        rows = _rows(self.cu_seqlens_q, self.max_seqlen_q, len(self.q))
+        return t.new_zeros(len(self.q) + 1, *t.shape[2:]).index_put((rows,), t)[:-1]
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """The scores `[B, H, Lq, Lk]`, -inf where hidden, and the values."""
+        q, k, v = self.by_head(self.q), self.by_head(self.k, True), self.by_head(self.v, True)
+        query, key = torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)
+        queries, keys = (
+            query.new_full((), n) if count is None else count.to(q.device).view(-1, 1, 1, 1)
+            for n, count in (
+                (q.shape[2], None if self.cu_seqlens_q is None else self.cu_seqlens_q.diff()),
+                (k.shape[2], self.lengths if self.cu_seqlens_k is None else self.cu_seqlens_k.diff()),
+            )
+        )
+        ahead, right = key - (query + keys - queries), 0 if self.causal else self.window_right
+        keep = (query < queries) & (key < keys) & (True if self.mask is None else self.mask)
+        keep = keep & ((-ahead <= self.window_left) | (self.window_left < 0)) & ((ahead <= right) | (right < 0))
+        k, v = (t.masked_fill(~keep.any(-2)[..., None], 0) for t in (k, v))
+
+        scores = q @ k.mT * (q.shape[3] ** -0.5 if self.scale is None else self.scale)
+        if self.softcap > 0:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        if self.bias is not None:
+            scores = scores + wide(self.bias)
+        if self.alibi_slopes is not None:
+            scores = scores - self.alibi_slopes[..., None, None].to(q.dtype) * ahead.abs()
+        if self.rel_pos_h is not None and self.rel_pos_w is not None:
+            vertical = query // self.grid_w - key // self.grid_w + self.grid_h - 1
+            horizontal = query % self.grid_w - key % self.grid_w + self.grid_w - 1
+            for table, distance in ((self.rel_pos_h, vertical), (self.rel_pos_w, horizontal)):
+                scores = scores + (q @ wide(table).T).gather(3, distance.expand(scores.shape))
+        return scores.masked_fill(~keep, -torch.inf), v
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        """Each token and head in turn takes as many uniforms as there are keys, rounded up to a multiple of 4."""
+        if self.rng is None or self.dropout_p == 0:
+            return weights
+        keys = weights.shape[3]
+        pitch = (keys + 3) // 4 * 4
+        draws = uniforms(self.rng, self.q.shape[:-1].numel() * pitch).view(*self.q.shape[:-1], pitch)[..., :keys]
+        kept = self.by_head(draws) >= -(-self.dropout_p * 2**24 // 1) / 2**24
+        return weights * kept * (1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        scores, v = self.scores()
+        peak = F.pad(scores.detach(), (0, 1), value=-torch.inf).amax(3, keepdim=True)
+        peak = peak.masked_fill(peak == -torch.inf, 0)
+        weights = (scores - peak).exp()
+        total = weights.sum(3, keepdim=True)
+        inverse = 1 / total.masked_fill(total == 0, torch.inf)
+        statistics = torch.cat([peak, inverse.detach()], 3) * (v.shape[3] > 0)
+        return self.like_q(self.dropped(weights * inverse) @ v), self.like_q(statistics)
+
+
+def _attention_forward(keep_remainder: bool, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = _Call(*args, **kwargs)
+    out, statistics = call.forward()
+    return out, statistics, (out - out.to(call.q.dtype)).detach() if keep_remainder else out.new_empty(0)
+
+
+def _attention_backward(
+    grad: Tensor, out: Tensor, statistics: Tensor, remainder: Tensor | None, bias_grad: bool, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    call = _Call(*args, **kwargs)
+    names = ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w")
+    inputs = {name: t for name in names if (t := getattr(call, name)) is not None}
+    tensors = [grad, out if remainder is None else wide(out) + remainder, statistics, *inputs.values()]
+
+    def split(flat: Tensor) -> list[Tensor]:
+        return [part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)]
+
+    def surrogate(flat: Tensor) -> Tensor:
+        """With the statistics held still, the last term stands in for the softmax's denominator."""
+        parts = split(flat)
+        again = call._replace(**dict(zip(inputs, parts[3:], strict=True)))  # type: ignore[arg-type]
+        (scores, v), (upstream, result, pairs) = again.scores(), (again.by_head(t.detach()) for t in parts[:3])
+        weights = (scores - pairs[..., :1]).exp() * pairs[..., 1:]
+        return (upstream * (again.dropped(weights) @ v - result * weights.sum(3, keepdim=True))).sum()
+
+    flat = torch.cat([wide(t).flatten() for t in tensors])
+    found = dict(zip(inputs, split(pull_back(surrogate, flat, flat.new_ones(())))[3:], strict=True))
+    return tuple(
+        found[name] if name in found and (bias_grad or i < 3) else grad.new_empty(0) for i, name in enumerate(names)
+    )
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    names = ("mask", "bias", *_Call._fields[_Call._fields.index("causal") :])
+    return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
+
+
+def flash_attention_varlen(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    names = _Call._fields[_Call._fields.index("cu_seqlens_q") :]
+    return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
+
+
+def rel_pos_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    key_mask: Tensor | None = None,
-    window: int = 0,
+    k: Tensor,
+    v: Tensor,
+    rel_pos_h: Tensor,
+    rel_pos_w: Tensor,
+    grid_h: int,
+    grid_w: int,
     scale: float | None = None,
-    softcap: float = 0.0,
 ) -> Tensor:
-    batch, queries, heads, size = q.shape
-    _, capacity, kv_heads, _ = k_cache.shape
-    require((lengths >= 0) & (lengths <= capacity), "flash_attention_decode: lengths must fit in the cache")
-    position = lengths.to(q.device).expand(batch)[:, None] - queries + torch.arange(queries, device=q.device)
-    behind = position[:, :, None] - torch.arange(capacity, device=q.device)
-    keep = (behind >= 0) & (behind < (window or capacity))
-    if key_mask is not None:
-        keep = keep & key_mask[:, None]
-
-    unseen = ~keep.any(1)[:, :, None, None]
-    k, v = (wide(t).masked_fill(unseen, 0).repeat_interleave(heads // kv_heads, 2) for t in (k_cache, v_cache))
-    scores = torch.einsum("bqhd,bkhd->bhqk", wide(q), k) * (size**-0.5 if scale is None else scale)
-    if softcap > 0:
-        scores = softcap * torch.tanh(scores / softcap)
-    weights = scores.masked_fill(~keep[:, None], -torch.inf).softmax(-1).masked_fill(~keep[:, None], 0)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+    call = _Call(q, k, v, scale=scale, rel_pos_h=rel_pos_h, rel_pos_w=rel_pos_w, grid_h=grid_h, grid_w=grid_w)
+    return call.forward()[0]

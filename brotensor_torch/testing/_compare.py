@@ -35,7 +35,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def assert_close(
-    actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None, times: int = 1
+    actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None, times: float = 1
 ) -> None:
     """Allows one rounding to the result's dtype, and float32's error before it. NaN and infinities must match.
 
@@ -110,7 +110,7 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
 
 def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> None:
     what = f"{entry.name}({describe(sample)})"
-    names = [name for name in entry.differentiable if sample.get(name) is not None]
+    names = entry.wanting_gradients(sample)
     ours = sample | {name: sample[name].detach().requires_grad_() for name in names}
     exact = tree_map_only(Tensor, _exact, sample)
     exact |= {name: exact[name].requires_grad_() for name in names}

@@ -78,7 +78,7 @@ class Entry:
     same_bits_for_any_strides: bool = True
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
     rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
-    rounds_in_backward: Callable[[Sample], bool] = lambda sample: False
+    rounds_in_backward: Callable[[Sample], float] = lambda sample: False
     # How often, on any device, a half call rounds between its inputs and a result or gradient, as compositions do.
     roundings: Callable[[Sample], int] = lambda sample: 0
     # For a call whose result is not defined to rounding: asserts what must hold instead, and returns True.
@@ -88,6 +88,11 @@ class Entry:
     def op(self) -> OpOverload:
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.brotensor, name), overload or "default")
+
+    def wanting_gradients(self, sample: Sample) -> list[str]:
+        """The differentiable arguments that this sample gives as floating tensors."""
+        given = {name: sample.get(name) for name in self.differentiable}
+        return [name for name, t in given.items() if t is not None and t.is_floating_point()]
 
     @property
     def composed(self) -> bool:

@@ -1,181 +1,381 @@
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from ._entry import SMALL_EDGES, Benchmark, Entry, Make, Sample
-from ._layouts import heads_first
-
-
-def _append(
-    make: Make, start: Tensor, length: int, size: int, value_size: int, capacity: int = 9, mixed: bool = False
-) -> Sample:
-    dtype = make.mixed if mixed else None
-    return {
-        "k": make(2, length, 3, size),
-        "v": make(2, length, 3, value_size),
-        "k_cache": make(2, capacity, 3, size, dtype=dtype),
-        "v_cache": make(2, capacity, 3, value_size, dtype=dtype),
-        "start": start,
-    }
+from ..reference import attention as reference
+from ._entry import Benchmark, Entry, Make, Sample
 
 
-def _appends(make: Make) -> Iterator[Sample]:
-    yield _append(make, make.exact([0, 5]), 4, 16, 11)
-    yield _append(make, torch.tensor(8), 1, 8, 8)
-    yield _append(make, make.exact([3, 1], torch.int32), 2, 19, 24, mixed=True)
-    yield _append(make, make.exact(2), 2, 8, 8)
-    yield _append(make, make.exact([9, 0]), 0, 8, 8)
-    yield _append(make, make.exact([7, 0]), 100, 64, 64, capacity=107)  # several threads
-    for size in SMALL_EDGES:
-        yield _append(make, make.exact([1, 6]), 3, size, 33 - size)
+def slopes(make: Make, *shape: int) -> Tensor:
+    return make(*shape, scale=0.1, dtype=torch.float32).abs()
 
 
-def _bad_appends(make: Make) -> Iterator[tuple[str, Sample]]:
-    yield "k", {"k": make(4, 3, 16)}
-    yield "k", {"k": make(2, 4, 2, 16)}
-    yield "v", {"v": make(2, 3, 3, 11)}
-    yield "k_cache", {"k_cache": make(2, 9, 3, 15)}
-    yield "k_cache", {"k_cache": make(1, 9, 3, 16).expand(2, -1, -1, -1)}
-    yield "v_cache", {"v_cache": make(2, 8, 3, 11)}
-    yield "v_cache", {"v_cache": make(2, 9, 3, 11, dtype=make.mixed)}
-    shared = make(2, 9, 3, 26)
-    yield "k_cache", {"k_cache": shared[..., :16], "v_cache": shared[..., 15:]}
-    yield "k_cache", {"k_cache": shared[..., :16], "k": shared[:, :4, :, :16]}
-    yield "start", {"start": make.exact([0])}
-    yield "start", {"start": make(2)}
-    yield "start", {"start": torch.tensor(6)}
-    yield "start", {"start": make.exact([6, 7])}
-    yield "start", {"start": make.exact([-1, -1])}
-    yield "start", {"start": make.exact([2**63 - 1] * 2)}
+def keeping(make: Make, *shape: int) -> Tensor:
+    return make.below(4, *shape) > 0
 
 
-def _decode(
+def _scoring(make: Make, heads: int) -> Sample:
+    options = {"window_left": 5, "window_right": 2, "scale": 0.3, "softcap": 2.0, "dropout_p": 0.25}
+    return options | {"rng": make.exact([7, 2**32 - 9]), "alibi_slopes": slopes(make, heads)}
+
+
+def _dense(
     make: Make,
-    lengths: list[int],
     queries: int,
-    heads: tuple[int, int] = (4, 2),
+    keys: int,
+    heads: tuple[int, int] = (2, 1),
     sizes: tuple[int, int] = (16, 16),
-    *,
-    masked: bool = False,
+    batch: int = 1,
     mixed: bool = False,
-    spare: int = 2,
     **options: Any,
 ) -> Sample:
-    """Every key that no query sees holds NaN."""
-    batch, capacity, ends = len(lengths), max(lengths, default=0) + spare, make.exact(lengths)
-    keys = torch.arange(capacity, device=make.device)
-    unseen = keys >= ends[:, None]
-    if options.get("window"):
-        unseen |= keys <= ends[:, None] - queries - options["window"]
-    if masked:
-        options["key_mask"] = (make.below(4, batch, capacity) > 0) & (keys >= capacity // 3)
-        unseen |= ~options["key_mask"]
-    k, v = (make(batch, capacity, heads[1], size, dtype=make.mixed if mixed else None) for size in sizes)
-    k, v = (t.masked_fill(unseen[:, :, None, None], torch.nan) for t in (k, v))
-    return {"q": make(batch, queries, heads[0], sizes[0]), "k_cache": k, "v_cache": v, "lengths": ends, **options}
+    k, v = (make(batch, keys, heads[1], size, dtype=make.mixed if mixed else None) for size in sizes)
+    return {"q": make(batch, queries, heads[0], sizes[0]), "k": k, "v": v, **options}
 
 
-def _decodes(make: Make) -> Iterator[Sample]:
-    yield _decode(make, [21, 13], 2, sizes=(24, 11), masked=True, window=9, scale=0.3, softcap=2.0)
-    yield _decode(make, [40, 35], 18)
-    yield _decode(make, [], 1)
-    yield _decode(make, [3], 0)
-    yield _decode(make, [0], 1, spare=0)
-    yield _decode(make, [7, 7], 1) | {"lengths": torch.tensor(7)}
-    yield _decode(make, [7, 9], 1) | {"lengths": make.exact([7, 9], torch.int32)}
-    for queries in (1, 3, 20):  # one row to a head, a few, and many
-        yield _decode(make, [0, 2, 25], queries)  # some queries see nothing
-        yield _decode(make, [150, 70], queries, masked=True, spare=0)
-        yield _decode(make, [150, 23], queries, (2, 2), window=37)
-        yield _decode(make, [30], queries, window=1)
-        yield _decode(make, [50], queries, (9, 3), mixed=True, softcap=1.5)
-        yield _decode(make, [70], queries, scale=2.0)  # a peaked softmax
+def _poisoned(sample: Sample) -> Sample:
+    """With NaN in the keys that the mask hides from all queries, and in the bias where it is hidden."""
+    hidden = ~sample["mask"].any((1, 2))[:, :, None, None]
+    sample |= {name: sample[name].masked_fill(hidden, torch.nan) for name in "kv"}
+    return sample | {name: sample[name].masked_fill(~sample["mask"], torch.nan) for name in {"bias"} & {*sample}}
+
+
+def _denses(make: Make) -> Iterator[Sample]:
+    added: Sample = {"mask": keeping(make, 2, 1, 9, 11), "bias": make(1, 4, 9, 11)}
+    yield _dense(make, 9, 11, (4, 2), (8, 5), 2, **added, **_scoring(make, 4))
+    yield _dense(make, 18, 18, causal=True)
+    yield _dense(make, 3, 5, batch=0)
+    yield _dense(make, 0, 5, bias=make(0, 5))
+    yield _dense(make, 20, 0)
+    yield _dense(make, 20, 5, sizes=(8, 0))
+    yield _dense(make, 1, 150, bias=make(2, 1, 150), mask=keeping(make, 150), alibi_slopes=slopes(make, 1, 2))
+    yield _dense(make, 2, 70, mask=keeping(make, 2, 2, 70), dropout_p=0.5, rng=make.exact([1, 2]))
+    yield _dense(make, 70, 20, causal=True)  # the first queries see nothing
+    yield _dense(make, 20, 70, window_left=3, causal=True)  # nothing sees the first keys
+    yield _dense(make, 70, 70, window_left=0, window_right=0)
+    yield _dense(make, 130, 110, (1, 1), window_left=50, window_right=7, alibi_slopes=slopes(make, 1))
+    yield _dense(make, 30, 30, window_left=2**63 - 1, window_right=2**63 - 1, scale=1.5)  # a peaked softmax
+    yield _dense(make, 25, 60, (9, 3), mixed=True, softcap=1.5, bias=make(25, 60, dtype=make.mixed))
+    yield _dense(make, 40, 101, dropout_p=0.1, rng=make.exact([-3, -40]), window_left=30)
+    yield _dense(make, 20, 20, dropout_p=1.0, rng=make.exact([0, 0]))
+    yield _dense(make, 20, 20, bias=make(20, 20).masked_fill(~keeping(make, 20, 1), -torch.inf))
+
+    keys = torch.arange(150, device=make.device)
+    padding = (keeping(make, 2, 1, 1, 150) & ((keys < 20) | (keys > 110))).index_fill(0, make.exact([1]), False)
+    yield _poisoned(_dense(make, 20, 150, batch=2, mask=padding))
+    mask = keeping(make, 1, 2, 35, 60) & keeping(make, 60) & keeping(make, 35, 1)
+    yield _poisoned(_dense(make, 35, 60, mask=mask, bias=make(1, 2, 35, 60), softcap=3.0))
+    for shape in ((), (50,), (18, 1), (4, 1, 50), (2, 1, 1, 50), (2, 1, 18, 50)):
+        yield _dense(make, 18, 50, (4, 2), (8, 8), 2, mask=keeping(make, *shape), bias=make(*shape))
     for sizes in ((1, 1), (7, 9), (40, 40), (64, 65), (80, 127), (129, 64), (160, 160), (256, 256)):
-        yield _decode(make, [35], 1, (2, 1), sizes)
-        yield _decode(make, [35], 17, (1, 1), sizes)
-    for length in (1, 15, 16, 17, 127, 128, 129, 257):
-        yield _decode(make, [length], 1, (1, 1))
-    for queries in (15, 16, 31, 33, 47, 49, 63, 64, 65, 130):
-        yield _decode(make, [queries], queries, (1, 1))
-    yield _decode(make, [33], 1, (20, 1))
-    yield _decode(make, [1100, 5, 600], 1, sizes=(64, 64), masked=True)  # split keys, and several threads
-    yield _decode(make, [900], 3, (2, 1), window=700)
-    yield _decode(make, [8500], 1, (1, 1), (8, 8))  # more splits than a warp has lanes
+        yield _dense(make, 17, 35, (1, 1), sizes)
+    for queries, keys_ in ((15, 97), (16, 49), (33, 48), (63, 47), (64, 33), (65, 31), (129, 1)):
+        yield _dense(make, queries, keys_, (1, 1), (8, 8))
+    yield _dense(make, 270, 410, (2, 2), (8, 8), causal=True, bias=make(270, 410))  # panels of keys, and threads
 
 
-def _bad_decodes(make: Make) -> Iterator[tuple[str, Sample]]:
-    yield "q", {"q": make(2, 4, 24)}
-    yield "q", {"q": make(2, 2, 4, 257), "k_cache": make(2, 23, 2, 257)}
-    yield "k_cache", {"q": make(2, 2, 3, 24)}
-    yield "k_cache", {"k_cache": make(1, 23, 2, 24)}
-    yield "v_cache", {"v_cache": make(2, 22, 2, 11)}
-    yield "v_cache", {"v_cache": make(2, 23, 2, 257)}
-    yield "lengths", {"lengths": make.exact([1, 2, 3])}
-    yield "lengths", {"lengths": make.exact([24, 3])}
-    yield "lengths", {"lengths": make.exact([3, -1])}
-    yield "key_mask", {"key_mask": make(2, 23)}
-    yield "key_mask", {"key_mask": make.below(2, 2, 21, dtype=torch.bool)}
-    yield "window", {"window": -1}
-    yield "scale", {"scale": torch.nan}
+def _bad_scoring(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "window_left", {"window_left": -2}
+    yield "window_right", {"window_right": -2}
+    yield "scale", {"scale": torch.inf}
     yield "softcap", {"softcap": -1.0}
+    yield "dropout_p", {"dropout_p": 1.5}
+    yield "rng", {"rng": None}
+    yield "rng", {"rng": make.exact([1])}
+    yield "alibi_slopes", {"alibi_slopes": slopes(make, 5, 4)}
+    yield "alibi_slopes", {"alibi_slopes": slopes(make, 4).half()}
 
 
-def _eager_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor) -> None:
-    rows = start + torch.arange(k.shape[1], device=k.device)
-    k_cache.index_copy_(1, rows, k)
-    v_cache.index_copy_(1, rows, v)
+def _bad_denses(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "q", {"q": make(9, 4, 8)}
+    yield "q", {"q": make(2, 9, 4, 257), "k": make(2, 11, 2, 257)}
+    yield "k", {"k": make(2, 11, 2, 7)}
+    yield "k", {"q": make(2, 9, 3, 8)}
+    yield "v", {"v": make(2, 10, 2, 5)}
+    yield "v", {"v": make(2, 11, 2, 5, dtype=make.mixed)}
+    yield "mask", {"mask": make(9, 11)}
+    yield "mask", {"mask": keeping(make, 2, 11)}
+    yield "bias", {"bias": keeping(make, 9, 11)}
+    yield "bias", {"bias": make(1, 1, 1, 9, 11)}
+    yield from _bad_scoring(make)
 
 
-def _append_benchmark(length: int) -> Benchmark:
+def _packed(
+    make: Make,
+    queries: Sequence[int],
+    keys: Sequence[int],
+    heads: tuple[int, int] = (2, 1),
+    sizes: tuple[int, int] = (16, 16),
+    margin: int = 0,
+    dtype: torch.dtype = torch.int32,
+    **options: Any,
+) -> Sample:
+    """The `margin` rows before and after the sequences hold NaN."""
+
+    def rows(lengths: Sequence[int], *shape: int) -> Tensor:
+        return F.pad(make(sum(lengths), *shape), (0, 0, 0, 0, margin, margin), value=torch.nan)
+
+    sample: Sample = {"q": rows(queries, heads[0], sizes[0])}
+    sample |= {name: rows(keys, heads[1], size) for name, size in zip("kv", sizes, strict=True)}
+    for side, lengths in (("q", queries), ("k", keys)):
+        sample[f"cu_seqlens_{side}"] = make.exact([*accumulate(lengths, initial=margin)], dtype)
+        sample[f"max_seqlen_{side}"] = max(lengths, default=0) + margin
+    return sample | options
+
+
+def _packeds(make: Make) -> Iterator[Sample]:
+    yield _packed(make, [5, 1, 7], [9, 4, 3], (4, 2), (8, 5), **_scoring(make, 4))
+    yield _packed(make, [1, 0, 1], [3, 0, 5], (9, 3), causal=True, dtype=torch.int64)
+    yield _packed(make, [], [], margin=2)
+    yield _packed(make, [0, 0], [3, 4])
+    yield _packed(make, [3, 4], [0, 0])
+    yield _packed(make, [0, 20, 3], [6, 0, 50], margin=3, dropout_p=0.3, rng=make.exact([5, 5]))
+    yield _packed(make, [70, 2, 33], [70, 100, 20], causal=True, alibi_slopes=slopes(make, 3, 2))
+    yield _packed(make, [9, 4], [9, 4], sizes=(80, 72)) | {"max_seqlen_q": 2**62, "max_seqlen_k": 2**62}
+    yield _packed(make, [40, 130], [420, 60], (2, 2), (8, 8), window_left=390)  # panels of keys, and threads
+
+
+def _bad_packeds(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "q", {"q": make(1, 13, 4, 8)}
+    yield "v", {"v": make(15, 2, 5)}
+    yield "cu_seqlens_q", {"cu_seqlens_q": make(4)}
+    yield "cu_seqlens_q", {"cu_seqlens_q": make.exact([])}
+    yield "cu_seqlens_q", {"cu_seqlens_q": make.exact([0, 6, 5, 12])}
+    yield "cu_seqlens_q", {"cu_seqlens_q": make.exact([0, 5, 8, 14])}
+    yield "cu_seqlens_q", {"cu_seqlens_q": make.exact([-1, 5, 6, 13])}
+    yield "cu_seqlens_q", {"max_seqlen_q": 6}
+    yield "cu_seqlens_k", {"cu_seqlens_k": make.exact([0, 9, 16])}
+    yield "cu_seqlens_k", {"cu_seqlens_k": make.exact([0, 9, 8, 16])}
+    yield "cu_seqlens_k", {"cu_seqlens_k": make.exact([0, 9, 13, 2**63 - 1])}
+    yield "cu_seqlens_k", {"max_seqlen_k": 8}
+    yield "max_seqlen_k", {"max_seqlen_k": -1}
+    yield from _bad_scoring(make)
+
+
+def _grid(
+    make: Make,
+    height: int,
+    width: int,
+    heads: tuple[int, int] = (2, 2),
+    sizes: tuple[int, int] = (16, 16),
+    batch: int = 1,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Sample:
+    rel_pos_h, rel_pos_w = (make(2 * n - 1, sizes[0], scale=sizes[0] ** -0.5, dtype=dtype) for n in (height, width))
+    options |= {"rel_pos_h": rel_pos_h, "rel_pos_w": rel_pos_w, "grid_h": height, "grid_w": width}
+    return _dense(make, height * width, height * width, heads, sizes, batch, **options)
+
+
+def _grids(make: Make) -> Iterator[Sample]:
+    yield _grid(make, 3, 5, (4, 2), (8, 5), 2, scale=0.3)
+    yield _grid(make, 4, 2)
+    yield _grid(make, 2, 2, batch=0)
+    yield _grid(make, 1, 1)
+    yield _grid(make, 1, 67, (1, 1))
+    yield _grid(make, 35, 1, (3, 1), dtype=make.mixed)
+    yield _grid(make, 7, 7, (1, 1), (80, 80))
+    yield _grid(make, 17, 23, (1, 1), (8, 8))  # panels of keys, and threads
+
+
+def _bad_grids(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "q", {"grid_w": 4}
+    yield "k", {"k": make(2, 14, 2, 8), "v": make(2, 14, 2, 5)}
+    yield "rel_pos_h", {"rel_pos_h": make(9, 8)}
+    yield "rel_pos_w", {"rel_pos_w": make(9, 5)}
+    yield "grid_h", {"grid_h": -3, "grid_w": -5}
+    yield "scale", {"scale": torch.nan}
+
+
+def _forwards(make: Make) -> Iterator[Sample]:
+    for samples in (_denses, _packeds, _grids):
+        yield {"keep_remainder": False} | next(samples(make))
+    yield from ({"keep_remainder": True} | sample for sample in islice(_denses(make), 10))
+
+
+def _is_remainder(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
+    """It is whatever one rounding left out, which is nothing in the reference. The gradients show that it is right."""
+    if not sample["keep_remainder"] or ours.shape[-1:] != sample["v"].shape[-1:] or theirs.any():
+        return False
+    largest = sample["v"].abs().max() * 2 if sample["v"].numel() else 0
+    assert (ours.abs() <= torch.finfo(ours.dtype).eps * largest).all()
+    return True
+
+
+def _bad_forwards(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield from _bad_denses(make)
+    yield "cu_seqlens_q", next(_packeds(make))
+    yield "rel_pos_h", next(_grids(make))
+
+
+def _backwards(make: Make) -> Iterator[Sample]:
+    wide = [_dense(make, 17, 35, (1, 1), (80, 8))]
+    for i, sample in enumerate([*islice(_forwards(make), 4), *wide, next(_denses(make)), next(_grids(make))]):
+        sample.pop("keep_remainder", None)
+        exact = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), sample)
+        out, statistics, _ = reference._attention_forward(False, **exact)
+        results = {"out": out.to(make.dtype).to(make.device), "statistics": statistics.to(make.wide).to(make.device)}
+        remainder = None if i % 2 else make(*out.shape, scale=0.01)
+        yield {"grad": make(*out.shape), **results, "remainder": remainder, "bias_grad": i < 5} | sample
+
+
+def _bad_backwards(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "grad", {"grad": make(2, 9, 4, 8)}
+    yield "out", {"out": make(2, 8, 4, 5)}
+    yield "statistics", {"statistics": make(2, 9, 4, dtype=make.wide)}
+    yield "remainder", {"remainder": make(2, 8, 4, 5)}
+    yield "bias", {"bias": make(9, 12)}
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False, **more: Any) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped, **more).transpose(1, 2)
+
+
+@functools.cache
+def band(length: int, left: int, device: torch.device) -> Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(-left)
+
+
+def _sdpa_in_window(q: Tensor, k: Tensor, v: Tensor, causal: bool, window_left: int) -> Tensor:
+    return sdpa(q, k, v, band(q.shape[1], window_left, q.device))
+
+
+def _sdpa_with_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    return sdpa(q, k, v, bias)
+
+
+def _dense_benchmark(
+    what: str, model: str, length: int, heads: int, dtype: torch.dtype = torch.float32, backward: bool = False
+) -> Benchmark:
+    eager, seen = {
+        "dense": (sdpa, length),
+        "causal": (sdpa, (length + 1) / 2),
+        "window 256": (_sdpa_in_window, 256 - 255 * 128 / length),
+        "bias": (_sdpa_with_bias, length),
+    }[what]
+
     def sample(make: Make) -> Sample:
-        fresh = {name: make(1, length, 8, 128) for name in ("k", "v")}
-        return fresh | {name: make(1, 2048, 8, 128) for name in ("k_cache", "v_cache")} | {"start": make.exact([100])}
+        call = _dense(make, length, length, (heads, heads), (64, 64))
+        if what == "bias":
+            return call | {"bias": make(1, heads, length, length)}
+        return call | {"causal": what != "dense"} | ({"window_left": 255} if what == "window 256" else {})
 
+    flops = (14 if backward else 4) * heads * 64 * length * seen
+    name = f"{what}, {length} tokens, {heads} heads of 64"
+    return Benchmark(name, model, sample, eager, dtype, compiled=False, backward=backward, flops=flops)  # type: ignore[arg-type]
+
+
+_LENGTHS = [16 + i * 37 % 64 * 496 // 63 for i in range(64)]
+
+
+def _looped(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return torch.cat([sdpa(*parts)[0] for parts in zip(*(t[None].split(_LENGTHS, 1) for t in (q, k, v)), strict=True)])
+
+
+def _padded(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *_: Any) -> Tensor:
+    present = torch.arange(max(_LENGTHS), device=q.device) < offsets.diff()[:, None]
+    q, k, v = (torch.nn.utils.rnn.pad_sequence(list(t.split(_LENGTHS)), batch_first=True) for t in (q, k, v))
+    return sdpa(q, k, v, present[:, None, None])[present]
+
+
+def _varlen_benchmark(backward: bool) -> Benchmark:
     return Benchmark(
-        f"{length} of 2048 rows, 8 heads of 128", "Llama-3-8B", sample, _eager_append, traffic=16 * length * 1024
+        "64 sequences of 16 to 512 tokens, 12 heads of 64",
+        "BERT-base",
+        lambda make: _packed(make, _LENGTHS, _LENGTHS, (12, 12), (64, 64)),
+        _looped,
+        compiled=False,
+        peers={"padded": _padded},
+        backward=backward,
+        flops=(14 if backward else 4) * 12 * 64 * sum(n * n for n in _LENGTHS),
     )
 
 
-def _sdpa(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor) -> Tensor:
-    q, k, v = (t.transpose(1, 2) for t in (q, k_cache, v_cache))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+def sdpa_on_grid(
+    q: Tensor, k: Tensor, v: Tensor, rel_pos_h: Tensor, rel_pos_w: Tensor, grid_h: int, grid_w: int
+) -> Tensor:
+    y, x = (torch.arange(n, device=q.device) for n in (grid_h, grid_w))
+    cells = q.unflatten(1, (grid_h, grid_w))
+    vertical = torch.einsum("byxhd,ykd->bhyxk", cells, rel_pos_h[y[:, None] - y + grid_h - 1]).contiguous()
+    horizontal = torch.einsum("byxhd,xkd->bhyxk", cells, rel_pos_w[x[:, None] - x + grid_w - 1]).contiguous()
+    return sdpa(q, k, v, (vertical[..., None] + horizontal[..., None, :]).flatten(4).flatten(2, 3))
 
 
-def _decode_benchmark(
-    model: str,
-    queries: int,
-    keys: int,
-    heads: tuple[int, int],
-    size: int,
-    dtype: torch.dtype,
-    heads_outer: bool = False,
-) -> Benchmark:
-    def sample(make: Make) -> Sample:
-        call = _decode(make, [keys], queries, heads, (size, size), spare=0)
-        return call | {name: heads_first(call[name]) for name in ("k_cache", "v_cache") if heads_outer}
+def _grid_benchmark(side: int, heads: int, batch: int, backward: bool = False) -> Benchmark:
+    return Benchmark(
+        f"{batch} of {side}×{side}, {heads} heads of 64",
+        "SAM ViT-B",
+        lambda make: _grid(make, side, side, (heads, heads), (64, 64), batch),
+        sdpa_on_grid,
+        compiled=False,
+        backward=backward,
+        flops=(14 if backward else 4) * batch * heads * 64 * side**4,
+    )
 
-    name = f"{queries} on {keys} keys, {heads[0]} heads on {heads[1]} of {size}" + ", stored by head" * heads_outer
-    flops = 4 * heads[0] * size * queries * (keys - (queries - 1) / 2)
-    return Benchmark(name, model, sample, _sdpa, dtype, compiled=False, flops=flops)
+
+def always(sample: Sample) -> bool:
+    return True
+
+
+def _may_go_to_torch(sample: Sample) -> bool:
+    """torch's kernels round the weights on a CPU too."""
+    ours = {"mask", "bias", "softcap", "dropout_p", "alibi_slopes"} & {*sample}
+    return not ours and (sample["q"].is_cuda or not torch.ops._brotensor.own_route_is_forced())
+
+
+def remainder_rounds(sample: Sample) -> float:
+    """The backward is given the result and its remainder, which lack a rounding's share of a rounding."""
+    return torch.finfo(sample["q"].dtype).eps
 
 
 ENTRIES = (
-    Entry("kv_cache_append", _appends, _bad_appends, (_append_benchmark(1), _append_benchmark(512))),
     Entry(
-        "flash_attention_decode",
-        _decodes,
-        _bad_decodes,
+        "flash_attention",
+        _denses,
+        _bad_denses,
         (
-            _decode_benchmark("Llama-3-8B", 1, 8192, (32, 8), 128, torch.float32),
-            _decode_benchmark("Llama-3-8B", 1, 8192, (32, 8), 128, torch.float32, heads_outer=True),
-            _decode_benchmark("Llama-3-8B", 1, 8192, (32, 8), 128, torch.bfloat16),
-            _decode_benchmark("SmolLM2-135M", 1, 256, (9, 3), 64, torch.float32),
-            _decode_benchmark("Llama-3.2-1B", 1024, 1024, (32, 8), 64, torch.float32),
-            _decode_benchmark("Llama-3.2-1B", 1024, 1024, (32, 8), 64, torch.bfloat16),
+            _dense_benchmark("causal", "GPT-2 medium", 1024, 16),
+            _dense_benchmark("causal", "GPT-2 medium", 1024, 16, backward=True),
+            _dense_benchmark("causal", "GPT-2 medium", 1024, 16, torch.bfloat16, backward=True),
+            _dense_benchmark("window 256", "GPT-Neo, longer", 4096, 8),
+            _dense_benchmark("dense", "Stable Diffusion 2", 4096, 5),
+            _dense_benchmark("dense", "Stable Diffusion 2", 4096, 5, torch.bfloat16),
+            _dense_benchmark("bias", "T5-base", 512, 12),
+            _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
         ),
-        rounds_on_gpu=lambda sample: sample["q"].shape[1] > 3,  # the tiled kernel's weights
+        differentiable=("q", "k", "v", "bias"),
+        has_vendor_route=True,
+        roundings=_may_go_to_torch,
+        # Their backward has no remainder, and subtracts the rounded result from a term of its own size.
+        rounds_in_backward=lambda sample: 2 if _may_go_to_torch(sample) else remainder_rounds(sample),
+        rounds_on_gpu=always,
     ),
+    Entry(
+        "flash_attention_varlen",
+        _packeds,
+        _bad_packeds,
+        (_varlen_benchmark(False), _varlen_benchmark(True)),
+        differentiable=("q", "k", "v"),
+        rounds_in_backward=remainder_rounds,
+        rounds_on_gpu=always,
+    ),
+    Entry(
+        "rel_pos_attention",
+        _grids,
+        _bad_grids,
+        (_grid_benchmark(64, 4, 1), _grid_benchmark(14, 12, 25), _grid_benchmark(14, 12, 25, backward=True)),
+        differentiable=("q", "k", "v", "rel_pos_h", "rel_pos_w"),
+        rounds_in_backward=remainder_rounds,
+        rounds_on_gpu=always,
+    ),
+    Entry("_attention_forward", _forwards, _bad_forwards, typical=3, rounds_on_gpu=always, judge=_is_remainder),
+    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, rounds_on_gpu=always),
 )

@@ -48,6 +48,7 @@ std::string& fallback_cause() {
 
 TORCH_LIBRARY(_brotensor, m) {
   m.def("force_route(str name) -> ()", force_route);
+  m.def("own_route_is_forced() -> bool", [] { return route == Route::own; });
   m.def("instruction_set() -> str", instruction_set);
   m.def("limit_instruction_set(int level) -> ()", limit_instruction_set);
   m.def("take_fallback_cause() -> str", take_fallback_cause);

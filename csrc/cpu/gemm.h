@@ -26,6 +26,12 @@ inline constexpr int kPanelWidth = kTileVectors * kLanes<A>;
 // one instruction multiplies both. It needs Processor::bf16_dot.
 enum class Product { plain, bf16_pairs };
 
+// Of floats that bfloat16 holds exactly.
+BT_FN Vec<float> pair_of(Vec<float> first, Vec<float> second) {
+  const Vec<int32_t> low = at::vec::cast<int32_t>(first) >> Vec<int32_t>(16);
+  return second | at::vec::cast<float>(low & Vec<int32_t>(0xffff));
+}
+
 // c[m, n] (+)= sum over k of a[m, k] b[k, n]. Lanes run along n, which is rounded up to whole vectors.
 template <typename A>
 struct Multiply {

@@ -26,10 +26,8 @@ void zip_pairs(const Block& m, i64 rows, i64 pairs, float* to, i64 pitch) {
   for (i64 k = 0; k < pairs; ++k, to += pitch) {
     const bf16* even = static_cast<const bf16*>(m.at(0, 2 * k).data);
     const bf16* odd = even + m.step;
-    for_lanes<float>(rows, [=](i64 i, auto count) BT_INLINE {
-      const Vec<int32_t> low = at::vec::cast<int32_t>(load(even + i, count)) >> Vec<int32_t>(16);
-      store(to + i, load(odd + i, count) | at::vec::cast<float>(low & Vec<int32_t>(0xffff)));
-    });
+    for_lanes<float>(rows, [=](i64 i, auto count)
+                               BT_INLINE { store(to + i, pair_of(load(even + i, count), load(odd + i, count))); });
   }
 }
 

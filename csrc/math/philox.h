@@ -4,6 +4,9 @@
 
 namespace bt {
 
+BT_CONST u32 kPhiloxFactor0 = 0xD2511F53u, kPhiloxFactor1 = 0xCD9E8D57u;
+BT_CONST u32 kPhiloxBump0 = 0x9E3779B9u, kPhiloxBump1 = 0xBB67AE85u;
+
 struct PhiloxBlock {
   u32 word[4];
 };
@@ -13,13 +16,13 @@ BT_FN PhiloxBlock philox(u64 key, u64 counter_low, u64 counter_high) {
   u32 k0 = u32(key), k1 = u32(key >> 32);
   BT_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const u64 first = u64(0xD2511F53u) * c0, second = u64(0xCD9E8D57u) * c2;
+    const u64 first = u64(kPhiloxFactor0) * c0, second = u64(kPhiloxFactor1) * c2;
     c0 = u32(second >> 32) ^ c1 ^ k0;
     c1 = u32(second);
     c2 = u32(first >> 32) ^ c3 ^ k1;
     c3 = u32(first);
-    k0 += 0x9E3779B9u;
-    k1 += 0xBB67AE85u;
+    k0 += kPhiloxBump0;
+    k1 += kPhiloxBump1;
   }
   return {{c0, c1, c2, c3}};
 }

@@ -7,12 +7,46 @@
 namespace bt {
 namespace gpu {
 
-// A sequence's length, or 0 if it is out of range.
-BT_FN i64 checked_length(Place at, BT_CONSTANT AttentionParams& p, BT_GLOBAL const void* lengths, i64 b) {
-  const i64 length = read_index(lengths, p.lengths, b);
-  if (length >= 0 && length <= p.capacity) return length;
-  if (at.rank == 0) report(at, "brotensor::flash_attention_decode: lengths must fit in the cache, got ", length);
-  return 0;
+BT_FN bool fits(i64 first, i64 count, i64 most, i64 total) {
+  return first >= 0 && count >= 0 && count <= most && first <= total - count;
+}
+
+// A sequence whose bounds are out of range is reported, and has no keys.
+BT_FN Head checked_head(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, i64 b, i64 index) {
+  Head h = head_of(p, in, b, index);
+  if (!p.packed) {
+    if (h.keys >= 0 && h.keys <= p.keys) return h;
+    if (at.rank == 0) report(at, "brotensor::flash_attention_decode: lengths must fit in the cache, got ", h.keys);
+    h.keys = 0;
+    return h;
+  }
+  const bool queries_fit = fits(h.first_query, h.queries, p.queries, p.packed_queries);
+  if (queries_fit && fits(h.first_key, h.keys, p.keys, p.packed_keys)) return h;
+  if (at.rank == 0 && !queries_fit) {
+    report(at,
+           "brotensor::flash_attention_varlen: cu_seqlens_q must rise within q, by at most max_seqlen_q, got a fault "
+           "in sequence ",
+           b);
+  } else if (at.rank == 0) {
+    report(at,
+           "brotensor::flash_attention_varlen: cu_seqlens_k must rise within k, by at most max_seqlen_k, got a fault "
+           "in sequence ",
+           b);
+  }
+  return {b, 0, 0, 0, 0, int(index)};
+}
+
+BT_FN float read_float(BT_GLOBAL const void* data, DType dtype, i64 at) {
+  return load(data, Span{at, 1, 1, dtype, 0}).v[0];
+}
+
+BT_FN bool has_bias(BT_CONSTANT AttentionParams& p) { return p.bias.dtype != kAbsent || p.slopes.dtype != kAbsent; }
+
+// The bias and the distance's share of one score, where there is no grid.
+BT_FN float bias_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, i64 key) {
+  float sum = p.bias.dtype == kAbsent ? 0.0f : read_float(in.bias, p.bias.dtype, score_offset(p, p.bias, h, row, key));
+  if (p.slopes.dtype != kAbsent) sum -= slope_of(p, in, h, row) * math::abs(float(position_of(p, h, row) - key));
+  return sum;
 }
 
 BT_FN float score_of(BT_CONSTANT AttentionParams& p, float dot) {

@@ -6,17 +6,36 @@
 
 namespace bt::cpu::BT_ISA {
 
-// One key head of one sequence, as [keys, size], from some key on.
-BT_FN Block head_block(const void* cache, const Operand& t, i64 b, i64 key, i64 head) {
-  return {advance(cache, t.dtype, offset(t, b, key, head)), t.dtype, t.stride[1], 1};
+// A head's keys or values, as [keys, size], from some key on.
+BT_FN Block key_block(const void* data, const Operand& t, const Head& h, i64 key) {
+  return {advance(data, t.dtype, key_offset(t, h, key)), t.dtype, t.stride[1], 1};
 }
 
-// A row of q, times the scale, zero-padded to a whole vector.
 template <typename A>
-inline void read_query(const AttentionParams& p, const void* q, i64 b, i64 head, int row, A* to) {
-  read_block(Block{advance(q, p.q.dtype, row_offset(p, p.q, b, head, row)), p.q.dtype, 0, 1}, 1, p.head_size, to, 0);
-  const Vec<A> scale(value_of<A>(p.scale));
-  for (int i = 0; i < p.head_size; i += kLanes<A>) store(to + i, load(to + i) * scale);
+BT_FN void scale_values(A* values, i64 n, A factor) {
+  for (i64 i = 0; factor != 1 && i < n; i += kLanes<A>) store(values + i, load(values + i) * Vec<A>(factor));
+}
+
+// Some rows of a tensor like q, times a factor, each zero-padded to `pitch`, which is a whole number of vectors.
+template <typename A>
+inline void read_rows(const AttentionParams& p, const void* data, const Operand& t, const Head& h, int first, int count,
+                      int size, A factor, A* to, i64 pitch) {
+  for (int i = 0; i < lesser(count, p.group); ++i) {
+    const Block from = {advance(data, t.dtype, row_offset(p, t, h, first + i)), t.dtype, t.stride[1], 1};
+    read_block(from, ceil_div(count - i, p.group), size, to + i * pitch, pitch * p.group);
+  }
+  scale_values(to, count * pitch, factor);
+}
+
+// Those rows' bias for some keys, laid out in the same way.
+template <typename A>
+inline void read_bias(const AttentionParams& p, const AttentionInputs& in, const Head& h, int first, int count,
+                      i64 first_key, i64 keys, A* to, i64 pitch) {
+  for (int i = 0; i < lesser(count, p.group); ++i) {
+    const void* corner = advance(in.bias, p.bias.dtype, score_offset(p, p.bias, h, first + i, first_key));
+    read_block({corner, p.bias.dtype, p.bias.stride[2], p.bias.step}, ceil_div(count - i, p.group), keys,
+               to + i * pitch, pitch * p.group);
+  }
 }
 
 template <typename A>
@@ -26,14 +45,26 @@ inline void apply_softcap(const AttentionParams& p, A* scores, i64 n) {
     store(scores + i, Vec<A>(cap) * math::tanh(load(scores + i) / Vec<A>(cap)));
 }
 
-// A tile of values, with zeros for masked keys, which may hold NaN.
-template <typename A>
-inline void read_values(const AttentionParams& p, const void* v, const u8* mask, i64 b, i64 head, i64 first, i64 keys,
-                        A* to, i64 pitch) {
-  read_block(head_block(v, p.v, b, first, head), keys, p.value_size, to, pitch);
-  for (i64 j = 0; mask && j < keys; ++j) {
-    if (!is_kept(p, mask, b, first + j)) fill<A>(to + j * pitch, pitch, 0);
+// Bit j is set where the mask keeps key first + j for a row, for j below count.
+inline u64 kept_keys(const AttentionParams& p, const AttentionInputs& in, const Head& h, int row, i64 first,
+                     int count) {
+  if (p.mask.dtype == kAbsent) return (u64(1) << count) - 1;
+  const u8* bytes = in.mask + score_offset(p, p.mask, h, row, first);
+  u64 bits = 0;
+  int j = 0;
+  for (u64 eight; p.mask.step == 1 && j + 8 <= count; j += 8) {
+    std::memcpy(&eight, bytes + j, 8);
+    bits |= (eight * 0x0102040810204080) >> 56 << j;  // gathers the low bit of each byte
   }
+  for (; j < count; ++j) bits |= u64(bytes[j * p.mask.step] != 0) << j;
+  return bits;
+}
+
+// Keys that no row sees may hold NaN, which a weight of 0 would let through.
+template <typename A>
+inline void zero_unseen(A* tile, i64 pitch, int count, u64 seen) {
+  for (u64 rest = ~seen & ((u64(1) << count) - 1); rest; rest &= rest - 1)
+    fill<A>(tile + __builtin_ctzll(rest) * pitch, pitch, 0);
 }
 
 }  // namespace bt::cpu::BT_ISA

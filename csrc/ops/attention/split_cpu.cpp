@@ -12,8 +12,7 @@ struct Split {
   using V = Vec<A>;
 
   const AttentionParams& p;
-  const void *q, *k, *v, *lengths;
-  const u8* mask;
+  const AttentionInputs in;
   const int rows = int(p.queries) * p.group;
   const i64 q_pitch = round_up(p.head_size, kLanes<A>), v_pitch = round_up(p.value_size, kLanes<A>);
 
@@ -23,14 +22,13 @@ struct Split {
   // They depend on the sequence alone, so the result does not depend on the threads or on the rest of the
   // batch.
   struct Stretches {
-    i64 length, begin, end, keys, count;
+    i64 begin, end, keys, count;
   };
 
   Stretches stretches(i64 b) const {
-    const i64 length = read_index(lengths, p.lengths, b);
-    const KeyRange all = visible_keys(p, length, 0, p.queries - 1);
+    const Range all = visible_keys(p, head_of(p, in, b, 0), 0, rows - 1);
     const i64 keys = greater(kShortestStretch, round_up(ceil_div(all.end - all.begin, kMostStretches), kKeys));
-    return {length, all.begin, all.end, keys, ceil_div(all.end - all.begin, keys)};
+    return {all.begin, all.end, keys, ceil_div(all.end - all.begin, keys)};
   }
 
   // Turns one row's scores into weights, and brings its state to the same peak.
@@ -52,51 +50,74 @@ struct Split {
     store(state + sums_at, sums);
   }
 
+  BT_FN void add_biases(const Head& h, i64 first, int keys, A* scores, A* spare) const {
+    if (p.bias.dtype != kAbsent) read_bias(p, in, h, 0, rows, first, keys, spare, kKeys);
+    for (int row = 0; p.bias.dtype != kAbsent && row < rows; ++row) {
+      for (i64 i = row * kKeys; i < row * kKeys + keys; i += kLanes<A>)
+        store(scores + i, load(scores + i) + load(spare + i));
+    }
+    for (int row = 0; p.slopes.dtype != kAbsent && row < rows; ++row) {
+      const Vec<A> slope(slope_of(p, in, h, row));
+      const A behind = A(first - position_of(p, h, row));
+      for (int j = 0; j < kKeys; j += kLanes<A>) {
+        A* at = scores + row * kKeys + j;
+        store(at, load(at) - slope * math::abs(V::arange(behind + j, A(1))));
+      }
+    }
+  }
+
   // `states` is [kv_heads, rows].
   void attend(i64 b, const Stretches& s, i64 stretch, i64 first_head, i64 end_head, A* states) const {
-    const Scratch<A> queries((end_head - first_head) * rows * q_pitch), scores(rows * kKeys), values(kKeys * v_pitch);
+    const Scratch<A> queries((end_head - first_head) * rows * q_pitch), scores(2 * rows * kKeys),
+        values(kKeys * v_pitch);
     fill<A>(scores, rows * kKeys, 0);
+    Head h = head_of(p, in, b, 0);
+    for (h.index = int(first_head); h.index < end_head; ++h.index) {
+      A* to = queries + (h.index - first_head) * rows * q_pitch;
+      read_rows<A>(p, in.q, p.q, h, 0, rows, p.head_size, value_of<A>(p.scale), to, q_pitch);
+    }
     for (i64 i = first_head * rows; i < end_head * rows; ++i) {
-      read_query<A>(p, q, b, i / rows, int(i % rows), queries + (i - first_head * rows) * q_pitch);
       fill<A>(states + i * state_size, peak_at, 0);
       states[i * state_size + peak_at] = -kInfinity<A>;
     }
-    const KeyRange seen_by_all = {visible_keys(p, s.length, p.queries - 1, p.queries - 1).begin,
-                                  visible_keys(p, s.length, 0, 0).end};
+    const Range seen_by_all = {visible_keys(p, h, rows - 1, rows - 1).begin, visible_keys(p, h, 0, 0).end};
     const bool values_in_place = p.v.dtype == DTypeOf<A>::value && v_pitch == p.value_size;
     const i64 end = lesser(s.end, s.begin + (stretch + 1) * s.keys);
 
     for (i64 first = s.begin + stretch * s.keys; first < end; first += kKeys) {
-      const i64 keys = lesser(kKeys, end - first);
-      i64 kept = keys;
-      for (i64 j = 0; mask && j < keys; ++j) kept -= !is_kept(p, mask, b, first + j);
+      const int keys = int(lesser(kKeys, end - first));
+      const u64 kept = kept_keys(p, in, h, 0, first, keys);
       if (kept == 0) continue;
-      const bool whole = kept == kKeys && first >= seen_by_all.begin && first + keys <= seen_by_all.end;
+      const bool whole = kept == (1 << kKeys) - 1 && first >= seen_by_all.begin && first + keys <= seen_by_all.end;
 
       for (i64 head = first_head; head < end_head; ++head) {
         A* state = states + head * rows * state_size;
-        const Block tile = head_block(v, p.v, b, first, head);
+        h.index = int(head);
+        const Block tile = key_block(in.v, p.v, h, first);
         // The values are asked for while the keys are read, and the next keys while the values are.
-        const Block key_tile = head_block(k, p.k, b, first, head);
+        const Block key_tile = key_block(in.k, p.k, h, first);
         const i64 to_values = reinterpret_cast<uintptr_t>(tile.data) - reinterpret_cast<uintptr_t>(key_tile.data);
         dots<A>({rows, keys, p.head_size, queries + (head - first_head) * rows * q_pitch, q_pitch, key_tile, scores,
                  kKeys, to_values});
         const bool wraps = head + 1 == end_head;
-        prefetch_rows(head_block(k, p.k, b, wraps ? first + kKeys : first, wraps ? first_head : head + 1), kKeys,
-                      p.head_size);
+        const i64 to_next = offset(p.k, 0, wraps ? kKeys : 0, wraps ? first_head - head : 1);
+        prefetch_rows(key_tile.at(0, to_next), kKeys, p.head_size);
         apply_softcap<A>(p, scores, rows * kKeys);
+        add_biases(h, first, keys, scores, scores + rows * kKeys);
         for (int row = 0; row < rows; ++row) {
           if (!whole) {
-            const KeyRange seen = visible_keys(p, s.length, row / p.group, row / p.group);
-            for (i64 key = first; key < first + kKeys; ++key) {
-              const bool visible = key >= seen.begin && key < lesser(seen.end, end) && is_kept(p, mask, b, key);
-              if (!visible) scores[row * kKeys + key - first] = -kInfinity<A>;
+            const u64 seen = kept & bits_in(visible_keys(p, h, row, row), first, keys);
+            for (int j = 0; j < kKeys; ++j) {
+              if (!(seen >> j & 1)) scores[row * kKeys + j] = -kInfinity<A>;
             }
           }
           weigh(scores + row * kKeys, state + row * state_size);
         }
-        const bool in_place = values_in_place && kept == keys;
-        if (!in_place) read_values<A>(p, v, mask, b, head, first, keys, values, v_pitch);
+        const bool in_place = values_in_place && kept == (u64(1) << keys) - 1;
+        if (!in_place) {
+          read_block<A>(tile, keys, p.value_size, values, v_pitch);
+          zero_unseen<A>(values, v_pitch, keys, kept);
+        }
         multiply<A>({rows, v_pitch, keys, scores, kKeys, 1, in_place ? static_cast<const A*>(tile.data) : values.get(),
                      in_place ? tile.stride : v_pitch, state, state_size, true});
       }
@@ -142,7 +163,7 @@ struct Split {
       for (i64 index = begin; index < end; ++index) {
         const i64 b = index / all_rows, row = index % all_rows;
         merge(states + first_task[b] * apart + row * state_size, first_task[b + 1] - first_task[b], apart,
-              advance(out, p.out.dtype, row_offset(p, p.out, b, row / rows, int(row % rows))));
+              advance(out, p.out.dtype, row_offset(p, p.out, head_of(p, in, b, row / rows), int(row % rows))));
       }
     });
   }
@@ -150,9 +171,8 @@ struct Split {
 
 }  // namespace
 
-void attend_split(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths,
-                  const u8* mask, void* out) {
-  with_arithmetic_type(p.q.dtype, [&]<typename A>(A) { Split<A>{p, q, k, v, lengths, mask}.run(out); });
+void attend_split(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out) {
+  with_arithmetic_type(p.q.dtype, [&]<typename A>(A) { Split<A>{p, BT_GATHER_INPUTS}.run(out); });
 }
 
 }  // namespace bt::cpu::BT_ISA

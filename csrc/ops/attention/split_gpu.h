@@ -28,17 +28,18 @@ struct AttendSplit {
     float slots[kThreads / kWarp];
   };
 
-  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* q,
-                        BT_GLOBAL const void* k, BT_GLOBAL const void* v, BT_GLOBAL const void* lengths,
-                        BT_GLOBAL const u8* mask, BT_GLOBAL void* out, BT_GLOBAL float* states) {
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_ATTENTION_INPUTS,
+                        BT_GLOBAL void* out, BT_GLOBAL float* states) {
+    const AttentionInputs in = BT_GATHER_INPUTS;
     const int all_rows = int(p.queries) * p.group;
     i64 b = at.block;
     const int first_row = int(peel(b, ceil_div(all_rows, kRows))) * kRows, rows = lesser(all_rows - first_row, kRows);
-    const i64 head = peel(b, p.kv_heads), split = peel(b, p.splits), length = checked_length(at, p, lengths, b);
+    const i64 head = peel(b, p.kv_heads), split = peel(b, p.splits);
+    const Head h = checked_head(at, p, in, b, head);
     const int lanes = lanes_for(ceil_div(greater(p.head_size, p.value_size), kPack)), teams = kThreads / lanes;
     const int team = at.rank / lanes, column = at.rank % lanes * kPack;
 
-    const KeyRange any = visible_keys(p, length, first_row / p.group, (first_row + rows - 1) / p.group);
+    const Range any = visible_keys(p, h, first_row, first_row + rows - 1);
     const i64 share = round_up(quotient(any.end - any.begin + p.splits - 1, p.splits), 16);
     const i64 begin = any.begin + split * share;
     const int count = int(greater(lesser(share, any.end - begin), i64(0)));
@@ -49,10 +50,10 @@ struct AttendSplit {
     BT_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const int row = first_row + lesser(r, rows - 1);
-      const KeyRange seen = visible_keys(p, length, row / p.group, row / p.group);
+      const Range seen = visible_keys(p, h, row, row);
       low[r] = int(greater(seen.begin - begin, i64(0)));
       high[r] = int(lesser(greater(seen.end - begin, i64(0)), i64(count)));
-      queries[r] = load(q, span(p.q, row_offset(p, p.q, b, head, row), column, p.head_size));
+      queries[r] = load(q, span(p.q, row_offset(p, p.q, h, row), column, p.head_size));
       sums[r] = splat(0.0f);
       peak[r] = -math::infinity();
       total[r] = 0.0f;
@@ -64,9 +65,9 @@ struct AttendSplit {
       BT_UNROLL
       for (int a = 0; a < kAhead; ++a) {
         const int j = base + a * teams + team;
-        kept[a] = j < count && is_kept(p, mask, b, begin + j);
-        keys[a] = fetch(k, span_of<T>(p.k, offset(p.k, b, begin + j, head), column, kept[a] ? p.head_size : 0));
-        values[a] = fetch(v, span_of<T>(p.v, offset(p.v, b, begin + j, head), column, kept[a] ? p.value_size : 0));
+        kept[a] = j < count && is_kept(p, in, h, 0, begin + j);
+        keys[a] = fetch(k, span_of<T>(p.k, key_offset(p.k, h, begin + j), column, kept[a] ? p.head_size : 0));
+        values[a] = fetch(v, span_of<T>(p.v, key_offset(p.v, h, begin + j), column, kept[a] ? p.value_size : 0));
       }
 
       float weights[kRows][kAhead];
@@ -79,8 +80,10 @@ struct AttendSplit {
           float dot = 0.0f;
           BT_UNROLL
           for (int i = 0; i < kPack; ++i) dot += queries[r].v[i] * key.v[i];
-          const float score = score_of(p, reduce_lanes<Sum>(dot, lanes));
-          weights[r][a] = kept[a] && j >= low[r] && j < high[r] ? score : -math::infinity();
+          float score = score_of(p, reduce_lanes<Sum>(dot, lanes));
+          const bool visible = kept[a] && j >= low[r] && j < high[r];
+          if (has_bias(p) && visible) score += bias_of(p, in, h, first_row + lesser(r, rows - 1), begin + j);
+          weights[r][a] = visible ? score : -math::infinity();
         }
       }
       BT_UNROLL
@@ -125,7 +128,7 @@ struct AttendSplit {
       for (int i = 0; i < kPack; ++i) merged.v[i] += shared.sums[team][i][source];
     }
     if (p.splits == 1) {
-      store(out, span(p.out, row_offset(p, p.out, b, head, first_row + team), column, p.value_size),
+      store(out, span(p.out, row_offset(p, p.out, h, first_row + team), column, p.value_size),
             normalised(merged, statistics.v[1]));
       return;
     }
@@ -171,8 +174,9 @@ struct MergeSplits {
     total = reduce_lanes<Sum>(total, kWarp);
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) sums.v[i] = reduce_lanes<Sum>(sums.v[i], kWarp);
+    const Head h = {b, 0, 0, p.queries, p.keys, int(head)};
     if (lane_of(at) == 0)
-      store(out, span(p.out, row_offset(p, p.out, b, head, row), column, p.value_size), normalised(sums, total));
+      store(out, span(p.out, row_offset(p, p.out, h, row), column, p.value_size), normalised(sums, total));
   }
 };
 

@@ -1,53 +1,50 @@
-// Many rows: bound by arithmetic. Everything is held transposed, with rows along the lanes. The softmax then
-// needs no sum across lanes, K and V are broadcast as they lie, and any head size fills the vectors.
-#include "ops/attention/softmax_cpu.h"
+// Many rows: bound by arithmetic. A task takes a few blocks of rows through the keys together, so that each tile of K
+// and V is fetched once for all of them.
+#include <optional>
+
+#include "ops/attention/scores_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
 
-constexpr i64 kRows = 64, kKeys = 8 * kTileRows;
+constexpr int kMostBlocks = 4;
 
-// One task: up to kRows rows of one key head.
 template <typename A>
-struct RowBlock {
+struct Outputs {
+  void* out;
+  A* statistics;
+  void* remainder;
+};
+
+// The softmax of a block of rows, so far.
+template <typename A>
+struct Running {
   using V = Vec<A>;
 
-  const AttentionParams& p;
-  const u8* mask;
-  const i64 b, head, length;
-  const int first_row, rows;
-  const i64 lanes = round_up(rows, kLanes<A>);
-  alignas(64) A peak[kRows] = {}, total[kRows] = {};
+  RowBlock<A> rows;
+  A* sums;  // [value_size, kRows]
+  alignas(64) A peak[kRows], total[kRows];
+  Sight sight;
 
-  KeyRange seen_by(int first, int last) const {
-    return visible_keys(p, length, (first_row + first) / p.group, (first_row + last) / p.group);
+  Running(const RowBlock<A>& rows, A* sums) : rows(rows), sums(sums) {
+    fill<A>(sums, rows.p.value_size * kRows, 0);
+    fill<A>(peak, kRows, -kInfinity<A>);
+    fill<A>(total, kRows, 0);
   }
 
-  void hide(A* scores, i64 first, i64 keys) const {
-    alignas(64) A begin[kRows] = {}, end[kRows] = {};  // counted from the tile's first key
-    for (int row = 0; row < rows; ++row) {
-      const KeyRange seen = seen_by(row, row);
-      begin[row] = A(seen.begin - first);
-      end[row] = A(seen.end - first);
-    }
-    for (i64 j = 0; j < keys; ++j) {
-      const V key(is_kept(p, mask, b, first + j) ? A(j) : kInfinity<A>);
-      for (i64 i = 0; i < lanes; i += kLanes<A>) {
-        A* at = scores + j * kRows + i;
-        store(at, math::select((key >= load(begin + i)) & (key < load(end + i)), load(at), V(-kInfinity<A>)));
-      }
-    }
-  }
-
-  // Turns scores into weights, and brings the running sums to the same peak.
-  void weigh(A* scores, i64 keys, A* sums) {
-    for (i64 i = 0; i < lanes; i += kLanes<A>) {
+  // Turns scores into weights, and brings the sums to the same peak.
+  void weigh(A* scores, int keys) {
+    for (int i = 0, size = rows.p.value_size; i < rows.lanes; i += kLanes<A>) {
       const V before = load(peak + i);
-      V top = before;
-      for (i64 j = 0; j < keys; ++j) top = larger(top, load(scores + j * kRows + i));
+      V top = before, other = load(scores + (keys - 1) * kRows + i);
+      for (int j = 0; j + 1 < keys; j += 2) {
+        top = larger(top, load(scores + j * kRows + i));
+        other = larger(other, load(scores + (j + 1) * kRows + i));
+      }
+      top = larger(top, other);
       const V shift = math::select(top == V(-kInfinity<A>), V(0), top);
       V added(0);
-      for (i64 j = 0; j < keys; ++j) {
+      for (int j = 0; j < keys; ++j) {
         const V weights = math::exp_of_negative(load(scores + j * kRows + i) - shift);
         store(scores + j * kRows + i, weights);
         added = added + weights;
@@ -55,61 +52,98 @@ struct RowBlock {
       const V shrink = math::exp_of_negative(before - shift);
       store(peak + i, top);
       store(total + i, math::fma(load(total + i), shrink, added));
-      for (i64 d = 0; d < p.value_size; ++d) store(sums + d * kRows + i, load(sums + d * kRows + i) * shrink);
+      for (int d = 0; d < size; ++d) store(sums + d * kRows + i, load(sums + d * kRows + i) * shrink);
     }
   }
 
-  void run(const void* q, const void* k, const void* v, void* out) {
-    constexpr DType kArithmetic = DTypeOf<A>::value;
-    const i64 k_pitch = round_up(p.head_size, kLanes<A>), v_pitch = round_up(p.value_size, kLanes<A>);
-    const Scratch<A> queries(p.head_size * kRows), sums(p.value_size * kRows), scores(kKeys * kRows);
-    const Scratch<A> tile(greater(kRows, kKeys) * greater(k_pitch, v_pitch));
-    for (int row = 0; row < rows; ++row) read_query<A>(p, q, b, head, first_row + row, tile + row * k_pitch);
-    read_block<A>({tile, kArithmetic, 1, k_pitch}, p.head_size, rows, queries, kRows);
-    fill<A>(sums, p.value_size * kRows, 0);
-    fill<A>(peak, kRows, -kInfinity<A>);
-
-    const KeyRange any = seen_by(0, rows - 1), all = {seen_by(rows - 1, rows - 1).begin, seen_by(0, 0).end};
-    for (i64 first = any.begin; first < any.end; first += kKeys) {
-      const i64 keys = lesser(kKeys, any.end - first);
-      i64 kept = keys;
-      for (i64 j = 0; mask && j < keys; ++j) kept -= !is_kept(p, mask, b, first + j);
-      if (kept == 0) continue;
-
-      read_block<A>(head_block(k, p.k, b, first, head), keys, p.head_size, tile, k_pitch);
-      multiply<A>({keys, rows, p.head_size, tile, k_pitch, 1, queries, kRows, scores, kRows, false});
-      for (i64 j = 0; p.softcap.value > 0 && j < keys; ++j) apply_softcap<A>(p, scores + j * kRows, lanes);
-      if (kept < keys || first < all.begin || first + keys > all.end) hide(scores, first, keys);
-      weigh(scores, keys, sums);
-      read_values<A>(p, v, mask, b, head, first, keys, tile, v_pitch);
-      multiply<A>({p.value_size, rows, keys, tile, 1, v_pitch, scores, kRows, sums, kRows, true});
-    }
-
-    read_block<A>({sums, kArithmetic, 1, kRows}, rows, p.value_size, tile, v_pitch);
-    for (int row = 0; row < rows; ++row) {
-      A* values = tile + row * v_pitch;
-      const V inverse(total[row] == 0 ? 0 : 1 / total[row]);
-      for (i64 i = 0; i < v_pitch; i += kLanes<A>)
-        store(values + i, total[row] == 0 ? V(0) : load(values + i) * inverse);
-      write_row(values, p.value_size, advance(out, p.out.dtype, row_offset(p, p.out, b, head, first_row + row)),
-                p.out.dtype);
+  // A row that saw no key gives zeros.
+  void finish(A* spare, i64 pitch, const Outputs<A>& to) const {
+    const AttentionParams& p = rows.p;
+    read_block<A>({sums, DTypeOf<A>::value, 1, kRows}, rows.count, p.value_size, spare, pitch);
+    for (int i = 0; i < rows.count; ++i) {
+      const A inverse = total[i] == 0 ? 0 : 1 / total[i];
+      A* values = spare + i * pitch;
+      total[i] == 0 ? fill<A>(values, pitch, 0) : scale_values(values, pitch, inverse);
+      const i64 at = row_offset(p, p.out, rows.h, rows.first + i);
+      write_row(values, p.value_size, advance(to.out, p.out.dtype, at), p.out.dtype);
+      if (p.remainder) {
+        with_storage_type<A>(p.out.dtype, [&]<typename T>(T) {
+          for_lanes<A>(p.value_size, [=, out = static_cast<const T*>(to.out) + at](i64 d, auto count) BT_INLINE {
+            store(static_cast<T*>(to.remainder) + at + d, load(values + d) - load(out + d, count), count);
+          });
+        });
+      }
+      if (!p.statistics) continue;
+      A* pair = to.statistics + 2 * row_number(p, rows.h, rows.first + i);
+      pair[0] = total[i] == 0 ? 0 : peak[i];
+      pair[1] = inverse;
     }
   }
 };
 
+template <typename A>
+void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, i64 first_row, int count,
+            const Outputs<A>& to) {
+  const Features<A> qk(p.head_size, p.q.dtype, p.k.dtype);
+  const i64 v_pitch = round_up(p.value_size, kLanes<A>), room = RowBlock<A>::room(p, qk);
+  const Scratch<A> memory(count * room), sums(count * p.value_size * kRows), scores(2 * kKeys * kRows);
+  const Scratch<A> keys(kRows * greater(qk.pitch, v_pitch)), values(kKeys * v_pitch);
+  std::optional<Running<A>> blocks[kMostBlocks];
+  for (int n = 0; n < count; ++n) {
+    blocks[n].emplace(RowBlock<A>(p, in, h, first_row + n * kRows), sums + n * p.value_size * kRows);
+    blocks[n]->rows.read(qk, memory + n * room, keys);
+  }
+
+  // Tiles start at multiples of kKeys, so a block's sums do not depend on the company that it has.
+  const i64 end = blocks[count - 1]->rows.reach.end;
+  for (i64 tile = blocks[0]->rows.reach.begin / kKeys * kKeys; tile < end; tile += kKeys) {
+    const int size = int(lesser<i64>(kKeys, end - tile));
+    u64 seen = 0;
+    for (int n = 0; n < count; ++n) {
+      blocks[n]->rows.look(tile, size, blocks[n]->sight);
+      seen |= blocks[n]->sight.any << blocks[n]->sight.skipped;
+    }
+    if (!seen) continue;
+    qk.read_keys(key_block(in.k, p.k, h, tile), size, keys);
+    read_block<A>(key_block(in.v, p.v, h, tile), size, p.value_size, values, v_pitch);
+    zero_unseen<A>(values, v_pitch, size, seen);
+
+    for (int n = 0; n < count; ++n) {
+      Running<A>& block = *blocks[n];
+      const Sight& sight = block.sight;
+      if (sight.count == 0) continue;
+      block.rows.score(qk, keys + sight.skipped * qk.pitch, tile + sight.skipped, sight, scores, nullptr);
+      block.weigh(scores, sight.count);
+      if (p.dropout_bits > 0) {
+        A* factors = scores + kKeys * kRows;
+        block.rows.draw(tile + sight.skipped, sight.count, factors);
+        block.rows.for_scores(
+            sight.count, [&](i64 at, int) BT_INLINE { store(scores + at, load(scores + at) * load(factors + at)); });
+      }
+      multiply<A>({p.value_size, block.rows.count, sight.count, values + sight.skipped * v_pitch, 1, v_pitch, scores,
+                   kRows, block.sums, kRows, true});
+    }
+  }
+  for (int n = 0; n < count; ++n) blocks[n]->finish(keys, v_pitch, to);
+}
+
 }  // namespace
 
-void attend_tiled(const AttentionParams& p, const void* q, const void* k, const void* v, const void* lengths,
-                  const u8* mask, void* out) {
-  const i64 rows = p.queries * p.group, blocks = ceil_div(rows, kRows);
+void attend_tiled(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder) {
+  const AttentionInputs in = BT_GATHER_INPUTS;
+  const i64 heads = p.batch * p.kv_heads, blocks = ceil_div(p.queries * p.group, kRows);
+  int together = kMostBlocks;
+  while (together > 1 && heads * ceil_div(blocks, together) < 8 * thread_count()) together /= 2;
+  const i64 tasks = ceil_div(blocks, together);
+  const i64 cost = lesser<i64>(p.queries * p.group, together * kRows) * (p.keys + kKeys);
   with_arithmetic_type(p.q.dtype, [&]<typename A>(A) {
-    // A head's blocks follow each other, so that its keys stay in cache; the last sees the most and goes
-    // first.
-    parallel_tasks(p.batch * p.kv_heads * blocks, kGrain, [&](i64 task) {
-      const i64 first = (blocks - 1 - task % blocks) * kRows, head = task / blocks % p.kv_heads,
-                b = task / blocks / p.kv_heads;
-      RowBlock<A>{p, mask, b, head, read_index(lengths, p.lengths, b), int(first), int(lesser(kRows, rows - first))}
-          .run(q, k, v, out);
+    // A head's tasks follow each other, so that its keys stay in cache. The last sees the most, and goes first.
+    parallel_tasks(heads * tasks, cost, [&](i64 task) {
+      const Head h = head_of(p, in, task / tasks / p.kv_heads, task / tasks % p.kv_heads);
+      const i64 first = (tasks - 1 - task % tasks) * together, rest = ceil_div(h.queries * p.group, kRows) - first;
+      if (rest > 0)
+        attend<A>(p, in, h, first * kRows, int(lesser<i64>(rest, together)),
+                  {out, static_cast<A*>(statistics), remainder});
     });
   });
 }

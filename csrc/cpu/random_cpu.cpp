@@ -1,0 +1,67 @@
+#include "cpu/random.h"
+
+#include "cpu/vec.h"
+#include "math/philox.h"
+
+namespace bt::cpu::BT_ISA {
+namespace {
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+// A word lives in the low half of a 64-bit lane. The multiplier ignores the high half, which is left to hold anything.
+constexpr int kWide = kLanes<double>, kChains = kRegisters / 8;
+typedef u64 Wide __attribute__((vector_size(8 * kWide)));
+typedef u32 Narrow __attribute__((vector_size(4 * kWide)));
+
+BT_FN Wide times(Wide words, u32 constant) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return Wide(_mm512_mul_epu32(__m512i(words), _mm512_set1_epi64(constant)));
+#else
+  return Wide(_mm256_mul_epu32(__m256i(words), _mm256_set1_epi64x(constant)));
+#endif
+}
+
+// A round waits for the one before, so several vectors go through them side by side.
+BT_FN void vector_blocks(u64 key, u64 counter, const u64* blocks, u32* words, i64 pitch) {
+  Wide c[kChains][4];
+  BT_UNROLLED
+  for (int n = 0; n < kChains; ++n) {
+    std::memcpy(&c[n][0], blocks + n * kWide, sizeof(Wide));
+    c[n][0] += counter;
+    c[n][1] = c[n][0] >> 32;
+    c[n][2] = Wide(c[n][0] < counter) & 1;
+    c[n][3] = Wide{};
+  }
+  u32 k0 = u32(key), k1 = u32(key >> 32);
+  BT_UNROLLED
+  for (int round = 0; round < 10; ++round, k0 += kPhiloxBump0, k1 += kPhiloxBump1) {
+    BT_UNROLLED
+    for (int n = 0; n < kChains; ++n) {
+      const Wide first = times(c[n][0], kPhiloxFactor0), second = times(c[n][2], kPhiloxFactor1);
+      c[n][0] = (second >> 32) ^ c[n][1] ^ k0;
+      c[n][1] = second;
+      c[n][2] = (first >> 32) ^ c[n][3] ^ k1;
+      c[n][3] = first;
+    }
+  }
+  BT_UNROLLED
+  for (int i = 0; i < 4 * kChains; ++i) {
+    const Narrow low = __builtin_convertvector(c[i / 4][i % 4], Narrow);
+    std::memcpy(words + i % 4 * pitch + i / 4 * kWide, &low, sizeof(low));
+  }
+}
+#endif
+
+}  // namespace
+
+void stream_blocks(u64 key, u64 counter, const u64* blocks, i64 n, u32* words, i64 pitch) {
+  i64 i = 0;
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  for (; i + kChains * kWide <= n; i += kChains * kWide) vector_blocks(key, counter, blocks + i, words + i, pitch);
+#endif
+  for (; i < n; ++i) {
+    const PhiloxBlock block = stream_block(key, counter, blocks[i]);
+    for (int w = 0; w < 4; ++w) words[w * pitch + i] = block.word[w];
+  }
+}
+
+}  // namespace bt::cpu::BT_ISA
