@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._report import environment
 from brotensor_torch.testing import table
 
-from . import models, ops
+from . import chain, models, ops
 from .timing import OURS, Result
 
 HEADER = (
@@ -31,7 +31,7 @@ def cases() -> dict[str, Callable[[torch.device, int], Result]]:
             found[f"{entry.family} {entry.name} {ops.case_name(case)} {dtype}"] = functools.partial(
                 ops.run, entry, case
             )
-    return {**found, models.NAME: models.run}
+    return {**found, chain.NAME: chain.run, models.NAME: models.run}
 
 
 def duration(seconds: float) -> str:

@@ -49,7 +49,7 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     functions = {OURS: entry.op, "eager": case.eager, **case.peers}
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
-    order = [argument.name for argument in entry.op._schema.arguments]
+    order = [argument.name for argument in entry.op._schema.arguments if not argument.kwarg_only]
     leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample) if case.backward]
 
     with torch.set_grad_enabled(case.backward):

@@ -9,10 +9,17 @@ from ._gguf import GGUFError as GGUFError
 from ._gguf import GGUFFile as GGUFFile
 from ._gguf import PackedTensor as PackedTensor
 from ._gguf import read_gguf as read_gguf
+from ._info import OpInfo as OpInfo
+from ._info import op_info as op_info
+from ._tracing import set_decompositions as set_decompositions
+from ._user_ops import BinaryOpConfig as BinaryOpConfig
+from ._user_ops import register_binary_op as register_binary_op
 from .nn._quantize import quantize_ as quantize_
 from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
+from .ops.binary import *  # noqa: F403
 from .ops.decode import *  # noqa: F403
+from .ops.elementwise import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
 from .ops.maps import *  # noqa: F403
 from .ops.multihead import *  # noqa: F403

@@ -18,3 +18,29 @@ def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, devic
     if generator is None:
         return torch.randint(2**62, (2,), device=device)
     return torch.randint(2**62, (2,), generator=generator, device=generator.device).to(device)
+
+
+def _as_operand(value: Tensor | float, beside: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if beside.is_floating_point():
+        dtype = torch.float64 if beside.dim() else beside.dtype
+    elif isinstance(value, float):
+        dtype = torch.get_default_dtype()
+    elif isinstance(value, bool):
+        dtype = torch.bool
+    else:
+        dtype = torch.int64 if beside.dim() or beside.dtype == torch.bool else beside.dtype
+    return torch.ones((), dtype=dtype, device="cpu") * value
+
+
+def as_operands(op: str, a: Tensor | float, b: Tensor | float, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
+    """Of a binary op. A number becomes the 0-d CPU tensor that promotes as it does."""
+    for name, value in ((names[0], a), (names[1], b)):
+        if not isinstance(value, (Tensor, int, float, torch.SymInt, torch.SymFloat)):
+            raise RuntimeError(f"brotensor::{op}: {name} must be a tensor or a real number, got {value!r}")
+    if isinstance(a, Tensor):
+        return a, _as_operand(b, a)
+    if not isinstance(b, Tensor):
+        raise RuntimeError(f"brotensor::{op}: {names[0]} or {names[1]} must be a tensor, got {a} and {b}")
+    return _as_operand(a, b), b

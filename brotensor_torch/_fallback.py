@@ -14,7 +14,8 @@ _warned: set[str] = set()
 
 def _explain(device: torch.device) -> str:
     if cause := torch.ops._brotensor.take_fallback_cause():
-        return f"{cause}\nPlease report this, with the output of `python -m brotensor_torch`"
+        # Only a user's op lacks a kernel on CUDA in this way, and its cause names the cure.
+        return cause + "\nPlease report this, with the output of `python -m brotensor_torch`" * (device.type != "cuda")
     if device.type == "cuda" and not torch.version.hip:
         return (
             "this build has no CUDA kernels. To get them, install the CUDA toolkit and reinstall the package with "
@@ -24,13 +25,23 @@ def _explain(device: torch.device) -> str:
     return f"there are no kernels for {kind} devices; move the tensors to a CPU, CUDA or MPS device to get them"
 
 
-def _stand_in(t: torch.Tensor) -> torch.Tensor:
-    return torch.empty(t.shape, dtype=t.dtype, device="meta")
+def laid_like(t: torch.Tensor, device: str | torch.device = "meta") -> torch.Tensor:
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
 
 
-def fallback(op: OpOverload) -> Callable[..., Any]:
-    """The kernel of last resort. Backward ops have references too, so gradients need nothing more."""
+def promised_results(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The fake kernel checks the arguments, and says what the results must be like."""
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, laid_like, (args, kwargs))
+    return op(*fake_args, **fake_kwargs)
+
+
+def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:
+    """The kernel of last resort. Backward ops have references too, so gradients need nothing more.
+
+    A user's op has no reference: `on_cpu` runs its CPU kernel on copies instead.
+    """
     name = op._schema.name
+    doing, does = ("running it on the CPU", "on the CPU") if on_cpu else ("running the reference", "as plain PyTorch")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         from .reference import reference_of
@@ -42,19 +53,15 @@ def fallback(op: OpOverload) -> Callable[..., Any]:
                 raise RuntimeError(f"{name}: {argument.name} must be a dense tensor, got {value.layout}")
         reason = _explain(device)
         if os.environ.get("BROTENSOR_STRICT") == "1":
-            raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids running the reference, and {reason}.")
-        if reason not in _warned:
-            _warned.add(reason)
-            warnings.warn(f"{name} runs as plain PyTorch, which is slower: {reason}.", RuntimeWarning, stacklevel=2)
+            raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids {doing}, and {reason}.")
+        if reason + does not in _warned:
+            _warned.add(reason + does)
+            warnings.warn(f"{name} runs {does}, which is slower: {reason}.", RuntimeWarning, stacklevel=2)
 
-        # The fake kernel checks the arguments, and says what the results must be like.
-        fake_args, fake_kwargs = tree_map_only(torch.Tensor, _stand_in, (args, kwargs))
-        promised = op(*fake_args, **fake_kwargs)
-        results = reference_of(name)(*args, **kwargs)
+        promised = promised_results(op, args, kwargs)
+        results = op(*(t.cpu() for t in args)) if on_cpu else reference_of(name)(*args, **kwargs)
         if promised is None:
             return None
-        return tree_map(
-            lambda like, t: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(t), promised, results
-        )
+        return tree_map(lambda like, t: laid_like(like, device).copy_(t), promised, results)
 
     return kernel

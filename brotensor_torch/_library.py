@@ -6,28 +6,40 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.utils._pytree import tree_leaves
 
 from ._fallback import fallback
 from ._loader import load
+from ._tracing import FUSIBLE, functionalise
+from ._tracing import written_arguments as written_arguments
 
 LOADED = load()
 
 ops = torch.ops.brotensor
 _library = torch.library.Library("brotensor", "FRAGMENT")
 
+# Of each op that a user has defined: its dtypes, and whether CUDA kernels could be compiled for it.
+USER_OPS: dict[str, tuple[tuple[torch.dtype, ...], bool]] = {}
+
+# The policy, "lower" or "promote", of each op that has one.
+AUTOCAST: dict[str, str] = {}
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 
 def all_ops() -> list[OpOverload]:
-    """Every overload in the namespace, the private ones too."""
+    """Every overload of the pack's own ops, the private ones too."""
     names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("brotensor::"))
     parts = (name.removeprefix("brotensor::").partition(".") for name in names)
-    return [getattr(getattr(ops, name), overload or "default") for name, _, overload in parts]
+    return [getattr(getattr(ops, name), overload or "default") for name, _, overload in parts if name not in USER_OPS]
 
 
-def written_arguments(op: OpOverload) -> list[str]:
-    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+def has_kernels(key: str) -> bool:
+    """Whether this build registered kernels of its own for a dispatch key."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key("brotensor::rms_norm", key)
+
+
+def overloads(name: str) -> list[OpOverload]:
+    packet = getattr(ops, name)
+    return [getattr(packet, overload) for overload in packet.overloads()]
 
 
 def gradient(op: OpOverload, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
@@ -59,6 +71,7 @@ def autocast(op: OpOverload, *, lower: tuple[str, ...] = (), promote: tuple[str,
     torch.library.register_autocast would fix the dtype in advance, and cast written arguments, losing the write.
     """
     assert not {*lower, *promote} & {*written_arguments(op)}
+    AUTOCAST[op._opname] = "lower" if lower else "promote"
     places = [i for i, argument in enumerate(op._schema.arguments) if argument.name in lower + promote]
 
     def register(device: str, key: str) -> None:
@@ -82,20 +95,19 @@ def autocast(op: OpOverload, *, lower: tuple[str, ...] = (), promote: tuple[str,
         register(device, key)
 
 
-def _refuse_symbolic_offsets(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
-    # Inductor sends a write to a view whose offset is symbolic to offset 0.
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    for name in written_arguments(op):
-        for tensor in tree_leaves(given[name]):
-            if isinstance(offset := tensor.storage_offset(), torch.SymInt):
-                raise RuntimeError(
-                    f"{op._schema.name}: {name} is written, so it must not be a view at a symbolic offset, "
-                    f"got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
-                )
-    return mode.__torch_dispatch__(op, types, args, kwargs)
+def fusible(*names: str) -> None:
+    """Under torch.compile, these ops give way to their references, which Inductor can fuse with their neighbours.
+
+    It is for ops that make a single pass. Name their backward ops too, and write those references without autograd.
+    """
+    for name in names:
+        for op in overloads(name):
+            FUSIBLE.add(op)
+            if not written_arguments(op):
+                torch.library.register_torch_dispatch(op, FunctionalTensorMode, functionalise, lib=_library)
 
 
 for _op in all_ops():
     _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
     if written_arguments(_op):
-        torch.library.register_torch_dispatch(_op, FunctionalTensorMode, _refuse_symbolic_offsets, lib=_library)
+        torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functionalise, lib=_library)

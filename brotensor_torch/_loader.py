@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ._build import run
-from ._build.layout import CSRC, LIBRARY, PACKAGE, library_path
+from ._build.layout import CSRC, LIBRARY, PACKAGE, cache_root, library_path
 
 
 def _cache_folder() -> Path:
@@ -18,8 +18,7 @@ def _cache_folder() -> Path:
     for path in sorted([*CSRC.rglob("*.*"), *(PACKAGE / "_build").glob("*.py")]):
         digest.update(path.name.encode() + path.read_bytes())
     digest.update(repr([os.environ.get(name) for name in ("BROTENSOR_CUDA", "TORCH_CUDA_ARCH_LIST")]).encode())
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "brotensor_torch"
-    return Path(os.environ.get("BROTENSOR_CACHE") or default).resolve() / f"{LIBRARY}_{digest.hexdigest()[:16]}"
+    return cache_root() / f"{LIBRARY}_{digest.hexdigest()[:16]}"
 
 
 def _rebuild() -> Path:

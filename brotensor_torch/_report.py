@@ -7,11 +7,7 @@ import torch
 
 from . import __version__
 from ._library import LOADED, all_ops
-
-
-def has_kernels(key: str) -> bool:
-    """Whether this build registered kernels of its own for a dispatch key."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key("brotensor::rms_norm", key)
+from ._library import has_kernels as has_kernels
 
 
 def _processor() -> str:

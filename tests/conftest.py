@@ -49,6 +49,14 @@ def _fresh_state():
     torch.compiler.reset()
 
 
+@pytest.fixture(scope="module")
+def empty_cache(tmp_path_factory):
+    """For what users' ops compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BROTENSOR_CACHE", str(folder := tmp_path_factory.mktemp("a cache")))
+        yield folder
+
+
 @pytest.fixture(params=KINDS, ids=str)
 def backend(request):
     with request.param.active():

@@ -21,5 +21,5 @@ def contract(name):
     for _, change in entry.bad(make):
         with pytest.raises(RuntimeError) as refusal:
             entry.op(**first | change)
-        lines.append(str(refusal.value).removeprefix(f"brotensor::{name}: "))
+        lines.append(str(refusal.value).removeprefix(f"brotensor::{entry.function_name}: "))
     return "\n".join(lines)

@@ -1,13 +1,86 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from backends import ALL
 from contract import assert_expected_inline, contract
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import FLOATS, assert_agree, dtypes, saved_by, shapes, tensors, ulps
 from transformers.activations import ACT2FN
 
 import brotensor_torch as bt
-from brotensor_torch.reference import activation
+from brotensor_torch.ops.activation import __all__ as NAMES
+from brotensor_torch.reference import activation, reference_of
 from brotensor_torch.reference._shared import ACTIVATIONS
+
+TWINS = {
+    "relu": F.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "gelu": ACT2FN["gelu_pytorch_tanh"],
+    "gelu_exact": ACT2FN["gelu_python"],  # on some processors F.gelu(inf) is NaN
+    "quick_gelu": ACT2FN["quick_gelu"],
+    "elu": F.elu,
+    "leaky_relu": F.leaky_relu,
+}
+
+
+@pytest.mark.parametrize("on", ALL, ids=str)
+@given(st.data(), st.sampled_from(sorted(TWINS)))
+def test_activations_and_their_references_agree_with_torch(on, data, name):
+    x = data.draw(tensors(shapes, dtypes(FLOATS, on), on.device))
+    expected = TWINS[name](x.cpu().double()).to(x.dtype)
+    with on.active():
+        assert_agree(getattr(bt, name)(x), expected)
+    assert_agree(reference_of(name)(x).to(x.dtype), expected)
+
+
+@pytest.mark.parametrize("on", ALL, ids=str)
+@pytest.mark.parametrize("name", ["gelu", "gelu_exact"])
+def test_gelu_of_ten_and_more_is_its_argument(on, name):
+    for dtype in FLOATS[: 3 if on.on_gpu else 4]:
+        top = torch.finfo(dtype).max
+        x = torch.logspace(1, math.log10(top), 2000, dtype=torch.float64).clamp(10, top)
+        x = torch.cat([x, torch.tensor([10, top], dtype=torch.float64)]).to(dtype).to(on.device).requires_grad_()
+        with on.active():
+            y = getattr(bt, name)(x)
+            assert torch.equal(y, x) and torch.equal(*torch.autograd.grad(y, x, torch.ones_like(x)), torch.ones_like(x))
+            assert getattr(bt, name)(-x).abs().max() < 1e-21
+        assert torch.equal(reference_of(name)(x).to(dtype), x)
+
+
+@pytest.mark.parametrize("on", ALL, ids=str)
+@pytest.mark.parametrize(("name", "most"), [("tanh", 3), ("sigmoid", 3), ("elu", 2.5)])
+def test_small_results_keep_their_relative_accuracy(on, name, most):
+    x = torch.cat([torch.linspace(-80, 20, 20001), torch.linspace(-1, 1, 20001), -torch.logspace(-40, 0, 2001)])
+    with on.active():
+        ours = getattr(bt, name)(x.to(on.device)).cpu()
+    assert ulps(ours, TWINS[name](x.double())) <= most
+
+
+@pytest.mark.parametrize("name", ["relu", "elu", "leaky_relu"])
+def test_the_gradient_at_the_kink_is_torchs(backend, name):
+    x, parameter = torch.tensor([-0.0, 0.0], device=backend.device, requires_grad=True), [0.3] * (name != "relu")
+    ours, theirs = (torch.autograd.grad(f(x, *parameter).sum(), x) for f in (getattr(bt, name), TWINS[name]))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_an_activation_saves_one_tensor(name):
+    x = torch.randn(5, requires_grad=True)
+    y, saved = saved_by(lambda: getattr(bt, name)(x))
+    assert saved == [(y if name in ("relu", "tanh", "sigmoid") else x).data_ptr()]
+
+
+@pytest.mark.parametrize(("name", "approximate"), [("geglu", "tanh"), ("geglu_exact", "none")])
+def test_geglu_activates_the_second_half_or_the_first_tensor(name, approximate):
+    a, b = torch.randn(2, 3, 8) * 3
+    for function in (getattr(bt, name), reference_of(name)):
+        torch.testing.assert_close(function(torch.cat([a, b], -1)), a * F.gelu(b, approximate=approximate))
+        torch.testing.assert_close(function(a, b), F.gelu(a, approximate=approximate) * b)
 
 
 def test_the_references_are_torchs_and_transformers():
@@ -52,4 +125,23 @@ x must have at least one dimension, got shape []
 x must be float32, float16, bfloat16 or float64, got int64
 other must have shape [2, 3, 19], got [19]
 other must be float32, float16 or bfloat16 beside float32 x, got int64""",
+    )
+
+
+def test_schemas():
+    assert_expected_inline(
+        "\n".join(bt.op_info(name).schemas[0] for name in NAMES),
+        """\
+brotensor::elu(Tensor x, float alpha=1.) -> Tensor
+brotensor::geglu(Tensor x, Tensor? other=None) -> Tensor
+brotensor::geglu_exact(Tensor x, Tensor? other=None) -> Tensor
+brotensor::gelu(Tensor x) -> Tensor
+brotensor::gelu_exact(Tensor x) -> Tensor
+brotensor::leaky_relu(Tensor x, float negative_slope=0.01) -> Tensor
+brotensor::quick_gelu(Tensor x) -> Tensor
+brotensor::relu(Tensor x) -> Tensor
+brotensor::sigmoid(Tensor x) -> Tensor
+brotensor::silu(Tensor x) -> Tensor
+brotensor::swiglu(Tensor x, Tensor? other=None) -> Tensor
+brotensor::tanh(Tensor x) -> Tensor""",
     )

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import brotensor_torch as bt
 from brotensor_torch._library import written_arguments
+from brotensor_torch._tracing import FUSIBLE
 from brotensor_torch.testing._compare import results, typical
 from brotensor_torch.testing._entry import Make
 
@@ -25,7 +26,7 @@ def outcome(function, entries, samples):
     samples, leaves = zip(*map(wanting_gradients, entries, samples), strict=True)
     outputs = [t for t in tree_leaves(function(samples)) if t is not None]
     if leaves := tree_leaves(leaves):
-        return outputs, torch.autograd.grad(sum(t.sin().sum() for t in outputs), leaves)
+        return outputs, torch.autograd.grad(sum(t.sin().sum() for t in outputs if t.requires_grad), leaves)
     return outputs, samples
 
 
@@ -43,28 +44,47 @@ def assert_compiles(entries, samples, compiler):
             torch.testing.assert_close(a, b, equal_nan=True)
 
 
+def each_both_ways(entries):
+    """An op that gives way to its reference is also tried with that switched off, or its kernels would not be."""
+    cases = [
+        pytest.param(entry, decomposed, id=entry.name + "-decomposed" * decomposed)
+        for entry in entries
+        for decomposed in (False, True)[: 1 + (entry.op in FUSIBLE)]
+    ]
+    return pytest.mark.parametrize(("entry", "decomposed"), cases)
+
+
 @DEVICES
-@each(ENTRIES)
-def test_opcheck(entry, device):
+@each_both_ways(ENTRIES)
+def test_opcheck(entry, decomposed, device):
+    # The other checks never meet the rule.
+    only = {"test_utils": "test_aot_dispatch_dynamic"} if decomposed else {}
     for sample in typical(entry, Make(torch.float32, device)):
         # opcheck takes NaN in an input for a change to it.
         sample = {name: t.nan_to_num() if isinstance(t, torch.Tensor) else t for name, t in sample.items()}
         sample, _ = wanting_gradients(entry, sample)
-        arguments = [sample.get(a.name, a.default_value) for a in entry.op._schema.arguments]
-        assert set(torch.library.opcheck(entry.op, tuple(arguments)).values()) == {"SUCCESS"}
+        named = {a.name: sample.get(a.name, a.default_value) for a in entry.op._schema.arguments}
+        arguments = tuple(named.pop(a.name) for a in entry.op._schema.arguments if not a.kwarg_only)
+        with bt.set_decompositions(decomposed):
+            assert set(torch.library.opcheck(entry.op, arguments, named, **only).values()) == {"SUCCESS"}
 
 
-@each(PUBLIC)
-def test_one_graph_with_dynamic_shapes(entry):
-    for sample in typical(entry, Make(torch.float32)):
-        assert_compiles([entry], [sample], "aot_eager")
+@each_both_ways(PUBLIC)
+def test_one_graph_with_dynamic_shapes(entry, decomposed):
+    with bt.set_decompositions(decomposed):
+        for sample in typical(entry, Make(torch.float32)):
+            assert_compiles([entry], [sample], "aot_eager")
 
 
 @DEVICES
-@pytest.mark.parametrize("family", sorted({entry.family for entry in PUBLIC}))
-def test_inductor(family, device):
-    entries = [entry for entry in PUBLIC if entry.family == family]
-    assert_compiles(entries, [next(iter(entry.samples(Make(torch.float32, device)))) for entry in entries], "inductor")
+@pytest.mark.parametrize(
+    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.op in FUSIBLE)})
+)
+def test_inductor(family, decomposed, device):
+    entries = [entry for entry in PUBLIC if entry.family == family and (entry.op in FUSIBLE or not decomposed)]
+    samples = [next(iter(entry.samples(Make(torch.float32, device)))) for entry in entries]
+    with bt.set_decompositions(decomposed):
+        assert_compiles(entries, samples, "inductor")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -12,7 +12,7 @@ from backends import internal
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
 from brotensor_torch._build import cuda, sources
-from brotensor_torch._build.extension import NVCC_FLAGS
+from brotensor_torch._build.flags import NVCC_FLAGS
 from brotensor_torch._build.layout import CSRC
 
 pytestmark = pytest.mark.compilers

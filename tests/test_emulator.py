@@ -162,5 +162,5 @@ def test_no_op_reads_a_value_back_to_the_host(entry):
         for sample in samples:
             entry.op(**sample)
     called = {event.name for event in profile.events()}
-    assert f"brotensor::{entry.name}" in called
+    assert f"brotensor::{entry.function_name}" in called
     assert not called & {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_to_copy"}

@@ -42,7 +42,7 @@ def test_every_registered_op_has_an_entry():
 
 @each(PUBLIC)
 def test_public_op_has_a_documented_function_and_a_benchmark(entry):
-    function = getattr(brotensor_torch, entry.name.partition(".")[0])
+    function = getattr(brotensor_torch, entry.function_name)
     assert function.__doc__
     assert entry.benchmarks
     for sample in typical(entry, Make(torch.float32)):
@@ -91,7 +91,7 @@ def test_same_bits_on_any_number_of_threads(entry):
             leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
             outputs = results(entry, entry.op, sample)
             yield from outputs
-            if leaves:
+            if leaves and outputs[0].is_floating_point():
                 yield from torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape))
 
     with route("own"):
@@ -105,7 +105,7 @@ def test_same_bits_on_any_number_of_threads(entry):
 def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
     make = Make(torch.float32)
     first = next(iter(entry.samples(make)))
-    op = re.escape(entry.name.partition(".")[0]) if not entry.name.endswith("_forward") else r"\w+"
+    op = re.escape(entry.function_name) if not entry.name.endswith("_forward") else r"\w+"
     for name, change in entry.bad(make):
         sample = first | change
         before = copy_of(sample)
@@ -134,7 +134,7 @@ def test_float64_is_refused_where_it_has_no_kernel(entry):
         entry.op(**next(iter(entry.samples(Make(torch.float64)))))
 
 
-@each([entry for entry in PUBLIC if entry.differentiable and entry.float64])
+@each([entry for entry in PUBLIC if entry.differentiable and entry.float64 and not entry.straight_through])
 def test_gradcheck(entry):
     for sample in typical(entry, Make(torch.float64)):
         names = entry.wanting_gradients(sample)
@@ -166,10 +166,10 @@ def test_a_missing_gradient_raises(entry):
         if returns_integers:
             assert not entry.op(**wanting).requires_grad
         else:
-            with pytest.raises(NotImplementedError, match=f"{entry.name}: {name} requires a gradient"):
+            with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} requires a gradient"):
                 entry.op(**wanting)
     for name in floats:
-        with pytest.raises(NotImplementedError, match=f"{entry.name}: {name} has a tangent"):
+        with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} has a tangent"):
             torch.func.jvp(lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],))
 
 
@@ -204,4 +204,5 @@ def test_every_gpu_kernel_is_launched_by_some_sample():
         for entry in ENTRIES:
             for sample in typical(entry, Make(torch.float32)):
                 entry.op(**sample)
-    assert set(internal.take_launched()) == {name for name in internal.kernel_names() if not name.startswith("Probe")}
+    ours = {name for name in internal.kernel_names() if not name.startswith("Probe") and "<User" not in name}
+    assert set(internal.take_launched()) == ours

@@ -5,11 +5,12 @@ import sys
 import torch
 
 from brotensor_torch.__main__ import check
+from brotensor_torch._composed import COMPOSITIONS
 from brotensor_torch._library import LOADED, all_ops
 
 
 def main() -> None:
-    names = [op.name() for op in all_ops()]
+    names = [op.name() for op in all_ops() if op.name() not in COMPOSITIONS]
     if missing := [name for name in names if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")]:
         sys.exit(f"no CUDA kernel: {', '.join(missing)}")
     if missing := torch.ops._brotensor.kernels_missing_from_cuda():

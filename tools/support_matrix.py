@@ -1,6 +1,7 @@
 """Writes docs/support.md from the dispatcher, the op table, and the kernels that each op launches in the emulator."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -36,9 +37,10 @@ def emulated_kernels(entry: Entry) -> list[str]:
         for sample in entry.samples(Make(torch.float32)):
             leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
             outputs = entry.op(**sample)
-            if leaves:
-                (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
-    return sorted({name.removeprefix("Pointwise<").partition("<")[0].rstrip(">") for name in internal.take_launched()})
+            first = outputs[0] if isinstance(outputs, tuple) else outputs
+            if leaves and first.is_floating_point():
+                first.sum().backward()
+    return sorted({re.sub(r"^Pointwise\w*<|[<,>].*", "", name) for name in internal.take_launched()})
 
 
 def page() -> str:

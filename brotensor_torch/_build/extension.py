@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -15,29 +14,10 @@ import torch
 from torch.utils import cpp_extension
 
 from . import cuda, sources
+from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS, OPENMP
 from .layout import CSRC, EMULATOR, LIBRARY, library_path
 
-MACOS = sys.platform == "darwin"
-
-FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
-OPENMP = ["-Xpreprocessor", "-fopenmp"] if MACOS else ["-fopenmp"]
-
-# Kernels read stored bits through several types, and say where they fuse a multiply-add.
-KERNEL_FLAGS = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-wrapv", "-Wno-psabi"]
-
-# The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
-INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}
-if platform.machine() == "x86_64":
-    AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
-    AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
-    # GCC 12 warns about its own AVX-512 headers. The other two builds check the same code.
-    AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
-    INSTRUCTION_SETS["avx2"] = ["-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", *AVX2]
-    INSTRUCTION_SETS["avx512"] = ["-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512", *AVX512]
-
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
-
-NVCC_FLAGS = ["-std=c++20", "-O3", "-Xcompiler=-fvisibility=hidden"]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Where the sources and the built libraries are."""
 
+import os
 import re
 from pathlib import Path
 
@@ -17,3 +18,9 @@ EMULATOR = LIBRARY + "_emulator"
 
 def library_path(name: str, package: Path = PACKAGE) -> Path:
     return package / "_lib" / f"{name}.so"
+
+
+def cache_root() -> Path:
+    """For what is compiled after installation."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "brotensor_torch"
+    return Path(os.environ.get("BROTENSOR_CACHE") or default).resolve()

@@ -54,7 +54,7 @@ def gpu_headers(probes: bool = False) -> list[Path]:
 def metal(generated: Path, probes: bool = False) -> list[Path]:
     """The Metal launcher, and the text of every header that a kernel's source string can hold."""
     texts: dict[str, str] = {}
-    pending = [path.relative_to(CSRC).as_posix() for path in gpu_headers(probes)]
+    pending = [path.relative_to(CSRC).as_posix() for path in gpu_headers(probes)] + ["math/expression.h"]
     foreign = re.compile(r"cpu/(?!kernel\.h)|gpu/(cuda/|emulator/|launch\.h)")
     while pending:
         name = pending.pop()

@@ -1,9 +1,14 @@
 """Pieces of gradient formulas that several families use."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+
+from .._library import gradient
 
 
 def as_matrix(t: Tensor) -> Tensor:
@@ -13,3 +18,34 @@ def as_matrix(t: Tensor) -> Tensor:
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the rows. A float32 bias beside half activations gets it unrounded."""
     return as_matrix(grad).sum(0, dtype=torch.promote_types(dtype, grad.dtype))
+
+
+def summed_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The gradient of an input that was broadcast. Autograd rounds it to `dtype`, and nothing rounds it before."""
+    if grad.shape == shape:
+        return grad
+    added = grad.dim() - len(shape)
+    dims = [d for d in range(grad.dim()) if d < added or shape[d - added] == 1]
+    wide = grad.dtype if dtype == grad.dtype else torch.promote_types(grad.dtype, torch.float32)
+    return grad.sum(dims, dtype=wide).reshape(shape)
+
+
+def derivatives_through(op: OpOverload) -> None:
+    """The formula of `op(grad, x, function, order, ...)`, which is grad times a function's derivative at x."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        grad, x, ctx.function, ctx.order, *ctx.rest = inputs
+        ctx.save_for_backward(grad, x)
+
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        grad, x = ctx.saved_tensors
+        grad_grad = grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_grad = op(outer, x, ctx.function, ctx.order, *ctx.rest)
+        if ctx.needs_input_grad[1]:
+            if ctx.order == 2:
+                raise NotImplementedError(f"brotensor: the function {ctx.function!r} has no third derivative")
+            grad_x = op(outer * grad, x, ctx.function, 2, *ctx.rest)
+        return grad_grad, grad_x, *[None] * (len(ctx.needs_input_grad) - 2)
+
+    gradient(op, save, backward)

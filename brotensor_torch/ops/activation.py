@@ -1,10 +1,70 @@
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from .._library import autocast, gradient, ops
+from .._library import autocast, fusible, gradient, ops
+from ._gradients import derivatives_through
 
-__all__ = ["swiglu"]
+__all__ = [
+    "elu",
+    "geglu",
+    "geglu_exact",
+    "gelu",
+    "gelu_exact",
+    "leaky_relu",
+    "quick_gelu",
+    "relu",
+    "sigmoid",
+    "silu",
+    "swiglu",
+    "tanh",
+]
+
+
+def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`. NaN stays NaN."""
+    return ops.relu.default(x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return ops.tanh.default(x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return ops.sigmoid.default(x)
+
+
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return ops.silu.default(x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The **tanh** form of GELU, `F.gelu(x, approximate="tanh")`. What `F.gelu` does by default is `gelu_exact`."""
+    return ops.gelu.default(x)
+
+
+def gelu_exact(x: Tensor) -> Tensor:
+    """x times the standard normal distribution function of x, as `F.gelu(x)`."""
+    return ops.gelu_exact.default(x)
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """`x * sigmoid(1.702 * x)`, CLIP's activation."""
+    return ops.quick_gelu.default(x)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and else `alpha * (exp(x) - 1)`."""
+    return ops.elu.default(x, alpha)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and else `negative_slope * x`."""
+    return ops.leaky_relu.default(x, negative_slope)
 
 
 def swiglu(x: Tensor, other: Tensor | None = None) -> Tensor:
@@ -17,33 +77,55 @@ def swiglu(x: Tensor, other: Tensor | None = None) -> Tensor:
     return ops.swiglu.default(x, other)
 
 
+def geglu(x: Tensor, other: Tensor | None = None) -> Tensor:
+    """`gelu(x) * other`, or with one tensor `a * gelu(b)`: unlike in `swiglu`, its **second** half is activated.
+
+    The GELU is the tanh form, and the shapes are as for `swiglu`.
+    """
+    return ops.geglu.default(x, other)
+
+
+def geglu_exact(x: Tensor, other: Tensor | None = None) -> Tensor:
+    """`geglu` with `gelu_exact`. With one tensor it is what diffusers' GEGLU does after its projection."""
+    return ops.geglu_exact.default(x, other)
+
+
+def _save_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, *ctx.parameter = inputs
+    ctx.save_for_backward(x)
+
+
+def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.parameter = ()
+    ctx.save_for_backward(output)
+
+
+def _slope_backward(activation: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x = ops._activation_backward.default(grad, *ctx.saved_tensors, activation, 1, *ctx.parameter)
+    return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _swiglu_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+def _gated_backward(op: Any, options: tuple[Any, ...], ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     x, other = ctx.saved_tensors
-    grad_x, grad_other = ops._swiglu_backward(grad, x, other)
+    grad_x, grad_other = op(grad, x, other, *options)
     return grad_x, None if other is None else grad_other
 
 
-def _save_derivative(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    grad, x, ctx.activation, ctx.order = inputs
-    ctx.save_for_backward(grad, x)
+# These three save their result, which the next layer keeps anyway.
+for _name in ("relu", "tanh", "sigmoid"):
+    gradient(getattr(ops, _name).default, _save_output, partial(_slope_backward, _name))
+for _name in ("silu", "gelu", "gelu_exact", "quick_gelu", "elu", "leaky_relu"):
+    gradient(getattr(ops, _name).default, _save_input, partial(_slope_backward, _name))
+derivatives_through(ops._activation_backward.default)
 
+gradient(ops.swiglu.default, _save_gated, partial(_gated_backward, ops._swiglu_backward.default, ()))
+gradient(ops.geglu.default, _save_gated, partial(_gated_backward, ops._geglu_backward.default, (False,)))
+gradient(ops.geglu_exact.default, _save_gated, partial(_gated_backward, ops._geglu_backward.default, (True,)))
+for _gated in (ops.swiglu, ops.geglu, ops.geglu_exact):
+    autocast(_gated.default, promote=("x", "other"))
 
-def _next_derivative(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-    grad, x = ctx.saved_tensors
-    grad_grad = grad_x = None
-    if ctx.needs_input_grad[0]:
-        grad_grad = ops._activation_backward(outer, x, ctx.activation, ctx.order)
-    if ctx.needs_input_grad[1]:
-        if ctx.order == 2:
-            raise NotImplementedError(f"brotensor: the activation {ctx.activation!r} has no third derivative")
-        grad_x = ops._activation_backward(outer * grad, x, ctx.activation, 2)
-    return grad_grad, grad_x, None, None
-
-
-gradient(ops.swiglu.default, _save_gated, _swiglu_backward)
-gradient(ops._activation_backward.default, _save_derivative, _next_derivative)
-autocast(ops.swiglu.default, promote=("x", "other"))
+fusible(*__all__, "_activation_backward", "_swiglu_backward", "_geglu_backward")

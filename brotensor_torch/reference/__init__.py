@@ -12,7 +12,7 @@ from typing import Any
 
 @functools.cache
 def reference_of(op: str) -> Callable[..., Any]:
-    name = op.removeprefix("brotensor::")
+    name = op.removeprefix("brotensor::").partition(".")[0]
     for family in pkgutil.iter_modules(__path__):
         if function := getattr(importlib.import_module(f"{__name__}.{family.name}"), name, None):
             return function

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._fallback import laid_like
 from .._library import written_arguments
 from ..reference import reference_of
 from ._entry import Entry, Make, Sample
@@ -76,9 +77,9 @@ def _roundings(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -
 def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[Tensor]:
     """What a call returns, and then what it writes."""
     returned = function(**sample)
-    return [
-        t for t in tree_leaves([returned, *(sample[name] for name in written_arguments(entry.op))]) if t is not None
-    ]
+    written = tree_leaves([sample.get(name) for name in written_arguments(entry.op)])
+    fresh = [t for t in tree_leaves(returned) if not any(t is w for w in written)]
+    return [t for t in fresh + written if t is not None]
 
 
 def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
@@ -92,7 +93,7 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
         for name, value in sample.items()
     }
     expected = results(entry, reference_of(entry.name), exact)
-    promised = results(entry, entry.op, tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), sample))
+    promised = results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
     actual = results(entry, entry.op, sample)
 
     times = _roundings(entry, sample, dtype, on_gpu)
@@ -100,7 +101,8 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
         if not entry.judge(sample, ours, theirs):
             assert_close(ours, theirs, f"{what}, result {i}", dtype, times)
         assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), f"{what}: result {i} is not like the fake kernel's"
-        assert written or ours.is_contiguous(), f"{what}: result {i} has strides {ours.stride()}"
+        laid = ours.stride() == fake.stride() if entry.channels_last else ours.is_contiguous()
+        assert written or laid, f"{what}: result {i} has strides {ours.stride()}"
     for name, value in sample.items():
         assert name in written or not isinstance(value, Tensor) or same_bits(value, before[name]), (
             f"{what}: {name} changed"
@@ -116,7 +118,10 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
     exact |= {name: exact[name].requires_grad_() for name in names}
 
     pairs = zip(results(entry, entry.op, ours), results(entry, reference_of(entry.name), exact), strict=True)
-    outputs, exact_outputs = zip(*((a, b) for a, b in pairs if a.requires_grad), strict=True)
+    found = [(a, b) for a, b in pairs if a.requires_grad or a.is_floating_point()]
+    if not found:
+        return  # a cast to integers
+    outputs, exact_outputs = zip(*((a, b) for a, b in found if a.requires_grad), strict=True)
     make = Make(dtype, outputs[0].device)
     make(7)  # so that no upstream gradient repeats an input
     upstream = [make(*t.shape, dtype=t.dtype) for t in outputs]
@@ -135,7 +140,7 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
 
 
 def check_sample(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
-    if entry.differentiable:
+    if entry.wanting_gradients(sample):
         check_gradients(entry, sample, dtype, on_gpu)
     return check_values(entry, sample, dtype, on_gpu)
 

@@ -73,7 +73,12 @@ class Entry:
     typical: int = 2
     differentiable: tuple[str, ...] = ()
     twice_differentiable: bool = False
+    straight_through: bool = False  # the gradient is the reference's, and not that of the values
     float64: bool = True
+    integers: tuple[torch.dtype, ...] = ()  # what the main operand may be, if not floating
+    channels_last: bool = False  # such inputs give such results
+    deterministic: bool = True
+    schema_version: int = 1  # one more for each release that adds an argument or an overload
     has_vendor_route: bool = False
     same_bits_for_any_strides: bool = True
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
@@ -88,6 +93,16 @@ class Entry:
     def op(self) -> OpOverload:
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.brotensor, name), overload or "default")
+
+    def wanting_gradients(self, sample: Sample) -> list[str]:
+        """The differentiable arguments that this sample gives as floating tensors."""
+        given = {name: sample.get(name) for name in self.differentiable}
+        return [name for name, t in given.items() if t is not None and t.is_floating_point()]
+
+    @property
+    def function_name(self) -> str:
+        """Without the overload, as errors give it."""
+        return self.name.partition(".")[0]
 
     def wanting_gradients(self, sample: Sample) -> list[str]:
         """The differentiable arguments that this sample gives as floating tensors."""

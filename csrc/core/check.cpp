@@ -102,6 +102,29 @@ void Check::twin(const char* name, const Tensor& t, const Tensor& other) const {
   shape(name, t, other.sym_sizes());
 }
 
+Shape Check::broadcast(const char* name, c10::SymIntArrayRef shape, const char* other_name,
+                       c10::SymIntArrayRef other) const {
+  Shape result(greater(shape.size(), other.size()));
+  for (size_t back = 1; back <= result.size(); ++back) {
+    const SymInt first = back <= shape.size() ? shape[shape.size() - back] : 1;
+    const SymInt second = back <= other.size() ? other[other.size() - back] : 1;
+    const bool stretched = TORCH_GUARD_OR_FALSE(first.sym_eq(1));
+    that(stretched || TORCH_GUARD_OR_FALSE(second.sym_eq(1)) || holds(first.sym_eq(second)), other_name,
+         "must broadcast with ", name, " of shape ", shape, ", got shape ", other);
+    result[result.size() - back] = stretched ? second : first;
+  }
+  return result;
+}
+
+void Check::real(const char* name, at::ScalarType dtype, bool by_value) const {
+  const bool integer = dtype == at::kBool || dtype == at::kByte || dtype == at::kChar || dtype == at::kShort ||
+                       dtype == at::kInt || dtype == at::kLong;
+  that(integer || dtype == at::kFloat || dtype == at::kDouble || is_half(dtype), name,
+       "must be float32, float16, bfloat16, float64, a signed integer, uint8 or bool, got ", dtype);
+  that(dtype != at::kDouble || target_ != Target::gpu || by_value, name,
+       "must be float32, float16 or bfloat16 on a GPU, got ", dtype);
+}
+
 void Check::narrow(const char* name, at::ScalarType dtype) const {
   that(dtype == at::kFloat || is_half(dtype), name, "must be float32, float16 or bfloat16, got ", dtype);
 }
@@ -151,6 +174,11 @@ void Check::writable(const char* name, const Tensor& t) const {
 
 void Check::apart(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
   that(fake() || !overlap(t, other), name, "is written, so it must not share memory with ", other_name);
+}
+
+void Check::apart_or_same(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
+  that(fake() || !t.is_alias_of(other) || same_elements(t, other) || !overlap(t, other), name,
+       "is written, so it must be the same view as ", other_name, " or share no memory with it");
 }
 
 }  // namespace bt

@@ -56,6 +56,8 @@ class Check {
     if (C10_UNLIKELY(!holds(condition))) fail(name, parts...);
   }
 
+  void device(const char* name, const Tensor& t) const;
+
   // Each of these also checks the device.
   void floating(const char* name,
                 const Tensor& t) const;  // the main dtype, or one of the two is float32 and the other half
@@ -75,6 +77,12 @@ class Check {
   // dtype() and shape(), both as `other` has them.
   void twin(const char* name, const Tensor& t, const Tensor& other) const;
 
+  // The shape that two shapes broadcast to.
+  Shape broadcast(const char* name, c10::SymIntArrayRef shape, const char* other_name, c10::SymIntArrayRef other) const;
+
+  // Any dtype that the pointwise engines read and write. Float64 is not one on a GPU, unless it travels by value.
+  void real(const char* name, at::ScalarType dtype, bool by_value = false) const;
+
   // For ops that have no float64 form.
   void narrow(const char* name, at::ScalarType dtype) const;
 
@@ -90,10 +98,11 @@ class Check {
   // For an argument that is written: no two of its elements, and none of it and of `other`, share memory.
   void writable(const char* name, const Tensor& t) const;
   void apart(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
+  // For a pointwise op, which may write each element where it read it.
+  void apart_or_same(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
 
  private:
   [[noreturn]] void raise(const char* name, std::initializer_list<Text> parts) const;
-  void device(const char* name, const Tensor& t) const;
 
   const char* op_;
   const char* main_name_;

@@ -43,6 +43,11 @@ void define_op(torch::Library& m, const char* text, std::vector<at::Tag> tags, t
   m.def(std::move(schema), std::as_const(tags));
 
   m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, std::move(fake)));
+  serve_back_ends(m, name.c_str(), host);
+  install_gate(m, name.c_str(), mutates);
+}
+
+void serve_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host) {
   constexpr c10::DispatchKey kBuilt[] = {
       c10::DispatchKey::CPU,
 #if defined(BT_WITH_CUDA)
@@ -54,9 +59,8 @@ void define_op(torch::Library& m, const char* text, std::vector<at::Tag> tags, t
   };
   for (const c10::DispatchKey key : kBuilt) {
     auto kernel = std::make_unique<Rescued>(host, c10::dispatchKeyToDeviceType(key));
-    m.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+    m.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
   }
-  install_gate(m, name.c_str(), mutates);
 }
 
 }  // namespace bt

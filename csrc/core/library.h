@@ -9,6 +9,9 @@ namespace bt {
 void define_op(torch::Library& m, const char* schema, std::vector<at::Tag> tags, torch::CppFunction fake,
                c10::KernelFunction host);
 
+// Registers a host function for each back end of this build.
+void serve_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host);
+
 // The host function checks, allocates and launches. Stopping before the launch, it is also the fake kernel.
 template <typename Function>
 void define(torch::Library& m, const char* schema, Function* host, std::vector<at::Tag> tags = {}) {

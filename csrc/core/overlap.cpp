@@ -83,4 +83,13 @@ bool overlap(const at::Tensor& a, const at::Tensor& b) {
   return can_sum(terms, b_last - a.storage_offset() * a.element_size());
 }
 
+bool same_elements(const at::Tensor& a, const at::Tensor& b) {
+  bool same = a.element_size() == b.element_size() && a.storage_offset() == b.storage_offset();
+  for (i64 back = 1; same && back <= a.dim(); ++back) {
+    same =
+        a.size(-back) == 1 || (back <= b.dim() && a.size(-back) == b.size(-back) && a.stride(-back) == b.stride(-back));
+  }
+  return same;
+}
+
 }  // namespace bt

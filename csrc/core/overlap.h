@@ -8,4 +8,7 @@ namespace bt {
 bool overlaps_itself(const at::Tensor& t);
 bool overlap(const at::Tensor& a, const at::Tensor& b);
 
+// Whether two views of one storage have the same bytes at each index, once b is broadcast to a's shape.
+bool same_elements(const at::Tensor& a, const at::Tensor& b);
+
 }  // namespace bt

@@ -1,29 +1,43 @@
 // Runs a pointwise formula on any back end.
 #pragma once
 #include "core/check.h"
-#include "gpu/pointwise.h"
+#include "cpu/loops.h"
+#include "gpu/pointwise_mixed.h"
 
 namespace bt {
 
-// An operand, from some column on. It broadcasts to the shape that is walked, and its rows may be longer.
+// An operand, from some column on. It broadcasts to the shape that is walked, and its rows may be longer. An input
+// may be a number, or on any device a 0-d CPU tensor.
 struct Slot {
   Slot(const Tensor& tensor, i64 column = 0) : tensor(&tensor), column(column) {}
+  Slot(at::Scalar number) : number(std::move(number)) {}
 
-  const Tensor* tensor;
-  i64 column;
+  const Tensor* tensor = nullptr;
+  i64 column = 0;
+  at::Scalar number;
 };
 
-// What a formula receives as Arguments.
+// A `float` or `Scalar` argument.
+struct Constant {
+  Constant() = default;
+  Constant(double value) : number{real(value), 0} {}
+  Constant(const at::Scalar& value);
+
+  Number number = {};
+};
+
 struct Settings {
-  double scalar[kPointwiseScalars] = {};
+  // What a formula receives as Arguments.
+  Constant scalar[kPointwiseScalars] = {};
   int mode[2] = {};
+  // The formula computes in float32, float64, int32 or int64, whichever suits this dtype, or else the first output's.
+  std::optional<at::ScalarType> computes_as = std::nullopt;
 };
 
-using PointwiseLoop = void(const PointwiseParams&, const void* const*, void* const*);
-
+// Those that a formula was not listed for are null.
 struct PointwiseKernels {
-  cpu::Builds<PointwiseLoop> cpu;
-  const gpu::Kernel& gpu;
+  const cpu::DenseLoops& cpu;
+  const gpu::Kernel *packed, *mixed, *int32, *int64;
 };
 
 void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape, c10::ArrayRef<Slot> out,
@@ -32,28 +46,37 @@ void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntA
 namespace cpu {
 namespace baseline {
 template <typename Formula>
-void pointwise(const PointwiseParams&, const void* const*, void* const*);
+const DenseLoops& dense_loops();
 }
 namespace avx2 {
 template <typename Formula>
-void pointwise(const PointwiseParams&, const void* const*, void* const*);
+const DenseLoops& dense_loops();
 }
 namespace avx512 {
 template <typename Formula>
-void pointwise(const PointwiseParams&, const void* const*, void* const*);
+const DenseLoops& dense_loops();
 }
 }  // namespace cpu
+
+template <typename K>
+const gpu::Kernel* if_listed() {
+  if constexpr (requires { gpu::Listed<K>::kernel; }) return &gpu::Listed<K>::kernel;
+  return nullptr;
+}
 
 template <typename Formula>
 void pointwise(const Check& check, at::IntArrayRef shape, const Slot (&out)[Formula::kOutputs],
                const Slot (&in)[Formula::kInputs], const Settings& settings = {}) {
 #if defined(__x86_64__)
-  constexpr cpu::Builds<PointwiseLoop> builds = {cpu::baseline::pointwise<Formula>, cpu::avx2::pointwise<Formula>,
-                                                 cpu::avx512::pointwise<Formula>};
+  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = {
+      cpu::baseline::dense_loops<Formula>, cpu::avx2::dense_loops<Formula>, cpu::avx512::dense_loops<Formula>};
 #else
-  constexpr cpu::Builds<PointwiseLoop> builds = {cpu::baseline::pointwise<Formula>, nullptr, nullptr};
+  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = {cpu::baseline::dense_loops<Formula>, nullptr, nullptr};
 #endif
-  run_pointwise(check, {builds, gpu::Listed<gpu::Pointwise<Formula>>::kernel}, shape, out, in, settings);
+  const PointwiseKernels kernels = {
+      builds.best()(), if_listed<gpu::Pointwise<Formula>>(), if_listed<gpu::PointwiseMixed<Formula, float>>(),
+      if_listed<gpu::PointwiseMixed<Formula, int>>(), if_listed<gpu::PointwiseMixed<Formula, i64>>()};
+  run_pointwise(check, kernels, shape, out, in, settings);
 }
 
 }  // namespace bt

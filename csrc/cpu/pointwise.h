@@ -1,51 +1,61 @@
-// The CPU pointwise engine. A formula supplies one dense loop per storage type; pointwise_cpu.cpp does
-// threads, strides, broadcasting and mixed dtypes for all of them.
+// The CPU pointwise engine's loops, of which each formula gets one per dtype. pointwise_cpu.cpp drives them.
 #pragma once
+#include "cpu/loops.h"
 #include "cpu/vec_math.h"
-#include "math/pointwise.h"
 
 namespace bt::cpu::BT_ISA {
 
-using DenseLoop = void(const PointwiseParams& p, const void* const* in, void* const* out, i64 n);
-
-struct DenseLoops {
-  int inputs, outputs;
-  DenseLoop* by_dtype[kF64 + 1];
-};
-
-void run_pointwise(const DenseLoops& loops, const PointwiseParams& p, const void* const* in, void* const* out);
-
 template <typename Formula, typename T>
-void dense_loop(const PointwiseParams& p, const void* const* in, void* const* out, i64 n) {
+void vector_loop(const PointwiseParams& p, const Tile& tile) {
   using A = Acc<T>;
-  Arguments<Vec<A>> args;
-  for (int i = 0; i < kPointwiseScalars; ++i) args.scalar[i] = Vec<A>(value_of<A>(p.scalar[i]));
-  for (int i = 0; i < 2; ++i) args.mode[i] = p.mode[i];
-  const T* from[Formula::kInputs];
-  T* to[Formula::kOutputs];
-  for (int k = 0; k < Formula::kInputs; ++k) from[k] = static_cast<const T*>(in[k]);
-  for (int k = 0; k < Formula::kOutputs; ++k) to[k] = static_cast<T*>(out[k]);
+  constexpr int kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
+  const Arguments<Vec<A>> args = arguments_of<Vec<A>, A>(p);
+  for (i64 row = 0; row < tile.rows; ++row) {
+    const T* from[kInputs];
+    T* to[kOutputs];
+    Vec<A> held[kInputs];
+    bool uniform[kInputs];
+    BT_UNROLLED
+    for (int k = 0; k < kInputs; ++k) {
+      uniform[k] = kInputs > 1 && tile.uniform[k];
+      from[k] = static_cast<const T*>(tile.in[k]) + row * tile.in_pitch[k];
+      held[k] = Vec<A>(uniform[k] ? static_cast<const A*>(tile.in[k])[row * tile.in_pitch[k]] : A(0));
+    }
+    BT_UNROLLED
+    for (int k = 0; k < kOutputs; ++k) to[k] = static_cast<T*>(tile.out[k]) + row * tile.out_pitch[k];
 
-  for_lanes<A>(n, [&](i64 i, auto count) BT_INLINE {
-    Vec<A> x[Formula::kInputs], y[Formula::kOutputs];
-    BT_UNROLLED
-    for (int k = 0; k < Formula::kInputs; ++k) x[k] = load(from[k] + i, count);
-    Formula::apply(x, y, args);
-    BT_UNROLLED
-    for (int k = 0; k < Formula::kOutputs; ++k) store(to[k] + i, y[k], count);
-  });
+    for_lanes<A>(tile.columns, [&](i64 i, auto count) BT_INLINE {
+      Vec<A> x[kInputs], y[kOutputs];
+      BT_UNROLLED
+      for (int k = 0; k < kInputs; ++k) x[k] = uniform[k] ? held[k] : load(from[k] + i, count);
+      Formula::apply(x, y, args);
+      BT_UNROLLED
+      for (int k = 0; k < kOutputs; ++k) store(to[k] + i, y[k], count);
+    });
+  }
 }
 
 template <typename Formula>
-void pointwise(const PointwiseParams& p, const void* const* in, void* const* out) {
-  static constexpr DenseLoops loops = {Formula::kInputs,
-                                       Formula::kOutputs,
-                                       {nullptr, dense_loop<Formula, float>, dense_loop<Formula, f16>,
-                                        dense_loop<Formula, bf16>, dense_loop<Formula, double>}};
-  run_pointwise(loops, p, in, out);
-}
+const DenseLoops& dense_loops();
 
 }  // namespace bt::cpu::BT_ISA
 
-#define BT_POINTWISE(Formula) \
-  template void cpu::BT_ISA::pointwise<Formula>(const PointwiseParams&, const void* const*, void* const*);
+#define BT_DENSE_LOOPS(Formula, ...)                                                          \
+  namespace cpu::BT_ISA {                                                                     \
+  template <>                                                                                 \
+  const DenseLoops& dense_loops<Formula>() {                                                  \
+    static constexpr DenseLoops loops = {Formula::kInputs, Formula::kOutputs, {__VA_ARGS__}}; \
+    return loops;                                                                             \
+  }                                                                                           \
+  }
+
+#define BT_POINTWISE(Formula)                                                                                          \
+  BT_DENSE_LOOPS(Formula, nullptr, vector_loop<Formula, float>, vector_loop<Formula, f16>, vector_loop<Formula, bf16>, \
+                 vector_loop<Formula, double>)
+
+#define BT_POINTWISE_MIXED(Formula) BT_POINTWISE(Formula)
+#define BT_POINTWISE_MIXED_ONLY(Formula) BT_POINTWISE(Formula)
+
+#define BT_POINTWISE_INTEGERS(Formula)                                                            \
+  BT_DENSE_LOOPS(Formula, nullptr, nullptr, nullptr, nullptr, nullptr, scalar_loop<Formula, int>, \
+                 scalar_loop<Formula, i64>)

@@ -1,68 +1,205 @@
+// Cuts a pointwise call into tiles. An operand that a formula's loop can take as it lies is handed over; the others
+// pass through buffers that fit in L1.
 #include "cpu/block.h"
-#include "cpu/pointwise.h"
+#include "cpu/loops.h"
 #include "cpu/threads.h"
+#include "math/convert.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
 
-// Mixed dtypes or strides: gather pieces that fit in L1, and run the dense loop of the arithmetic type.
-template <typename A>
-void run_staged(const DenseLoops& loops, const PointwiseParams& p, const void* const* in, void* const* out, i64 n) {
-  constexpr i64 kPiece = 512;
-  constexpr DType kArithmetic = DTypeOf<A>::value;
-  alignas(64) A in_spare[kPointwiseInputs][kPiece], out_spare[kPointwiseOutputs][kPiece];
-  for (i64 i = 0; i < n; i += kPiece) {
-    const i64 count = lesser(kPiece, n - i);
-    const void* from[kPointwiseInputs];
-    void* to[kPointwiseOutputs];
-    for (int k = 0; k < loops.inputs; ++k) {
-      const PointwiseOperand& t = p.in[k];
-      from[k] = read_row(advance(in[k], t.dtype, i * t.stride[0]), t.dtype, t.stride[0], count, in_spare[k]);
-    }
-    for (int k = 0; k < loops.outputs; ++k) {
-      const PointwiseOperand& t = p.out[k];
-      to[k] = t.dtype == kArithmetic && t.stride[0] == 1 ? advance(out[k], t.dtype, i) : out_spare[k];
-    }
-    loops.by_dtype[kArithmetic](p, from, to, count);
-    for (int k = 0; k < loops.outputs; ++k) {
-      const PointwiseOperand& t = p.out[k];
-      if (to[k] == out_spare[k]) {
-        write_row(out_spare[k], count, advance(out[k], t.dtype, i * t.stride[0]), t.dtype, t.stride[0]);
-      }
-    }
+template <typename Body>
+BT_FN void with_real_type(DType dtype, Body&& body) {
+  switch (dtype) {
+    case kI64: return body(i64{});
+    case kI32: return body(int{});
+    case kI16: return body(short{});
+    case kI8: return body(int8_t{});
+    case kU8: return body(u8{});
+    case kBool: return body(b8{});
+    default: return with_storage_type(dtype, body);
   }
 }
 
-}  // namespace
+// Whether cpu/block.h converts between these, in vectors.
+template <typename A>
+bool is_stored_form(DType dtype) {
+  return dtype == DTypeOf<A>::value || (std::is_same_v<A, float> && (dtype == kF16 || dtype == kBF16));
+}
 
-void run_pointwise(const DenseLoops& loops, const PointwiseParams& p, const void* const* in, void* const* out) {
-  const DType dtype = p.out[0].dtype;
-  bool dense = true;
-  for (int k = 0; k < loops.inputs; ++k) dense &= p.in[k].dtype == dtype && p.in[k].stride[0] == 1;
-  for (int k = 0; k < loops.outputs; ++k) dense &= p.out[k].dtype == dtype && p.out[k].stride[0] == 1;
+// to[r * columns + c] = from(r, c). Less than a vector past the end may be overwritten.
+template <typename A>
+void gather(const Block& from, i64 rows, i64 columns, A* __restrict to) {
+  if (rows > 1 && from.stride == columns * from.step) return gather(from, 1, rows * columns, to);
+  if constexpr (std::is_floating_point_v<A>) {
+    const bool in_vectors = from.step == 1 || (from.stride == 1 && rows > 1 && columns % kLanes<A> == 0);
+    if (in_vectors && is_stored_form<A>(from.dtype)) return read_block(from, rows, columns, to, columns);
+  }
+  with_real_type(from.dtype, [&]<typename T>(T) {
+    for (i64 row = 0, step = from.step; row < rows; ++row, to += columns) {
+      const T* source = static_cast<const T*>(from.data) + row * from.stride;
+      if (step == 1) {
+        for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[i]);
+      } else {
+        for (i64 i = 0; i < columns; ++i, source += step) to[i] = stored_to(A(), *source);
+      }
+    }
+  });
+}
 
-  parallel_for(p.rows * p.size[0], 1, [&](i64 begin, i64 end) {
-    i64 index[kPointwiseDims];
-    for (i64 d = 0, rest = begin; d < p.dims; rest /= p.size[d++]) index[d] = rest % p.size[d];
-    const auto position = [&](const PointwiseOperand& t) {
+// The reverse.
+template <typename A>
+void scatter(const A* __restrict from, i64 rows, i64 columns, const Block& to) {
+  if (rows > 1 && to.stride == columns * to.step) return scatter(from, 1, rows * columns, to);
+  if constexpr (std::is_floating_point_v<A>) {
+    if (is_stored_form<A>(to.dtype)) {
+      for (i64 row = 0; row < rows; ++row)
+        write_row(from + row * columns, columns, const_cast<void*>(to.at(row, 0).data), to.dtype, to.step);
+      return;
+    }
+  }
+  with_real_type(to.dtype, [&]<typename T>(T) {
+    const i64 step = to.step, stride = to.stride, count = columns;
+    T* target = static_cast<T*>(const_cast<void*>(to.data));
+    for (const A *source = from, *end = from + rows * count; source < end; source += count, target += stride) {
+      if (step == 1) {
+        for (i64 i = 0; i < count; ++i) target[i] = stored_as(T(), source[i]);
+      } else {
+        for (i64 i = 0; i < count; ++i) target[i * step] = stored_as(T(), source[i]);
+      }
+    }
+  });
+}
+
+// One thread's share of a call. The formula computes in A.
+template <typename A>
+class Walker {
+ public:
+  Walker(const PointwiseParams& p, const DenseLoops& loops) : p_(p), loops_(loops) {
+    // Rows too short for vectors are joined, so an input is then uniform only if it is so across rows too.
+    joined_ = p.size[0] < kShortest && p.dims > 1;
+    storage_ = p.out[0].dtype;
+    bool direct = !joined_ && storage_ <= kI64 && loops.by_dtype[storage_], turned = false;
+    for (int k = 0; k < loops.inputs; ++k) {
+      const PointwiseOperand& t = p.in[k];
+      tile_.uniform[k] = loops.inputs > 1 && t.stride[0] == 0 && (!joined_ || t.stride[1] == 0);
+      direct &= tile_.uniform[k] || (t.dtype == storage_ && t.stride[0] == 1);
+      turned |= t.stride[0] > 1 && t.stride[1] == 1;
+    }
+    for (int k = 0; k < loops.outputs; ++k) direct &= p.out[k].dtype == storage_ && p.out[k].stride[0] == 1;
+    direct &= (storage_ == kF16 || storage_ == kBF16 ? kF32 : storage_) == DTypeOf<A>::value;
+    if (!direct) storage_ = DTypeOf<A>::value;
+    // A transposed input is read in squares, each of whose cache lines is used whole.
+    most_columns_ = direct ? p.size[0] : lesser(p.size[0], turned ? kSquare : kPiece);
+    most_rows_ = direct ? kPiece : kPiece / most_columns_;
+  }
+
+  // Elements `begin` to `end`, in the order of the params' dimensions.
+  void walk(const void* const* in, void* const* out, i64 begin, i64 end) {
+    i64 index[kPointwiseDims] = {};
+    for (i64 d = 0, rest = begin; d < p_.dims; rest /= p_.size[d++]) index[d] = rest % p_.size[d];
+    const auto corner = [&](const void* data, const PointwiseOperand& t) {
       i64 at = t.first;
-      for (int d = 0; d < p.dims; ++d) at += index[d] * t.stride[d];
-      return at;
+      for (int d = 0; d < p_.dims; ++d) at += index[d] * t.stride[d];
+      return Block{advance(data, t.dtype, at), t.dtype, t.stride[1], t.stride[0]};
     };
     while (begin < end) {
-      const i64 n = lesser(p.size[0] - index[0], end - begin);
-      const void* from[kPointwiseInputs];
-      void* to[kPointwiseOutputs];
-      for (int k = 0; k < loops.inputs; ++k) from[k] = advance(in[k], p.in[k].dtype, position(p.in[k]));
-      for (int k = 0; k < loops.outputs; ++k) to[k] = advance(out[k], p.out[k].dtype, position(p.out[k]));
-      if (dense) {
-        loops.by_dtype[dtype](p, from, to, n);
-      } else {
-        with_arithmetic_type(dtype, [&]<typename A>(A) { run_staged<A>(loops, p, from, to, n); });
+      const i64 columns = lesser(p_.size[0] - index[0], end - begin);
+      const i64 rows =
+          columns == p_.size[0] && p_.dims > 1 ? lesser(p_.size[1] - index[1], (end - begin) / columns) : 1;
+      for (int k = 0; k < loops_.inputs; ++k) from_[k] = corner(in[k], p_.in[k]);
+      for (int k = 0; k < loops_.outputs; ++k) to_[k] = corner(out[k], p_.out[k]);
+      for (i64 row = 0; row < rows; row += most_rows_) {
+        for (i64 column = 0; column < columns; column += most_columns_)
+          run_tile(row, column, lesser(most_rows_, rows - row), lesser(most_columns_, columns - column));
       }
-      begin += n;
+      begin += rows * columns;
       index[0] = 0;
-      for (int d = 1; d < p.dims && ++index[d] == p.size[d]; ++d) index[d] = 0;
+      index[1] += rows - 1;
+      for (int d = 1; d < p_.dims && ++index[d] == p_.size[d]; ++d) index[d] = 0;
+    }
+  }
+
+ private:
+  static constexpr i64 kPiece = 4096 / sizeof(A), kShortest = 24, kSquare = 32;
+
+  struct Buffer {
+    alignas(64) A values[kPiece + 64 / sizeof(A)];
+    // What it holds. A broadcast input is met again and again.
+    const void* source;
+    i64 rows = 0, columns = 0;
+  };
+
+  bool lies_ready(const Block& block, i64 rows, i64 columns) const {
+    return block.dtype == storage_ && block.step == 1 && (!joined_ || rows == 1 || block.stride == columns);
+  }
+
+  const A* stage(int k, const Block& from, i64 rows, i64 columns) {
+    Buffer& buffer = inputs_[k];
+    if (buffer.rows == rows && buffer.columns == columns && buffer.source == from.data) return buffer.values;
+    if (from.dtype == kAbsent) {
+      std::fill_n(buffer.values, rows * columns, number_as(A(), p_.in[k].number));
+    } else {
+      gather(from, rows, columns, buffer.values);
+    }
+    buffer.source = from.data;
+    buffer.rows = rows;
+    buffer.columns = columns;
+    return buffer.values;
+  }
+
+  void run_tile(i64 row, i64 column, i64 rows, i64 columns) {
+    for (int k = 0; k < loops_.inputs; ++k) {
+      const Block from = from_[k].at(row, column);
+      const bool repeats = from.stride == 0 && (tile_.uniform[k] || !joined_);
+      if (tile_.uniform[k]) {
+        tile_.in[k] = stage(k, from.transposed(), 1, repeats ? 1 : rows);
+        tile_.in_pitch[k] = !repeats;
+      } else if (lies_ready(from, rows, columns)) {
+        tile_.in[k] = from.data;
+        tile_.in_pitch[k] = from.stride;
+      } else {
+        tile_.in[k] = stage(k, from, repeats ? 1 : rows, columns);
+        tile_.in_pitch[k] = repeats ? 0 : columns;
+      }
+    }
+    for (int k = 0; k < loops_.outputs; ++k) {
+      const bool ready = lies_ready(to_[k], rows, columns);
+      tile_.out[k] = ready ? const_cast<void*>(to_[k].at(row, column).data) : outputs_[k];
+      tile_.out_pitch[k] = ready ? to_[k].stride : columns;
+    }
+    tile_.rows = joined_ ? 1 : rows;
+    tile_.columns = joined_ ? rows * columns : columns;
+    loops_.by_dtype[storage_](p_, tile_);
+    for (int k = 0; k < loops_.outputs; ++k) {
+      if (tile_.out[k] == outputs_[k]) scatter(outputs_[k], rows, columns, to_[k].at(row, column));
+    }
+  }
+
+  const PointwiseParams& p_;
+  const DenseLoops& loops_;
+  DType storage_;  // of the loop that is used
+  bool joined_;
+  i64 most_rows_, most_columns_;
+  Block from_[kPointwiseInputs], to_[kPointwiseOutputs];
+  Tile tile_;
+  Buffer inputs_[kPointwiseInputs];
+  alignas(64) A outputs_[kPointwiseOutputs][kPiece];
+};
+
+}  // namespace
+
+void walk_tiles(const PointwiseParams& p, const DenseLoops& loops, const void* const* in, void* const* out) {
+  // Threads part between cache lines.
+  constexpr i64 kUnit = 64;
+  const i64 count = p.rows * p.size[0];
+  parallel_for(ceil_div(count, kUnit), kUnit, [&](i64 first, i64 last) {
+    const i64 begin = first * kUnit, end = lesser(last * kUnit, count);
+    switch (p.arithmetic) {
+      case kF32: return Walker<float>(p, loops).walk(in, out, begin, end);
+      case kF64: return Walker<double>(p, loops).walk(in, out, begin, end);
+      case kI32: return Walker<int>(p, loops).walk(in, out, begin, end);
+      default: return Walker<i64>(p, loops).walk(in, out, begin, end);
     }
   });
 }

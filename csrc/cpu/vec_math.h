@@ -14,6 +14,12 @@ BT_FN Vec<A> fma(Vec<A> a, Vec<A> b, Vec<A> c) {
 
 template <typename A>
 BT_FN Vec<A> select(Vec<A> condition, Vec<A> yes, Vec<A> no) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (std::is_same_v<A, float>) {
+    return _mm512_castsi512_ps(_mm512_ternarylogic_epi32(_mm512_castps_si512(condition), _mm512_castps_si512(yes),
+                                                         _mm512_castps_si512(no), 0xca));
+  }
+#endif
   return Vec<A>::blendv(no, yes, condition);
 }
 
@@ -28,18 +34,13 @@ BT_FN Vec<A> abs(Vec<A> x) {
 }
 
 template <typename A>
-BT_FN Vec<A> log(Vec<A> x) {
-  return x.log();
+BT_FN Vec<A> round_to_even(Vec<A> x) {
+  return x.round();
 }
 
 template <typename A>
 BT_FN Vec<A> rsqrt(Vec<A> x) {
   return x.rsqrt();
-}
-
-template <typename A>
-BT_FN Vec<A> tanh(Vec<A> x) {
-  return x.tanh();
 }
 
 namespace exp_parts {
@@ -52,16 +53,24 @@ BT_FN Vec<float> power_of_two(Vec<float> rounded) {
   return at::vec::cast<float>(at::vec::cast<int32_t>(rounded) << Vec<int32_t>(23));
 }
 
-// exp(x - n ln 2), by a minimax polynomial with a relative error of 3e-9.
-BT_FN Vec<float> remainder(Vec<float> x, Vec<float> n) {
+// x - n ln 2.
+BT_FN Vec<float> reduced(Vec<float> x, Vec<float> n) {
+  return fma(n, Vec<float>(2.12194440e-4f), fma(n, Vec<float>(-0.693359375f), x));
+}
+
+// exp(r) is 1 + r + r^2 curve(r), a minimax polynomial with a relative error of 3e-9.
+BT_FN Vec<float> curve(Vec<float> r) {
   using V = Vec<float>;
-  const V r = fma(n, V(2.12194440e-4f), fma(n, V(-0.693359375f), x));
   V p = fma(V(0.00138145523f), r, V(0.00836873929f));
   p = fma(p, r, V(0.0416683902f));
   p = fma(p, r, V(0.166665204f));
-  p = fma(p, r, V(0.499999934f));
-  p = fma(p, r, V(1.0f));
-  return fma(p, r, V(1.0f));
+  return fma(p, r, V(0.499999934f));
+}
+
+// exp(x - n ln 2).
+BT_FN Vec<float> remainder(Vec<float> x, Vec<float> n) {
+  const Vec<float> r = reduced(x, n), one(1.0f);
+  return fma(fma(curve(r), r, one), r, one);
 }
 
 }  // namespace exp_parts
@@ -90,7 +99,97 @@ BT_FN Vec<float> exp_of_negative(Vec<float> x) {
   return remainder(x, rounded - V(kRounder)) * power_of_two(rounded);
 }
 
+// exp(x) - 1 for x <= 0, as 2^n (exp(r) - 1) + (2^n - 1).
+BT_FN Vec<float> expm1_of_negative(Vec<float> x) {
+  using namespace exp_parts;
+  using V = Vec<float>;
+  x = at::vec::clamp_min(x, V(-20.0f));
+  const V rounded = fma(x, V(kLog2e), V(kRounder));
+  const V r = reduced(x, rounded - V(kRounder)), scale = power_of_two(rounded);
+  return fma(scale, fma(curve(r) * r, r, r), scale - V(1.0f));
+}
+
+BT_FN Vec<float> tanh(Vec<float> x) {
+  using V = Vec<float>;
+  const V e = expm1_of_negative(V(-2.0f) * x.abs());
+  return (e / (e + V(2.0f))).abs() | (x & V(-0.0f));
+}
+
+// x is 2^n (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)). log(1 + f) is f + f^2 P(f), with a relative error of 3e-8.
+BT_FN Vec<float> log(Vec<float> x) {
+  using V = Vec<float>;
+#if defined(CPU_CAPABILITY_AVX512)
+  // These give -inf for 0, and NaN below it, and they normalise subnormals.
+  const V mantissa = _mm512_getmant_ps(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_nan), exponent = _mm512_getexp_ps(x);
+  const __mmask16 high = _mm512_cmp_ps_mask(mantissa, V(1.41421356f), _CMP_GE_OQ);
+  const V f = V(_mm512_mask_mul_ps(mantissa, high, mantissa, V(0.5f))) - V(1.0f);
+  const V n = _mm512_mask_add_ps(exponent, high, exponent, V(1.0f));
+#else
+  using Bits = Vec<int32_t>;
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  const V subnormal = x < V(0x1p-126f);
+  const Bits bits = at::vec::cast<int32_t>(select(subnormal, x * V(0x1p23f), x).abs()) - Bits(kRootHalf);
+  const V f = at::vec::cast<float>((bits & Bits(0x7fffff)) + Bits(kRootHalf)) - V(1.0f);
+  // The exponent, converted by way of the low bits of 1.5 * 2^23.
+  V n = at::vec::cast<float>((bits >> Bits(23)) + Bits(0x4b400000)) - V(0x1.8p23f) - (subnormal & V(23.0f));
+  constexpr float kInfinite = std::numeric_limits<float>::infinity();
+  n = select(x < V(kInfinite), select(x == V(0.0f), V(-kInfinite), n), x) | (x < V(0.0f));
+#endif
+  V p = fma(V(0.087349385f), f, V(-0.143076971f));
+  p = fma(p, f, V(0.149180174f));
+  p = fma(p, f, V(-0.165704891f));
+  p = fma(p, f, V(0.199620664f));
+  p = fma(p, f, V(-0.250017554f));
+  p = fma(p, f, V(0.333339512f));
+  p = fma(p, f, V(-0.499999911f));
+  return fma(n, V(0.693147181f), fma(p * f, f, f));
+}
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+namespace sine_parts {
+
+// Three floats hold enough of pi up to here, given a fused multiply-add.
+inline constexpr float kLargest = 5e4f;
+
+// Out of line, so that only the calls that are made spill registers. It takes every lane that is not small.
+template <bool kCosine>
+[[gnu::noinline, gnu::cold]] static Vec<float> mend_large(Vec<float> x, Vec<float> y) {
+  return select(x.abs() < Vec<float>(kLargest), y, kCosine ? x.cos() : x.sin());
+}
+
+// |x| is n pi + r, with n a whole number for the sine and half an odd one for the cosine. sin(r) is
+// r + r^3 P(r^2), with a relative error of 7e-9.
+template <bool kCosine>
+BT_FN Vec<float> wave(Vec<float> x) {
+  using V = Vec<float>;
+  const V size = x.abs(), rounder(0x1.8p23f), per_pi(0.318309886f);
+  const V rounded = kCosine ? fma(size, per_pi, V(0.5f)) + rounder : fma(size, per_pi, rounder);
+  const V n = kCosine ? rounded - rounder - V(0.5f) : rounded - rounder;
+  const V r = fma(n, V(0x1.ee59dap-49f), fma(n, V(0x1.777a5cp-24f), fma(n, V(-0x1.921fb6p+1f), size)));
+  const V square = r * r;
+  V p = fma(V(2.60401725e-06f), square, V(-0.000198088441f));
+  p = fma(p, square, V(0.00833305623f));
+  p = fma(p, square, V(-0.166666597f));
+  const V odd = at::vec::cast<float>(at::vec::cast<int32_t>(rounded) << Vec<int32_t>(31));
+  const V y = math::clamp(fma(p * square, r, r), V(-1.0f), V(1.0f)) ^ (kCosine ? odd : odd ^ (x & V(-0.0f)));
+  return __builtin_expect(cpu::BT_ISA::lanes_at_least(size, V(kLargest)) != 0, 0) ? mend_large<kCosine>(x, y) : y;
+}
+
+}  // namespace sine_parts
+
+BT_FN Vec<float> sin(Vec<float> x) { return sine_parts::wave<false>(x); }
+BT_FN Vec<float> cos(Vec<float> x) { return sine_parts::wave<true>(x); }
+#else
+BT_FN Vec<float> sin(Vec<float> x) { return x.sin(); }
+BT_FN Vec<float> cos(Vec<float> x) { return x.cos(); }
+#endif
+
 BT_FN Vec<double> exp(Vec<double> x) { return x.exp(); }
+BT_FN Vec<double> expm1_of_negative(Vec<double> x) { return x.expm1(); }
+BT_FN Vec<double> tanh(Vec<double> x) { return x.tanh(); }
+BT_FN Vec<double> log(Vec<double> x) { return x.log(); }
+BT_FN Vec<double> sin(Vec<double> x) { return x.sin(); }
+BT_FN Vec<double> cos(Vec<double> x) { return x.cos(); }
 BT_FN Vec<double> exp_of_negative(Vec<double> x) { return x.exp(); }
 BT_FN Vec<double> normal_cdf(Vec<double> x) { return Vec<double>(0.5) * (x * Vec<double>(-0.7071067811865476)).erfc(); }
 

@@ -13,6 +13,9 @@ struct Entry {
 
   static inline const Entry* first = nullptr;
   static const void* find(const char* name);  // null if there is none
+
+  // Adds the list of a library that was built for a user's op, which exports it as `bt_entries`.
+  static void adopt(const char* library);
 };
 
 }  // namespace bt::gpu

@@ -1,6 +1,7 @@
 // The primitives of a GPU back end, as a host compiler sees them. The emulator defines them; launch code
 // reads kernels only for their names, constants and signatures. `line` tells one call site from another.
 #pragma once
+#include "core/export.h"
 #include "math/portable.h"
 
 namespace bt::gpu {
@@ -33,7 +34,7 @@ void report(Place at, const char* message, i64 value);
 
 // Announce an access, so that the emulator can check its bounds and alignment. They compile to nothing on a
 // GPU.
-void touch(const void* address, int bytes);
+BT_EXPORT void touch(const void* address, int bytes);
 void touch_tile(const void* corner, int pitch_bytes, int row_bytes);
 
 // Metal's limits, which bind every back end. Of its 31 buffers, the launcher takes three.

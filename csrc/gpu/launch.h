@@ -23,6 +23,7 @@ struct BT_EXPORT Kernel {
   const char* file;
   int threads, params_bytes;
   std::vector<BufferType> buffers;
+  const char* text = nullptr;  // of its file, if that is not one of the library's
 };
 
 BT_EXPORT const std::vector<const Kernel*>& all_kernels();

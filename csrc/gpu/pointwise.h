@@ -1,4 +1,4 @@
-// The GPU pointwise engine: one kernel per formula, for all dtypes and layouts, with a pack per thread.
+// The GPU pointwise engine: one kernel per formula, for all floating dtypes and layouts, with a pack per thread.
 #pragma once
 #include "gpu/memory.h"
 #include "math/pointwise.h"
@@ -40,12 +40,13 @@ struct Pointwise {
     Raw raw[kInputs];
     Pack inputs[kInputs], outputs[kOutputs];
     BT_UNROLL
-    for (int k = 0; k < kInputs; ++k) raw[k] = fetch(in[k], from[k]);
+    for (int k = 0; k < kInputs; ++k) raw[k] = from[k].dtype == kAbsent ? Raw{} : fetch(in[k], from[k]);
     BT_UNROLL
-    for (int k = 0; k < kInputs; ++k) inputs[k] = unpack(raw[k], from[k].dtype);
+    for (int k = 0; k < kInputs; ++k) {
+      inputs[k] = from[k].dtype == kAbsent ? splat(number_as(0.0f, p.in[k].number)) : unpack(raw[k], from[k].dtype);
+    }
 
-    const Arguments<float> args = {{p.scalar[0].value, p.scalar[1].value, p.scalar[2].value, p.scalar[3].value},
-                                   {p.mode[0], p.mode[1]}};
+    const Arguments<float> args = arguments_of<float, float>(p);
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) {
       float x[kInputs], y[kOutputs];
@@ -63,7 +64,6 @@ struct Pointwise {
 }  // namespace gpu
 }  // namespace bt
 
-// Use inside namespace bt.
 #define BT_POINTWISE(Formula)   \
   namespace gpu {               \
   BT_KERNEL(Pointwise<Formula>) \

@@ -54,6 +54,10 @@ BT_FN Gate<V> logistic_gate(V x, V a, V b) {
   return {s.value, spread * inner, spread * ((s.rest - s.value) * inner * inner + V(6) * b * x)};
 }
 
+// The tanh form of GELU: (1 + tanh(u)) / 2 is sigmoid(2u), and 2u is this times x, plus that times x^3.
+#define BT_GELU_LINEAR BT_REAL(1.5957691216057308)
+#define BT_GELU_CUBIC BT_REAL(0.07135481627260025)
+
 template <typename V>
 BT_FN Gate<V> gate(Activation kind, V x) {
   // Every gate is flat long before this bound, which keeps 0 * inf out of the derivatives.
@@ -62,8 +66,7 @@ BT_FN Gate<V> gate(Activation kind, V x) {
     const V density = V(BT_REAL(0.3989422804014327)) * math::exp(V(-0.5f) * x * x);
     return {normal_cdf(x), density, V(0) - x * density};
   }
-  // The tanh form: (1 + tanh(u)) / 2 is sigmoid(2u).
-  if (kind == kGelu) return logistic_gate(x, V(BT_REAL(1.5957691216057308)), V(BT_REAL(0.07135481627260025)));
+  if (kind == kGelu) return logistic_gate(x, V(BT_GELU_LINEAR), V(BT_GELU_CUBIC));
   return logistic_gate(x, kind == kSilu ? V(1) : V(BT_REAL(1.702)), V(0));
 }
 
@@ -73,10 +76,29 @@ BT_FN V silu(V x) {
 }
 
 template <typename V>
+BT_FN V sigmoid(V x) {
+  return V(1) / (V(1) + math::exp(V(0) - x));
+}
+
+template <typename V>
+BT_FN V elu(V x, V alpha) {
+  return math::select(x < V(0), alpha * math::expm1_of_negative(x), x);
+}
+
+template <typename V>
+BT_FN V leaky_relu(V x, V slope) {
+  return math::select(x > V(0), x, slope * x);
+}
+
+// An exponent that overflows gives a gate of exactly 0 or 1, so the largest inputs need no care.
+template <typename V>
 BT_FN V activate(Activation kind, V x) {
   if (kind == kIdentity) return x;
   if (kind == kRelu) return math::select(x < V(0), V(0), x);
-  return x * gate(kind, x).value;
+  if (kind == kGeluExact) return x * normal_cdf(x);
+  if (kind == kSilu) return silu(x);
+  const V rate = kind == kGelu ? math::fma(V(-BT_GELU_CUBIC) * x, x, V(-BT_GELU_LINEAR)) : V(-BT_REAL(1.702));
+  return x / (V(1) + math::exp(rate * x));
 }
 
 // The derivative of order 1 or 2.

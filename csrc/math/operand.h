@@ -5,8 +5,8 @@
 
 namespace bt {
 
-// kAbsent marks an optional tensor that was not given.
-enum DType : int { kAbsent, kF32, kF16, kBF16, kF64, kI32, kI64, kBool, kI8 };
+// kAbsent marks an optional tensor that was not given. Only the pointwise engines tell kU8 from kI8, or meet kI16.
+enum DType : int { kAbsent, kF32, kF16, kBF16, kF64, kI32, kI64, kBool, kI8, kU8, kI16 };
 
 template <typename T>
 struct DTypeOf;
@@ -22,6 +22,14 @@ template <>
 struct DTypeOf<bf16> {
   BT_CONST DType value = kBF16;
 };
+template <>
+struct DTypeOf<int> {
+  BT_CONST DType value = kI32;
+};
+template <>
+struct DTypeOf<i64> {
+  BT_CONST DType value = kI64;
+};
 #if !defined(__METAL_VERSION__)
 template <>
 struct DTypeOf<double> {
@@ -30,10 +38,10 @@ struct DTypeOf<double> {
 #endif
 
 BT_FN constexpr int size_of(DType dtype) {
-  return dtype == kBool || dtype == kI8    ? 1
-         : dtype == kF16 || dtype == kBF16 ? 2
-         : dtype == kF64 || dtype == kI64  ? 8
-                                           : 4;
+  return dtype == kBool || dtype == kI8 || dtype == kU8     ? 1
+         : dtype == kF16 || dtype == kBF16 || dtype == kI16 ? 2
+         : dtype == kF64 || dtype == kI64                   ? 8
+                                                            : 4;
 }
 
 // How a tensor of up to four dimensions lies in its buffer, in elements.

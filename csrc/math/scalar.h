@@ -20,6 +20,9 @@ BT_FN float log(float x) { return metal::precise::log(x); }
 BT_FN float rsqrt(float x) { return metal::precise::rsqrt(x); }
 // Metal's tanh overflows to NaN; in float32 it is already 1 at 10.
 BT_FN float tanh(float x) { return metal::precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
+BT_FN float sin(float x) { return metal::precise::sin(x); }
+BT_FN float cos(float x) { return metal::precise::cos(x); }
+BT_FN float round_to_even(float x) { return metal::rint(x); }
 BT_FN float fma(float a, float b, float c) { return metal::fma(a, b, c); }
 #elif defined(__CUDACC__)
 BT_FN u32 bits_of(float x) { return __float_as_uint(x); }
@@ -28,6 +31,9 @@ BT_FN float exp(float x) { return expf(x); }
 BT_FN float log(float x) { return logf(x); }
 BT_FN float rsqrt(float x) { return rsqrtf(x); }
 BT_FN float tanh(float x) { return tanhf(x); }
+BT_FN float sin(float x) { return sinf(x); }
+BT_FN float cos(float x) { return cosf(x); }
+BT_FN float round_to_even(float x) { return rintf(x); }
 BT_FN float fma(float a, float b, float c) { return fmaf(a, b, c); }
 #else
 BT_FN u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
@@ -36,6 +42,9 @@ BT_FN float exp(float x) { return ::expf(x); }
 BT_FN float log(float x) { return ::logf(x); }
 BT_FN float rsqrt(float x) { return 1.0f / ::sqrtf(x); }
 BT_FN float tanh(float x) { return ::tanhf(x); }
+BT_FN float sin(float x) { return ::sinf(x); }
+BT_FN float cos(float x) { return ::cosf(x); }
+BT_FN float round_to_even(float x) { return ::rintf(x); }
 BT_FN float fma(float a, float b, float c) { return float(double(a) * b + c); }
 #endif
 
@@ -51,6 +60,13 @@ BT_FN float abs(float x) { return from_bits(bits_of(x) & 0x7fffffffu); }
 BT_FN float select(bool condition, float yes, float no) { return condition ? yes : no; }
 // NaN stays NaN.
 BT_FN float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+// exp(x) - 1 for x <= 0. Metal has none. Near zero, where the difference cancels, this is Taylor's series.
+BT_FN float expm1_of_negative(float x) {
+  float p = fma(1.0f / 5040, x, 1.0f / 720);
+  p = fma(fma(fma(fma(p, x, 1.0f / 120), x, 1.0f / 24), x, 1.0f / 6), x, 0.5f);
+  return x > -0.35f ? fma(p * x, x, x) : exp(x) - 1.0f;
+}
 
 }  // namespace math
 

@@ -4,6 +4,7 @@
 
 #include "gpu/emulator/buffers.h"
 #include "gpu/emulator/probes_gpu.h"
+#include "gpu/entries.h"
 #include "gpu/metal/backend.h"
 
 namespace bt::gpu {
@@ -58,6 +59,7 @@ void probe(std::string_view name, int64_t blocks, int64_t variant, const at::Ten
 TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
   m.def("emulate(str how, bool reversed) -> ()", emulate);
   m.def("kernel_names() -> str[]", kernel_names);
+  m.def("adopt_emulated(str library) -> ()", [](std::string library) { Entry::adopt(library.c_str()); });
   m.def("take_launched() -> str[]", take_launched);
   m.def("probe(str name, int blocks, int variant, Tensor source, Tensor(a!) out) -> ()", probe);
   m.def("metal_source(str name, bool error_log) -> str",

@@ -7,14 +7,14 @@ namespace bt::gpu {
 namespace {
 
 // Metal compiles a string, with no include path. Headers that are not embedded belong to other back ends.
-void inline_header(std::string_view path, std::set<std::string_view>& seen, std::ostream& out) {
-  if (!seen.insert(path).second) return;
+void write_inlined(std::string_view text, std::set<std::string_view>& seen, std::ostream& out) {
   constexpr std::string_view kInclude = "#include \"";
-  for (std::string_view text = embedded_header(path); !text.empty();) {
+  while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(lesser(line.size() + 1, text.size()));
     if (line.starts_with(kInclude)) {
-      inline_header(line.substr(kInclude.size(), line.rfind('"') - kInclude.size()), seen, out);
+      const std::string_view path = line.substr(kInclude.size(), line.rfind('"') - kInclude.size());
+      if (seen.insert(path).second) write_inlined(embedded_header(path), seen, out);
     } else if (line != "#pragma once") {
       out << line << '\n';
     }
@@ -28,7 +28,7 @@ std::string metal_source(const Kernel& kernel, bool error_log) {
   out.imbue(std::locale::classic());
   const std::string_view file = kernel.file;
   std::set<std::string_view> seen;
-  inline_header(file.substr(file.rfind("csrc/") + 5), seen, out);
+  write_inlined(kernel.text ? kernel.text : embedded_header(file.substr(file.rfind("csrc/") + 5)), seen, out);
 
   out << "namespace bt {\nnamespace gpu {\ntypedef " << kernel.name << " Launched;\n}\n}\n"
       << "using namespace bt;\n"

@@ -1,0 +1,98 @@
+"""What happens to an op while torch.compile functionalises a graph.
+
+Inductor fuses nothing into or across an op that it cannot see through, so a single-pass op gives way to its reference.
+A dispatch rule does that without importing the compiler, as registering a decomposition would.
+"""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ._fallback import promised_results
+
+FUSIBLE: set[OpOverload] = set()
+_decomposing = True
+
+
+def mark_compiler_caches(mark: str, present: bool = True) -> None:
+    """The disk caches of torch.compile are keyed on a graph before its ops are differentiated or decomposed."""
+    config = torch.compiler.config
+    config.cache_key_tag = config.cache_key_tag.replace(f"[{mark}]", "") + f"[{mark}]" * present
+
+
+class set_decompositions:
+    """Sets whether `torch.compile` replaces the single-pass ops by their formulas, which Inductor can fuse.
+
+    It does by default; with False, compiled graphs call the pack's kernels. This holds for what is compiled afterwards,
+    and as a context manager only within the block. `BROTENSOR_DECOMPOSE=0` starts a process with False.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"brotensor::set_decompositions: enabled must be True or False, got {enabled!r}")
+        global _decomposing
+        self._before, _decomposing = _decomposing, enabled
+        mark_compiler_caches("brotensor without decompositions", not enabled)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        set_decompositions(self._before)
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _as_promised(like: Tensor, result: Tensor) -> Tensor:
+    """A copy with the dtype and layout that the rest of the graph was traced for. Inductor elides it."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if like.dim() < 3 or statically_known_true(like.stride(-1) == 1):
+        return result.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+    return result.movedim(1, -1).to(like.dtype, copy=True, memory_format=torch.contiguous_format).movedim(-1, 1)
+
+
+def _decompose(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    from .reference import reference_of
+
+    with _disable_current_modes():
+        promised = promised_results(op, args, kwargs)
+    with mode, torch.no_grad():
+        results = reference_of(op.name())(*args, **kwargs)
+        return None if promised is None else tree_map(_as_promised, promised, results)
+
+
+def _refuse_symbolic_offsets(op: OpOverload, args: Any, kwargs: Any) -> None:
+    # Inductor sends an opaque op's write to a view whose offset is symbolic to offset 0.
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    for name in written_arguments(op):
+        for tensor in tree_leaves(given[name]):
+            if isinstance(offset := tensor.storage_offset(), torch.SymInt):
+                raise RuntimeError(
+                    f"{op._schema.name}: {name} is written, so it must not be a view at a symbolic offset, "
+                    f"got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
+                )
+
+
+def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    """The rule for FunctionalTensorMode. An exported program keeps its ops, and a tensor subclass sees them first."""
+    exporting = mode.export or torch.compiler.is_exporting()
+    if _decomposing and op in FUSIBLE and not exporting and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
+        return _decompose(mode, op, args, kwargs)
+    _refuse_symbolic_offsets(op, args, kwargs)
+    return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
+if (_wish := os.environ.get("BROTENSOR_DECOMPOSE") or "1") not in ("0", "1"):
+    raise ValueError(f"BROTENSOR_DECOMPOSE must be 0 or 1, got {_wish!r}")
+if _wish == "0":
+    set_decompositions(False)
