@@ -78,6 +78,14 @@ class Check:
             self.fail(name, "must be ", main, others, " beside ", main, " ", self._name, ", got ", t.dtype)
         self.shape(name, t, shape)
 
+    def broadcasts(self, name: str, t: Tensor | None, full: tuple[int, ...], form: str) -> None:
+        """It is floating, and broadcasts to a shape whose dimensions `form` names."""
+        if t is not None:
+            self.floating(name, t)
+            sizes = zip(t.shape[::-1], full[::-1], strict=False)
+            for fits in (t.dim() <= len(full), *((size == 1) | (size == wanted) for size, wanted in sizes)):
+                self.that(fits, name, "must broadcast to ", form, ", which is ", full, ", got shape ", t.shape)
+
     def rank(self, name: str, t: Tensor, rank: int, form: str) -> None:
         """`form` names the dimensions, as in "[B, L, E]"."""
         self.that(t.dim() == rank, name, "must be ", form, ", got shape ", t.shape)

@@ -21,7 +21,8 @@ class OpInfo:
         dtypes: those that its main operand may have. Float64 is for the CPU alone.
         autocast: "lower" casts operands to autocast's dtype, "promote" to their widest, and "none" leaves them alone.
             A composition with no rule of its own has "parts": the ops in it follow theirs.
-        deterministic: whether the same arguments always give the same bits, gradients included.
+        deterministic: whether the same arguments always give the same bits on every device, gradients included. The
+            others do so on a CPU, and anywhere under `torch.use_deterministic_algorithms(True)`.
         kernels: what serves "cpu", "cuda" and "mps" in this build. It is "kernel", one of the pack's own; "kernel or
             vendor", where some calls go to the library behind ATen; "composition" of other ops; "reference", in plain
             PyTorch; or, for a user's op, "cpu", its CPU kernel on copies.

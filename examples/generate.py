@@ -18,6 +18,15 @@ import brotensor_torch
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def check_seed_and_device(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.seed is not None and not -(2**63) <= args.seed < 2**64:
+        parser.error(f"--seed must fit in 64 bits, got {args.seed}")
+    try:
+        torch.zeros(1, device=args.device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"--device {args.device} cannot be used: {str(error).splitlines()[0]}")
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -50,16 +59,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     }
     if args.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
-    if args.seed is not None and not -(2**63) <= args.seed < 2**64:
-        parser.error(f"--seed must fit in 64 bits, got {args.seed}")
     try:
         brotensor_torch.sample_logits(torch.zeros(1), **args.sampling)
     except RuntimeError as error:
         parser.error(str(error).splitlines()[0])
-    try:
-        torch.zeros(1, device=args.device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        parser.error(f"--device {args.device} cannot be used: {str(error).splitlines()[0]}")
+    check_seed_and_device(parser, args)
     return args
 
 

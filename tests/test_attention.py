@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from backends import EMULATED, internal, route, threads
 from contract import assert_expected_inline, contract
+from gradients import assert_same_function, leaves, with_gradients
 from processes import python
 from torch.testing import assert_close
 
@@ -10,19 +11,6 @@ import brotensor_torch as bt
 from brotensor_torch.reference import attention
 from brotensor_torch.reference.sampling import uniforms
 from brotensor_torch.testing.attention import sdpa
-
-
-def leaves(*shapes, device="cpu", dtype=torch.float32):
-    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
-
-
-def with_gradients(out, inputs):
-    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    return out, *torch.autograd.grad(out, inputs, upstream)
-
-
-def assert_same_function(ours, theirs, inputs):
-    assert_close(with_gradients(ours, inputs), with_gradients(theirs, inputs), rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 256])

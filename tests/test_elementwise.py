@@ -64,6 +64,15 @@ def test_cast_agrees_with_torch(on, data):
     assert y.numel() == 0 or y.data_ptr() != x.data_ptr()
 
 
+@pytest.mark.parametrize("on", ALL, ids=str)
+@pytest.mark.parametrize("factor", [1.0, 1.5, 1 + 2**-8, 2**-9])
+def test_every_bfloat16_is_rounded_as_torch_rounds_it(on, factor):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    with on.active():
+        ours = bt.scale(x.to(on.device), factor).cpu()
+    torch.testing.assert_close(ours, (x.float() * factor).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_cast_keeps_all_of_an_integer(backend):
     x = torch.tensor([2**62 + 1, -(2**31) - 5, 2**24 + 1, 256], device=backend.device)
     for dtype in (*INTEGERS, torch.float32, torch.bfloat16):

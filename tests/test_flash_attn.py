@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from contract import assert_expected_inline
-from test_attention import assert_same_function, leaves
+from gradients import assert_same_function, leaves
 from torch.testing import assert_close
 
 from brotensor_torch.compat import flash_attn

@@ -87,3 +87,24 @@ weight must be float32, float16 or bfloat16 beside float32 x, got int8
 bias must have shape [11], got [1]
 activation must be none, relu, gelu, gelu_exact, silu or quick_gelu, got 'GELU'""",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_matmul_follows_autocast_and_gives_float32_leaves_their_gradients(dtype):
+    a, b = torch.randn(2, 5, 9, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    with torch.autocast("cpu", dtype):
+        ours, theirs = bt.matmul(a, b), torch.matmul(a, b)
+    torch.testing.assert_close(ours, theirs)
+    assert [t.dtype for t in torch.autograd.grad(ours.sum(), (a, b))] == [torch.float32] * 2
+
+
+def test_matmul_contract():
+    assert_expected_inline(
+        contract("matmul"),
+        """\
+brotensor::matmul(Tensor a, Tensor b) -> Tensor
+a must have at least one dimension, got shape []
+b must have 20 rows for a of shape [2, 1, 7, 20], got shape [3, 19, 11]
+b must have batch dimensions that broadcast with those of a [2, 1, 7, 20], got shape [3, 3, 20, 11]
+b must be float32, float16 or bfloat16 beside float32 a, got int64""",
+    )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from contract import assert_expected_inline, contract
-from test_attention import leaves, with_gradients
+from gradients import leaves, with_gradients
 from torch.testing import assert_close
 from transformers import SamModel, SamVisionConfig, T5Config
 from transformers.models.sam.modeling_sam import SamVisionAttention, SamVisionLayer

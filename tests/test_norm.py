@@ -74,3 +74,20 @@ eps must be finite and at least 0, got nan
 residual must have shape [2, 3, 19], got [3, 19]
 residual must be float32, float16 or bfloat16 beside float32 x, got int64""",
     )
+
+
+def test_l2_norm_is_qwens(backend):
+    from transformers.models.qwen3_5.modeling_qwen3_5 import l2norm
+
+    x = torch.randn(4, 3, 20).index_fill(0, torch.tensor(1), 0).to(backend.device)
+    torch.testing.assert_close(bt.l2_norm(x), l2norm(x))
+
+
+def test_l2_norm_contract():
+    assert_expected_inline(
+        contract("l2_norm"),
+        """\
+brotensor::l2_norm(Tensor x, float eps=9.9999999999999995e-07) -> Tensor
+x must have at least one dimension, got shape []
+eps must be finite and at least 0, got -1""",
+    )

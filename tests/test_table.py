@@ -1,6 +1,7 @@
 """What every op in the table must do, on every back end."""
 
 import re
+from itertools import filterfalse
 
 import pytest
 import torch
@@ -87,7 +88,7 @@ def test_any_strides(entry, on, dtype):
 @each(ENTRIES)
 def test_same_bits_on_any_number_of_threads(entry):
     def everything():
-        for sample in entry.samples(make := Make(torch.float32)):
+        for sample in filterfalse(entry.always_by_vendor, entry.samples(make := Make(torch.float32))):
             leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
             outputs = results(entry, entry.op, sample)
             yield from outputs

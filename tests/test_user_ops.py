@@ -24,7 +24,7 @@ EVERY = [*FLOATS, torch.int32, torch.int64]
 
 
 def lopsided_backward(ctx, grad):
-    a, b = ctx.saved_tensors
+    a, _ = ctx.saved_tensors
     return 2 * a * grad, -grad
 
 
@@ -224,7 +224,24 @@ def test_the_example_runs_over_a_damaged_cache_and_a_new_process_then_needs_no_c
 
 @pytest.mark.compilers
 def test_nvcc_and_metal_take_every_documented_function(tmp_path):
-    calls = [f"{name}(a)" for name in ["sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "floor", "ceil", "trunc", "rint", "abs"]]
+    calls = [
+        f"{name}(a)"
+        for name in [
+            "sqrt",
+            "exp",
+            "exp2",
+            "log",
+            "log2",
+            "sin",
+            "cos",
+            "tanh",
+            "floor",
+            "ceil",
+            "trunc",
+            "rint",
+            "abs",
+        ]
+    ]
     calls += [f"{name}(a, b) + {name}(a, 2)" for name in ["pow", "fmod", "atan2", "copysign", "min", "max"]]
     text = " + ".join(calls) + " + (isnan(float(a)) || isinf(float(b)) ? 1 : 0)"
     config = bt.BinaryOpConfig("everything", text, dtypes=EVERY)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from .._library import gradient
+from .._library import gradient, ops
 
 
 def as_matrix(t: Tensor) -> Tensor:
@@ -18,6 +18,11 @@ def as_matrix(t: Tensor) -> Tensor:
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the rows. A float32 bias beside half activations gets it unrounded."""
     return as_matrix(grad).sum(0, dtype=torch.promote_types(dtype, grad.dtype))
+
+
+def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of `linear(x, weight)`. A product has its first operand's dtype, and a float32 weight must not get a half one."""
+    return ops.linear(as_matrix(grad).to(torch.promote_types(dtype, grad.dtype)).t(), as_matrix(x).t())
 
 
 def summed_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

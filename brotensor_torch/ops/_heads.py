@@ -67,14 +67,6 @@ def check_key_heads(check: Check, name: str, kv_heads: int, heads: int) -> None:
     check.that(heads % kv_heads == 0, name, "must give a number of heads that divides ", heads, ", got ", kv_heads)
 
 
-def check_bias(check: Check, bias: Tensor | None, full: tuple[int, int, int, int]) -> None:
-    if bias is not None:
-        check.floating("bias", bias)
-        sizes = zip(bias.shape[::-1], full[::-1], strict=False)
-        for fits in (bias.dim() <= 4, *((size == 1) | (size == wanted) for size, wanted in sizes)):
-            check.that(fits, "bias", "must broadcast to [B, H, Lq, Lk], which is ", full, ", got shape ", bias.shape)
-
-
 def as_mask(key_mask: Tensor | None) -> Tensor | None:
     return None if key_mask is None else key_mask[:, None, None]
 
@@ -89,11 +81,12 @@ def attend_with_weights(
         k, v = (t.masked_fill(~mask.mT, 0) for t in (k, v))
     if group > 1:
         k, v = (t.repeat_interleave(group, 1) for t in (k, v))
-    scores = q.to(wide).transpose(1, 2) @ (k * k.new_full((), q.shape[3] ** -0.5 if scale is None else scale)).mT
+    k = k * k.new_full((), q.shape[3] ** -0.5 if scale is None else scale)
+    scores = ops.matmul(q.to(wide).transpose(1, 2), k.mT)
     if bias is not None:
         scores = scores + bias
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)
     # This softmax gives zeros for a row with nothing above -inf.
     weights = scores.softmax(-1) if mask is None and bias is None else torch.ops.aten._safe_softmax(scores, -1)
-    return (weights @ v).transpose(1, 2).to(q.dtype), weights
+    return ops.matmul(weights, v).transpose(1, 2).to(q.dtype), weights

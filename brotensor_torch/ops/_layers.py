@@ -12,7 +12,6 @@ from ._heads import (
     Projection,
     as_mask,
     attend_with_weights,
-    check_bias,
     check_head_count,
     check_head_size,
     check_key_heads,
@@ -56,7 +55,7 @@ class _Layer:
         self.value_size = self.v.check_parts(check, source.shape[2], self.kv_heads, "the number of key heads")
         self.o.check(check, num_heads * self.value_size)
         check.dtype("key_mask", key_mask, torch.bool, source.shape[:2])
-        check_bias(check, bias, (x.shape[0], num_heads, x.shape[1], source.shape[1]))
+        check.broadcasts("bias", bias, (x.shape[0], num_heads, x.shape[1], source.shape[1]), "[B, H, Lq, Lk]")
         check.that(scale is None or abs(scale) < torch.inf, "scale", "must be finite, got ", scale)
         self.x, self.context, self.heads, self.key_mask = x, context, num_heads, key_mask
         self.bias, self.scale = bias, scale

@@ -84,7 +84,10 @@ def _term(
     # A float64 input of a narrower result is 0-d, and may be on the CPU beside a device that lacks float64.
     wide = torch.promote_types(ctx.dtype, torch.float32)
     whole = ctx.shape == shape and torch.float64 not in (dtype, wide)
-    return summed_to(ops._monomial.default(a, b, divisor, power, factor, dtype if whole else wide), shape, dtype)
+    result = dtype if whole else wide
+    if b is not None and divisor is None and factor == 1 and a.dtype == b.dtype == result:
+        return summed_to(ops.mul.Tensor(a, b), shape, dtype)
+    return summed_to(ops._monomial.default(a, b, divisor, power, factor, result), shape, dtype)
 
 
 def _describe(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -109,7 +112,9 @@ def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> No
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     self, other = ctx.saved_tensors
-    return _term(ctx, 0, grad, other), _term(ctx, 1, grad, self)
+    # The other is the more often broadcast. Summed first, its product leaves its memory to self's.
+    grad_other = _term(ctx, 1, grad, self)
+    return _term(ctx, 0, grad, other), grad_other
 
 
 def _save_fraction(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -120,7 +125,8 @@ def _save_fraction(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> N
 
 def _fraction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     self, other = ctx.saved_tensors
-    return _term(ctx, 0, grad, None, other, 1), _term(ctx, 1, self, grad, other, 2, -1)
+    grad_other = _term(ctx, 1, self, grad, other, 2, -1)
+    return _term(ctx, 0, grad, None, other, 1), grad_other
 
 
 def _save_number(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:

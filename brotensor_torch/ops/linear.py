@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._library import autocast, gradient, gradient_through, ops
-from ._gradients import as_matrix, bias_gradient
+from ._gradients import bias_gradient, summed_to, weight_gradient
 
-__all__ = ["linear"]
+__all__ = ["linear", "matmul"]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
@@ -21,6 +21,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
         activation: "none", "relu", "gelu" (the tanh form), "gelu_exact", "silu" or "quick_gelu".
     """
     return ops.linear.default(x, weight, bias, activation)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.matmul`, summed in float32 and rounded once, to a's dtype. Twice differentiable.
+
+    Half types are fast on every CPU, and one operand may be half beside a float32 one.
+    """
+    return ops.matmul.default(a, b)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -50,14 +58,41 @@ def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[T
     if ctx.needs_input_grad[0]:
         grad_x = ops.linear(grad, weight.t())
     if ctx.needs_input_grad[1]:
-        # The product has its first operand's dtype, and a float32 weight must not get a half gradient.
-        rows = as_matrix(grad).to(torch.promote_types(ctx.weight_dtype, grad.dtype))
-        grad_weight = ops.linear(rows.t(), as_matrix(x).t())
+        grad_weight = weight_gradient(grad, x, ctx.weight_dtype)
     if ctx.needs_input_grad[2]:
         grad_bias = bias_gradient(grad, ctx.bias_dtype)
     return grad_x, grad_weight, grad_bias, None
 
 
+def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    a, b = inputs
+    ctx.forms = (a.shape, a.dtype), (b.shape, b.dtype)
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+
+
+def _product_for(left: Tensor, right: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The gradient of a batch of matrices. A sum over the batch is taken before anything is rounded."""
+    if len(shape) == 2:
+        return weight_gradient(left.mT, right, dtype)
+    summed = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != shape[:-2]
+    left = left.to(torch.promote_types(left.dtype, torch.float32 if summed else dtype))
+    return summed_to(ops.matmul(left, right), shape, dtype)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (a, b), ((a_shape, a_dtype), (b_shape, b_dtype)) = ctx.saved_tensors, ctx.forms
+    # A vector is a matrix of one row on the left, and of one column on the right.
+    as_left, as_right = (1, *a_shape) if len(a_shape) == 1 else a_shape, (*b_shape, 1) if len(b_shape) == 1 else b_shape
+    grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
+    grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
+    return (
+        None if b is None else _product_for(grad, b.view(as_right).mT, as_left, a_dtype).view(a_shape),
+        None if a is None else _product_for(a.view(as_left).mT, grad, as_right, b_dtype).view(b_shape),
+    )
+
+
+gradient(ops.matmul.default, _save_factors, _matmul_backward)
+autocast(ops.matmul.default, lower=("a", "b"))
 gradient(ops._linear_forward.default, _save, _backward)
 gradient_through(ops.linear.default, lambda *args: ops._linear_forward(*args)[0])
 autocast(ops.linear.default, lower=("x", "weight", "bias"))

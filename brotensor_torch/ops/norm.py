@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._library import autocast, gradient, gradient_through, ops
 
-__all__ = ["add_rms_norm", "rms_norm"]
+__all__ = ["add_rms_norm", "l2_norm", "rms_norm"]
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
@@ -38,6 +38,11 @@ def add_rms_norm(
     return ops.add_rms_norm.default(x, residual, weight, eps, weight_offset)
 
 
+def l2_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`x * rsqrt(sum(x ** 2) + eps)`, over the last dimension. eps is at least 0."""
+    return ops.l2_norm.default(x, eps)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, residual, weight, _, ctx.weight_offset = inputs
     _, total, rstd = output
@@ -62,6 +67,17 @@ def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None)
     return grad_x, grad_x if ctx.added else None, grad_weight if weight_grad else None, None, None
 
 
+def _save_l2(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _l2_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+    return ops._l2_norm_backward.default(grad, *ctx.saved_tensors), None
+
+
+gradient(ops._l2_norm_forward.default, _save_l2, _l2_backward)
+gradient_through(ops.l2_norm.default, lambda *args: ops._l2_norm_forward(*args)[0])
 gradient(ops._rms_norm_forward.default, _save, _backward)
 gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward(x, None, *rest)[0])
 gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward(*args)[:2])

@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,3 +33,21 @@ def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> 
         if not y.requires_grad:
             return torch.zeros_like(x)
         return torch.autograd.grad(y, x, grad, create_graph=nested, materialize_grads=True)[0]
+
+
+def pull_backs(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
+    """`pull_back` for several inputs, which are widened, and several results. An absent input gets an empty tensor."""
+    given = [t for t in inputs if t is not None]
+
+    def split(flat: Tensor) -> list[Any]:
+        parts = iter(flat.split([t.numel() for t in given]))
+        return [None if t is None else next(parts).view(t.shape) for t in inputs]
+
+    def weighted(flat: Tensor) -> Tensor:
+        pairs = zip(function(*split(flat)), grads, strict=True)
+        return sum(((y * grad.clone()).sum() for y, grad in pairs if grad is not None), flat.new_zeros(()))
+
+    flat = torch.cat([wide(t).flatten() for t in given])
+    return tuple(flat.new_empty(0) if t is None else t for t in split(pull_back(weighted, flat, flat.new_ones(()))))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import pull_back, require, wide
+from ._shared import pull_backs, require, wide
 from .sampling import uniforms
 
 
@@ -119,25 +119,17 @@ def _attention_backward(
 ) -> tuple[Tensor, ...]:
     call = _Call(*args, **kwargs)
     names = ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w")
-    inputs = {name: t for name in names if (t := getattr(call, name)) is not None}
-    tensors = [grad, out if remainder is None else wide(out) + remainder, statistics, *inputs.values()]
 
-    def split(flat: Tensor) -> list[Tensor]:
-        return [part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)]
-
-    def surrogate(flat: Tensor) -> Tensor:
+    def surrogate(result: Tensor, pairs: Tensor, *inputs: Any) -> tuple[Tensor]:
         """With the statistics held still, the last term stands in for the softmax's denominator."""
-        parts = split(flat)
-        again = call._replace(**dict(zip(inputs, parts[3:], strict=True)))  # type: ignore[arg-type]
-        (scores, v), (upstream, result, pairs) = again.scores(), (again.by_head(t.detach()) for t in parts[:3])
+        again = call._replace(**dict(zip(names, inputs, strict=True)))
+        (scores, v), result, pairs = again.scores(), again.by_head(result.detach()), again.by_head(pairs.detach())
         weights = (scores - pairs[..., :1]).exp() * pairs[..., 1:]
-        return (upstream * (again.dropped(weights) @ v - result * weights.sum(3, keepdim=True))).sum()
+        return (again.like_q(again.dropped(weights) @ v - result * weights.sum(3, keepdim=True)),)
 
-    flat = torch.cat([wide(t).flatten() for t in tensors])
-    found = dict(zip(inputs, split(pull_back(surrogate, flat, flat.new_ones(())))[3:], strict=True))
-    return tuple(
-        found[name] if name in found and (bias_grad or i < 3) else grad.new_empty(0) for i, name in enumerate(names)
-    )
+    result = out if remainder is None else wide(out) + remainder
+    found = pull_backs(surrogate, (result, statistics, *(getattr(call, name) for name in names)), (grad,))[2:]
+    return found if bias_grad else (*found[:3], *[grad.new_empty(0)] * 3)
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:

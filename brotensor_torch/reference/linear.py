@@ -10,3 +10,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
 def _linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
     pre = wide(x) @ wide(weight).T + (0 if bias is None else wide(bias))
     return ACTIVATIONS[activation](pre), x.new_empty(0) if activation == "none" else pre
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return wide(a) @ wide(b)

@@ -36,3 +36,17 @@ def _rms_norm_backward(
     h = wide(grad) * (1 if weight is None else wide(weight) + weight_offset)
     grad_x = rstd[..., None] * (h - n * (h * n).mean(-1, keepdim=True)) + (0 if grad_sum is None else wide(grad_sum))
     return grad_x, (wide(grad) * n).sum_to_size(x.shape[-1]) if weight_grad else x.new_empty(0)
+
+
+def l2_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    return _l2_norm_forward(x, eps)[0]
+
+
+def _l2_norm_forward(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rstd = torch.rsqrt(wide(x).square().sum(-1) + eps)
+    return wide(x) * rstd[..., None], rstd
+
+
+def _l2_norm_backward(grad: Tensor, x: Tensor, rstd: Tensor) -> Tensor:
+    n = wide(x) * rstd[..., None]
+    return rstd[..., None] * (wide(grad) - n * (wide(grad) * n).sum(-1, keepdim=True))

@@ -126,9 +126,10 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
     make(7)  # so that no upstream gradient repeats an input
     upstream = [make(*t.shape, dtype=t.dtype) for t in outputs]
     actual = torch.autograd.grad(outputs, [ours[name] for name in names], upstream)
-    expected = torch.autograd.grad(
-        exact_outputs, [exact[name] for name in names], [*map(_exact, upstream)], materialize_grads=True
-    )
+    # The last term keeps the sum in the graph where, as for an empty sequence, the reference's results are not.
+    total = sum((y * _exact(grad)).sum() for y, grad in zip(exact_outputs, upstream, strict=True))
+    total = total + exact[names[0]].flatten()[:0].sum()
+    expected = torch.autograd.grad(total, [exact[name] for name in names], materialize_grads=True)
 
     times = _roundings(entry, sample, dtype, on_gpu)
     in_backward = max(times, dtype.itemsize == 2 and entry.rounds_in_backward(sample))

@@ -80,6 +80,8 @@ class Entry:
     deterministic: bool = True
     schema_version: int = 1  # one more for each release that adds an argument or an overload
     has_vendor_route: bool = False
+    # Whether the vendor's library takes a call's sums on every route. Their order may depend on the number of threads.
+    always_by_vendor: Callable[[Sample], bool] = lambda sample: False
     same_bits_for_any_strides: bool = True
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
     rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
@@ -93,11 +95,6 @@ class Entry:
     def op(self) -> OpOverload:
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.brotensor, name), overload or "default")
-
-    def wanting_gradients(self, sample: Sample) -> list[str]:
-        """The differentiable arguments that this sample gives as floating tensors."""
-        given = {name: sample.get(name) for name in self.differentiable}
-        return [name for name, t in given.items() if t is not None and t.is_floating_point()]
 
     @property
     def function_name(self) -> str:

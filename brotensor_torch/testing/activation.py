@@ -1,4 +1,5 @@
 from collections.abc import Callable, Iterator
+from typing import Any
 from functools import partial
 from typing import Any
 
@@ -82,7 +83,7 @@ def _wide(make: Make) -> Sample:
     return {"x": make(256, 16384)}
 
 
-def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = False, **parameter: float) -> Entry:
+def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = False, **parameter: Any) -> Entry:
     def samples(make: Make) -> Iterator[Sample]:
         yield from unary(make, **parameter)
         yield {"x": make(4, 50, scale=40)}  # exp overflows

@@ -353,6 +353,7 @@ ENTRIES = (
         ),
         differentiable=("q", "k", "v", "bias"),
         has_vendor_route=True,
+        deterministic=False,  # on a GPU, unless torch is set to be
         roundings=_may_go_to_torch,
         # Their backward has no remainder, and subtracts the rounded result from a term of its own size.
         rounds_in_backward=lambda sample: 2 if _may_go_to_torch(sample) else remainder_rounds(sample),

@@ -1,7 +1,9 @@
+import math
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..reference._shared import ACTIVATIONS
 from ._entry import SMALL_EDGES, Benchmark, Entry, Make, Sample
@@ -65,6 +67,53 @@ def _benchmark(
     )
 
 
+def _factors(make: Make, a: tuple[int, ...], b: tuple[int, ...], dtype: torch.dtype | None = None) -> Sample:
+    return {"a": make(*a), "b": make(*b, scale=max(a[-1], 1) ** -0.5, dtype=dtype)}
+
+
+def _products(make: Make) -> Iterator[Sample]:
+    yield _factors(make, (2, 1, 7, 20), (3, 20, 11))
+    yield _factors(make, (2, 7, 20), (20, 11))
+    for a, b in (((9,), (9,)), ((9,), (9, 5)), ((5, 9), (9,)), ((9,), (2, 9, 5)), ((2, 5, 9), (9,))):
+        yield _factors(make, a, b)
+    for a, b in (((0, 9), (9, 5)), ((2, 5, 0), (2, 0, 3)), ((5, 9), (0, 9, 3)), ((5, 0), (0, 3))):
+        yield _factors(make, a, b)
+    yield _factors(make, (5, 9), (2, 9, 4))
+    yield _factors(make, (2, 5, 9), (1, 1, 9, 4))
+    yield _factors(make, (2, 1, 2, 3, 9), (3, 1, 9, 4), make.mixed)
+    yield _factors(make, (14, 9), (9, 4), make.mixed)
+    for rows in (1, 4, 5, 13):
+        yield _factors(make, (rows, 43), (43, 67))
+    yield _factors(make, (5, 70, 130), (5, 130, 90))  # several threads
+
+
+def _bad_products(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "a", {"a": make()}
+    yield "b", {"b": make(3, 19, 11)}
+    yield "b", {"b": make(3, 3, 20, 11)}
+    yield "b", {"b": make.below(3, 20, 11)}
+
+
+def _product(model: str, a: tuple[int, ...], b: tuple[int, ...], dtype: torch.dtype, wide: bool = False) -> Benchmark:
+    """With `wide`, the peer multiplies float32 copies, which are made beforehand."""
+    copies: list[Tensor] = []
+
+    def sample(make: Make) -> Sample:
+        factors = _factors(make, a, b)
+        copies[:] = [t.float() for t in factors.values() if wide]
+        return factors
+
+    return Benchmark(
+        " by ".join("×".join(map(str, shape)) for shape in (a, b)) + ", beside float32" * wide,
+        model,
+        sample,
+        lambda a, b: torch.matmul(*copies or (a, b)),
+        dtype,
+        compiled=False,
+        flops=2 * math.prod(a) * b[-1],
+    )
+
+
 def _entry(name: str, **rest: object) -> Entry:
     return Entry(
         name,
@@ -96,4 +145,22 @@ ENTRIES = (
         ),
     ),
     _entry("_linear_forward", samples=_forwards),
+    Entry(
+        "matmul",
+        _products,
+        _bad_products,
+        (
+            _product("BERT-large", (1024, 1024), (1024, 1024), torch.bfloat16, wide=True),
+            _product("BERT-large", (1024, 1024), (1024, 1024), torch.bfloat16),
+            _product("BERT-large", (1024, 1024), (1024, 1024), torch.float16),
+            _product("BERT-large", (1024, 1024), (1024, 1024), torch.float32),
+            _product("BERT-large", (16, 512, 64), (16, 64, 512), torch.float32),
+            _product("GPT-2 XL", (1, 1600), (1600, 6400), torch.bfloat16),
+        ),
+        differentiable=("a", "b"),
+        twice_differentiable=True,
+        has_vendor_route=True,
+        same_bits_for_any_strides=False,
+        rounds_on_gpu=lambda sample: sample["a"].dtype != sample["b"].dtype,
+    ),
 )

@@ -174,6 +174,7 @@ def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = 
         ),
         differentiable=tuple(n for n in names if n in ("x", "context", "k", "v") or n[0] in "wb"),
         same_bits_for_any_strides=False,
+        deterministic=op in ("cross_attention_with_map", "flash_attention_project_kv"),
         roundings=lambda sample: 3,  # the projections, the attention's result, and its gradient
         **more,
     )
@@ -273,6 +274,7 @@ ENTRIES = (
             ),
         ),
         differentiable=("q", "k", "v"),
+        deterministic=False,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),

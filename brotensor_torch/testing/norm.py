@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -61,6 +62,27 @@ def _bad_backwards(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "weight_grad", {"weight": None, "weight_offset": 0.0}
 
 
+def _l2_norms(make: Make) -> Iterator[Sample]:
+    yield {"x": make(2, 3, 19), "eps": 0.1}
+    yield {"x": make(3, 16), "eps": 1e-6}
+    for shape in ((24,), (0, 8), (3, 0), (3, 1), (3, 129), (2, 2049), (300, 264)):
+        yield {"x": make(*shape), "eps": 0.01}
+    yield {"x": make(3, 64, scale=1e3), "eps": 0.0}  # the squares overflow float16
+
+
+def _bad_l2_norms(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "x", {"x": make()}
+    yield "eps", {"eps": -1.0}
+
+
+def _l2_backwards(make: Make) -> Iterator[Sample]:
+    yield {"grad": make(2, 3, 19), "x": make(2, 3, 19), "rstd": make(2, 3, dtype=make.wide).abs()}
+
+
+def _eager_l2(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
 def _eager(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
@@ -110,4 +132,16 @@ ENTRIES = (
         rounds_in_backward=lambda sample: sample["residual"] is not None,
     ),
     Entry("_rms_norm_backward", _backwards, _bad_backwards),
+    Entry(
+        "l2_norm",
+        _l2_norms,
+        _bad_l2_norms,
+        tuple(
+            Benchmark("16384×128", "Qwen3.5-2B", lambda make: {"x": make(16384, 128)}, _eager_l2, backward=backward)
+            for backward in (False, True)
+        ),
+        differentiable=("x",),
+    ),
+    Entry("_l2_norm_forward", lambda make: islice(_l2_norms(make), 2), _bad_l2_norms, differentiable=("x",)),
+    Entry("_l2_norm_backward", _l2_backwards, lambda make: [("grad", {"grad": make(19)}), ("rstd", {"rstd": make(5)})]),
 )

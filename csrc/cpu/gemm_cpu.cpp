@@ -53,6 +53,45 @@ struct MatrixLoader {
   }
 };
 
+// Up to this many rows are cheaper to multiply by a [depth, n] matrix where it lies than to pack it for.
+constexpr i64 kBlendRows = 4;
+
+// sums[r, j] += the sum over kDepth values of k of a[r, k] b[k, j].
+template <int kDepth, typename T, typename A>
+BT_FN void blend_rows(i64 m, i64 n, const A* a, i64 a_pitch, const T* b, i64 stride, A* sums, i64 pitch) {
+  for (i64 row = 0; row < m; ++row, a += a_pitch, sums += pitch) {
+    Vec<A> factors[kDepth];
+    for (int k = 0; k < kDepth; ++k) factors[k] = Vec<A>(a[k]);
+    for_lanes<A>(n, [&](i64 j, auto count) BT_INLINE {
+      Vec<A> sum(0);
+      BT_UNROLLED
+      for (int k = 0; k < kDepth; ++k) {
+        if (row == 0) __builtin_prefetch(b + (k + kDepth) * stride + j, 0, 2);
+        sum = at::vec::fmadd(factors[k], load(b + k * stride + j, count), sum);
+      }
+      store(sums + j, load(sums + j) + sum);
+    });
+  }
+}
+
+template <typename A>
+void stream_rows(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish) {
+  const i64 pitch = round_up(depth, kLanes<A>);
+  const Scratch<A> rows(m * pitch);
+  read_block<A>(left, m, depth, rows, pitch);
+  const auto compute = [&](i64 column, i64 count, A* sums, i64 sums_pitch) {
+    for (i64 row = 0; row < m; ++row) fill<A>(sums + row * sums_pitch, round_up(count, kLanes<A>), 0);
+    with_readable_type<A>(right.dtype, [&]<typename T>(T) {
+      const T* b = static_cast<const T*>(right.data) + column;
+      i64 k = 0;
+      for (; k + 8 <= depth; k += 8)
+        blend_rows<8>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
+      for (; k < depth; ++k) blend_rows<1>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
+    });
+  };
+  stream_columns<A>(m, n, depth, compute, finish);
+}
+
 }  // namespace
 
 // A task owns a block of the result. For each slab of the depth it packs its panels of the right operand,
@@ -114,6 +153,7 @@ void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*
 
 template <typename A>
 void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish) {
+  if (m <= kBlendRows && right.step != 1 && right.stride == 1) return stream_rows<A>(m, n, depth, left, right, finish);
   const Product product = product_for(left, right, depth);
   const i64 words = product == Product::plain ? depth : depth / 2, pitch = round_up(words, kLanes<A>);
   const MatrixLoader<A> load_left = {left, product, false};

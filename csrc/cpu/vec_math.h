@@ -29,6 +29,16 @@ BT_FN Vec<A> clamp(Vec<A> x, Vec<A> low, Vec<A> high) {
 }
 
 template <typename A>
+BT_FN Vec<A> at_least(Vec<A> x, Vec<A> low) {
+  return at::vec::clamp_min(x, low);
+}
+
+template <typename A>
+BT_FN Vec<A> at_most(Vec<A> x, Vec<A> high) {
+  return at::vec::clamp_max(x, high);
+}
+
+template <typename A>
 BT_FN Vec<A> abs(Vec<A> x) {
   return x.abs();
 }
@@ -87,6 +97,18 @@ BT_FN Vec<float> exp(Vec<float> x) {
   // 2^n in two factors, so that the product can be subnormal or infinite.
   const V half = fma(n, V(0.5f), V(kRounder));
   return remainder(x, n) * power_of_two(half) * power_of_two(n - (half - V(kRounder)) + V(kRounder));
+#endif
+}
+
+// exp(-x^2 / 2) for x up to 1000. The square's rounding outweighs what a second part of ln 2 would mend.
+BT_FN Vec<float> gaussian(Vec<float> x) {
+  using V = Vec<float>;
+  const V power = V(-0.5f) * x * x;
+#if defined(CPU_CAPABILITY_AVX512)
+  const V n = (power * V(exp_parts::kLog2e)).round(), r = fma(n, V(-0.693147181f), power);
+  return _mm512_scalef_ps(fma(fma(exp_parts::curve(r), r, V(1.0f)), r, V(1.0f)), n);
+#else
+  return exp(power);
 #endif
 }
 
@@ -191,6 +213,7 @@ BT_FN Vec<double> log(Vec<double> x) { return x.log(); }
 BT_FN Vec<double> sin(Vec<double> x) { return x.sin(); }
 BT_FN Vec<double> cos(Vec<double> x) { return x.cos(); }
 BT_FN Vec<double> exp_of_negative(Vec<double> x) { return x.exp(); }
-BT_FN Vec<double> normal_cdf(Vec<double> x) { return Vec<double>(0.5) * (x * Vec<double>(-0.7071067811865476)).erfc(); }
+BT_FN Vec<double> gaussian(Vec<double> x) { return (Vec<double>(-0.5) * x * x).exp(); }
+BT_FN Vec<double> normal_tail(Vec<double> a) { return Vec<double>(0.5) * (a * Vec<double>(0.7071067811865476)).erfc(); }
 
 }  // namespace bt::math

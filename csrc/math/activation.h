@@ -23,11 +23,11 @@ BT_FN Logistic<V> logistic(V x) {
   return {value, math::select(x < V(0), V(1) - value, odds * value)};
 }
 
-// The standard normal distribution function. Its lower tail is t P(t) exp(-x^2 / 2) with
-// t = 1 / (1 + 0.3 |x|); P is a minimax fit with a relative error of 1.7e-7 on [0, 14.5].
+// The standard normal distribution's mass beyond a, from 0 to 1000. It is t P(t) exp(-a^2 / 2) with
+// t = 1 / (1 + 0.3 a); P is a minimax fit with a relative error of 1.7e-7 on [0, 14.5].
 template <typename V>
-BT_FN V normal_cdf(V x) {
-  const V t = V(1) / math::fma(math::abs(x), V(0.3f), V(1));
+BT_FN V normal_tail(V a) {
+  const V t = V(1) / math::fma(a, V(0.3f), V(1));
   V p = math::fma(V(0.0354242277f), t, V(-0.15616037f));
   p = math::fma(p, t, V(0.204559893f));
   p = math::fma(p, t, V(-0.0520367076f));
@@ -35,8 +35,7 @@ BT_FN V normal_cdf(V x) {
   p = math::fma(p, t, V(0.100175563f));
   p = math::fma(p, t, V(0.120712195f));
   p = math::fma(p, t, V(0.119632004f));
-  const V tail = p * t * math::exp(V(-0.5f) * x * x);
-  return math::select(x < V(0), tail, V(1) - tail);
+  return p * t * math::gaussian(a);
 }
 
 // The smooth activations are x gate(x). This is the gate with its first two derivatives.
@@ -63,8 +62,9 @@ BT_FN Gate<V> gate(Activation kind, V x) {
   // Every gate is flat long before this bound, which keeps 0 * inf out of the derivatives.
   x = math::clamp(x, V(-1000), V(1000));
   if (kind == kGeluExact) {
-    const V density = V(BT_REAL(0.3989422804014327)) * math::exp(V(-0.5f) * x * x);
-    return {normal_cdf(x), density, V(0) - x * density};
+    const V density = V(BT_REAL(0.3989422804014327)) * math::gaussian(math::abs(x));
+    const V tail = normal_tail(math::abs(x));
+    return {math::select(x < V(0), tail, V(1) - tail), density, V(0) - x * density};
   }
   if (kind == kGelu) return logistic_gate(x, V(BT_GELU_LINEAR), V(BT_GELU_CUBIC));
   return logistic_gate(x, kind == kSilu ? V(1) : V(BT_REAL(1.702)), V(0));
@@ -95,7 +95,10 @@ template <typename V>
 BT_FN V activate(Activation kind, V x) {
   if (kind == kIdentity) return x;
   if (kind == kRelu) return math::select(x < V(0), V(0), x);
-  if (kind == kGeluExact) return x * normal_cdf(x);
+  if (kind == kGeluExact) {
+    const V size = math::at_most(math::abs(x), V(40));
+    return math::at_least(x, V(-0.0f)) - size * normal_tail(size);
+  }
   if (kind == kSilu) return silu(x);
   const V rate = kind == kGelu ? math::fma(V(-BT_GELU_CUBIC) * x, x, V(-BT_GELU_LINEAR)) : V(-BT_REAL(1.702));
   return x / (V(1) + math::exp(rate * x));

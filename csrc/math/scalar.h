@@ -60,6 +60,9 @@ BT_FN float abs(float x) { return from_bits(bits_of(x) & 0x7fffffffu); }
 BT_FN float select(bool condition, float yes, float no) { return condition ? yes : no; }
 // NaN stays NaN.
 BT_FN float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+BT_FN float at_least(float x, float low) { return x < low ? low : x; }
+BT_FN float at_most(float x, float high) { return x > high ? high : x; }
+BT_FN float gaussian(float x) { return math::exp(-0.5f * x * x); }
 
 // exp(x) - 1 for x <= 0. Metal has none. Near zero, where the difference cancels, this is Taylor's series.
 BT_FN float expm1_of_negative(float x) {

@@ -14,4 +14,12 @@ struct LinearParams {
 
 BT_CPU_KERNEL(linear, const LinearParams& p, const void* x, const void* weight, const void* bias, void* y, void* pre)
 
+// y[i] = a[i] b[i] for each index i of two batch dimensions, rounded once.
+struct MatmulParams {
+  i64 outer, inner, rows, columns, depth;
+  Operand a, b, y;  // [outer, inner, rows, depth], [outer, inner, depth, columns], [outer, inner, rows, columns]
+};
+
+BT_CPU_KERNEL(matmul, const MatmulParams& p, const void* a, const void* b, void* y)
+
 }  // namespace bt

@@ -38,4 +38,24 @@ void linear(const LinearParams& p, const void* x, const void* weight, const void
   });
 }
 
+void matmul(const MatmulParams& p, const void* a, const void* b, void* y) {
+  with_arithmetic_type(p.y.dtype, [&]<typename A>(A) {
+    const auto product = [&](i64 index) {
+      const i64 i = index / p.inner, j = index % p.inner;
+      const Block left = {advance(a, p.a.dtype, offset(p.a, i, j)), p.a.dtype, p.a.stride[2], p.a.step};
+      const Block right = {advance(b, p.b.dtype, offset(p.b, i, j)), p.b.dtype, p.b.step, p.b.stride[2]};
+      const auto finish = [&](i64 row, i64 column, i64 count, A* sums) {
+        write_row(sums, count, advance(y, p.y.dtype, offset(p.y, i, j) + row * p.columns + column), p.y.dtype);
+      };
+      // One column is the transpose of one row, which streams the matrix instead of packing it.
+      p.columns == 1 ? gemm<A>(1, p.rows, p.depth, right, left, finish)
+                     : gemm<A>(p.rows, p.columns, p.depth, left, right, finish);
+    };
+    // Threads take whole products while there is one for each, and then share those that are left.
+    const i64 count = p.outer * p.inner, whole = count - count % thread_count();
+    parallel_tasks(whole, p.rows * p.columns * p.depth / 16, product);
+    for (i64 index = whole; index < count; ++index) product(index);
+  });
+}
+
 }  // namespace bt::cpu::BT_ISA

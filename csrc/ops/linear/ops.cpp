@@ -1,4 +1,3 @@
-#include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
@@ -7,6 +6,7 @@
 #include "core/settings.h"
 #include "ops/linear/linear_gpu.h"
 #include "ops/linear/linear_pointwise.h"
+#include "ops/linear/route.h"
 
 namespace bt {
 namespace {
@@ -27,12 +27,7 @@ bool suits_vendor(const Call& c) {
   if (c.weight.scalar_type() != dtype || (given(c.bias) && c.bias->scalar_type() != dtype)) return false;
   if (c.activation != kIdentity && !wide) return false;
   const i64 rows = row_count(c.x);
-  if (!c.check.on_cpu()) return use_vendor(rows > gpu::kGemvMostRows);
-  const cpu::Processor& processor = cpu::processor();
-  if (wide) return use_vendor(processor.tuned_blas && rows >= 32);
-  // Without bfloat16 instructions, or without oneDNN, ATen's half GEMM is many times slower than ours.
-  const bool one_dnn = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
-  return use_vendor(dtype == at::kBFloat16 && processor.bf16_dot && one_dnn && rows >= (processor.amx ? 32 : 192));
+  return use_vendor(c.check.on_cpu() ? cpu_vendor_is_faster(dtype, rows) : rows > gpu::kGemvMostRows);
 }
 
 void run_vendor(const Call& c) {

@@ -17,9 +17,12 @@ struct Normed {
   Tensor y, sum, rstd;
 };
 
-Normed normalise(const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight, double eps,
-                 double weight_offset, bool keep_rstd) {
-  const Check check(residual ? "add_rms_norm" : "rms_norm", "x", x);
+// What the squares of a row are reduced to.
+enum class Squares { mean, sum };
+
+Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
+                 double eps, double weight_offset, bool keep_rstd) {
+  const Check check(squares == Squares::sum ? "l2_norm" : residual ? "add_rms_norm" : "rms_norm", "x", x);
   check_weight(check, x, weight, weight_offset);
   check.at_least("eps", eps, 0);
   if (residual) {
@@ -33,6 +36,7 @@ Normed normalise(const Tensor& x, const OptionalTensor& residual, const Optional
   const Laid rows = as_rows(x), residuals = as_rows(residual);
   const RmsNormParams p = {.rows = row_count(x),
                            .width = x.size(-1),
+                           .divisor = squares == Squares::sum ? 1 : x.size(-1),
                            .x = rows.operand,
                            .residual = residuals.operand,
                            .weight = describe(weight),
@@ -51,25 +55,25 @@ Normed normalise(const Tensor& x, const OptionalTensor& residual, const Optional
 }
 
 Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset) {
-  return normalise(x, std::nullopt, weight, eps, weight_offset, false).y;
+  return normalise(Squares::mean, x, std::nullopt, weight, eps, weight_offset, false).y;
 }
 
 std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight,
                                         double eps, double weight_offset) {
-  Normed out = normalise(x, residual, weight, eps, weight_offset, false);
+  Normed out = normalise(Squares::mean, x, residual, weight, eps, weight_offset, false);
   return {std::move(out.y), std::move(out.sum)};
 }
 
 std::tuple<Tensor, Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTensor& residual,
                                                     const OptionalTensor& weight, double eps, double weight_offset) {
-  const Normed out = normalise(x, residual, weight, eps, weight_offset, true);
+  const Normed out = normalise(Squares::mean, x, residual, weight, eps, weight_offset, true);
   return {out.y, residual ? out.sum : nothing(x), out.rstd};
 }
 
-std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalTensor& grad_sum, const Tensor& x,
-                                             const OptionalTensor& weight, const Tensor& rstd, double weight_offset,
-                                             bool weight_grad) {
-  const Check check("_rms_norm_backward", "x", x);
+std::tuple<Tensor, Tensor> normalise_backward(Squares squares, const Tensor& grad, const OptionalTensor& grad_sum,
+                                              const Tensor& x, const OptionalTensor& weight, const Tensor& rstd,
+                                              double weight_offset, bool weight_grad) {
+  const Check check(squares == Squares::sum ? "_l2_norm_backward" : "_rms_norm_backward", "x", x);
   check_weight(check, x, weight, weight_offset);
   check.twin("grad", grad, x);
   if (given(grad_sum)) check.twin("grad_sum", *grad_sum, x);
@@ -86,6 +90,7 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalT
   const Tensor rstds = rstd.contiguous();
   const RmsNormBackwardParams p = {.rows = count,
                                    .width = width,
+                                   .divisor = squares == Squares::sum ? 1 : width,
                                    .chunks = chunks,
                                    .grad = grads.operand,
                                    .grad_sum = grad_sums.operand,
@@ -105,6 +110,23 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalT
   return {grad_x, grad_weight};
 }
 
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalTensor& grad_sum, const Tensor& x,
+                                             const OptionalTensor& weight, const Tensor& rstd, double weight_offset,
+                                             bool weight_grad) {
+  return normalise_backward(Squares::mean, grad, grad_sum, x, weight, rstd, weight_offset, weight_grad);
+}
+
+Tensor l2_norm(const Tensor& x, double eps) { return normalise(Squares::sum, x, {}, {}, eps, 0, false).y; }
+
+std::tuple<Tensor, Tensor> l2_norm_forward(const Tensor& x, double eps) {
+  const Normed out = normalise(Squares::sum, x, {}, {}, eps, 0, true);
+  return {out.y, out.rstd};
+}
+
+Tensor l2_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& rstd) {
+  return std::get<0>(normalise_backward(Squares::sum, grad, {}, x, {}, rstd, 0, false));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
@@ -121,6 +143,9 @@ TORCH_LIBRARY_FRAGMENT(brotensor, m) {
          "_rms_norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, Tensor? weight, Tensor rstd, "
          "float weight_offset, bool weight_grad) -> (Tensor, Tensor)",
          rms_norm_backward);
+  define(m, "l2_norm(Tensor x, float eps=1e-06) -> Tensor", l2_norm);
+  define(m, "_l2_norm_forward(Tensor x, float eps) -> (Tensor, Tensor)", l2_norm_forward);
+  define(m, "_l2_norm_backward(Tensor grad, Tensor x, Tensor rstd) -> Tensor", l2_norm_backward);
 }
 
 }  // namespace bt

@@ -30,7 +30,7 @@ void forward(const RmsNormParams& p, const T* xs, const void* residuals, const v
     A* exact = scratch + padded;  // the sum, unrounded
 
     const auto finish = [&](i64 row, const auto* values, A squares) BT_INLINE {
-      const A rstd = 1 / std::sqrt(squares / A(width) + value_of<A>(p.eps));
+      const A rstd = 1 / std::sqrt(squares / A(p.divisor) + value_of<A>(p.eps));
       if (p.keep_rstd) rstds[row] = rstd;
       T* y = ys + offset(p.y, row);
       for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE {
@@ -85,7 +85,7 @@ void backward(const RmsNormBackwardParams& p, const T* grads, const T* grad_sums
           if (partial) store(partial + i, load(partial + i, count) + product, count);
           return product * load(gain + i, count);
         });
-        const Vec<A> pull = rstd * Vec<A>(dot / A(width));
+        const Vec<A> pull = rstd * Vec<A>(dot / A(p.divisor));
         for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE {
           const Vec<A> v = rstd * (load(grad + i, count) * load(gain + i, count) - load(x + i, count) * pull);
           store(grad_x + i, grad_sum ? v + load(grad_sum + i, count) : v, count);

@@ -41,7 +41,7 @@ struct RmsNorm {
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) squares += v.v[i] * v.v[i];
     }
-    const float rstd = math::rsqrt(reduce_row<Sum>(at, shared, row, squares) / float(p.width) + p.eps.value);
+    const float rstd = math::rsqrt(reduce_row<Sum>(at, shared, row, squares) / float(p.divisor) + p.eps.value);
     if (p.keep_rstd && row.leader) rstds[row.index] = rstd;
 
     for (i64 column = row.first; column < row.width; column += row.jump) {
@@ -87,7 +87,7 @@ struct RmsNormBackward {
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) dot += terms.h.v[i] * terms.n.v[i];
     }
-    const float mean = reduce_row<Sum>(at, shared, row, dot) / float(p.width);
+    const float mean = reduce_row<Sum>(at, shared, row, dot) / float(p.divisor);
 
     for (i64 column = row.first; column < row.width; column += row.jump) {
       const Terms terms = load_terms(p, grad, x, weight, rstd, row, column);

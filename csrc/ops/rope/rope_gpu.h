@@ -1,3 +1,5 @@
+// A thread finds the angles of eight pairs of a token, and turns those pairs in a few heads. Threads past the pairs
+// copy a pack of the other features.
 #pragma once
 #include "gpu/memory.h"
 #include "ops/rope/rope.h"
@@ -5,55 +7,150 @@
 namespace bt {
 namespace gpu {
 
-// A thread rotates eight pairs, or copies one pack of the features past them.
-struct Rope {
-  typedef RopeParams Params;
-  typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads;
+struct RopeShare {
+  i64 b, l, first_head, end_head, pair;
+};
 
-  static BT_FN i64 flat_width(BT_CONSTANT Params& p) { return round_up(p.pairs, kPack) + p.width - 2 * p.pairs; }
+BT_FN i64 rope_columns(BT_CONSTANT RopeParams& p) { return round_up(p.pairs, kPack) + p.width - 2 * p.pairs; }
 
-  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
-                        BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL void* y) {
-    Cell cell = flat_cell(at, flat_width(p));
-    const i64 h = peel(cell.row, p.heads), l = peel(cell.row, p.length), b = cell.row;
-    if (b >= p.batch) return;
-    const i64 from = offset(p.x, b, l, h), to = offset(p.y, b, l, h), pair = cell.column, end = 2 * p.pairs;
-    if (pair >= p.pairs) {
-      const i64 column = pair - round_up(p.pairs, kPack) + end;
+// Heads share their angles only where that leaves enough threads to fill a GPU.
+BT_FN int heads_per_thread(BT_CONSTANT RopeParams& p) { return p.batch * p.length * p.heads >= 16384 ? 4 : 1; }
+
+BT_FN i64 rope_blocks(BT_CONSTANT RopeParams& p, int heads, i64 columns) {
+  return flat_blocks(p.batch * p.length * ceil_div(p.heads, heads), columns);
+}
+
+BT_FN RopeShare rope_share(Place at, BT_CONSTANT RopeParams& p, int heads, i64 columns) {
+  Cell cell = flat_cell(at, columns);
+  const i64 head = peel(cell.row, ceil_div(p.heads, heads)) * heads, l = peel(cell.row, p.length);
+  return {cell.row, l, head, lesser(head + heads, p.heads), cell.column};
+}
+
+BT_FN void turn_pair(BT_LOCAL float& a, BT_LOCAL float& b, float cos, float sin) {
+  const float turned = a * cos - b * sin;
+  b = b * cos + a * sin;
+  a = turned;
+}
+
+BT_FN void turn_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack sin, BT_GLOBAL const void* x,
+                      BT_GLOBAL void* y) {
+  // The sixteen features lie in two packs, side by side or half the rotated width apart.
+  const i64 end = 2 * p.pairs, first = p.interleaved ? 2 * own.pair : own.pair,
+            first_end = p.interleaved ? end : p.pairs;
+  const i64 second = p.interleaved ? first + kPack : own.pair + p.pairs;
+  BT_UNROLL
+  for (int i = 0; i < kPack; ++i) sin.v[i] = p.inverse ? -sin.v[i] : sin.v[i];
+  for (i64 h = own.first_head; h < own.end_head; ++h) {
+    const i64 from = offset(p.x, own.b, own.l, h), to = offset(p.y, own.b, own.l, h);
+    if (own.pair >= p.pairs) {
+      const i64 column = own.pair - round_up(p.pairs, kPack) + end;
       put(y, span(p.y, to, column, p.width), fetch(x, span(p.x, from, column, p.width)));
-      return;
+      continue;
     }
-
-    // The sixteen features lie in two packs, side by side or half the rotated width apart.
-    const i64 first = p.interleaved ? 2 * pair : pair, second = p.interleaved ? first + kPack : pair + p.pairs;
-    const i64 first_end = p.interleaved ? end : p.pairs;
     const Raw raw_u = fetch(x, span(p.x, from, first, first_end)), raw_v = fetch(x, span(p.x, from, second, end));
-    const Raw raw_cos = fetch(cosines, span(p.cos, offset(p.cos, b, l), pair, p.pairs));
-    const Pack sin = load(sines, span(p.sin, offset(p.sin, b, l), pair, p.pairs)), cos = unpack(raw_cos, p.cos.dtype);
     Pack u = unpack(raw_u, p.x.dtype), v = unpack(raw_v, p.x.dtype);
     if (p.interleaved) {
       BT_UNROLL
       for (int i = 0; i < kPack / 2; ++i) {
-        rotate(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
-        rotate(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
+        turn_pair(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
+        turn_pair(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
       }
     } else {
       BT_UNROLL
-      for (int i = 0; i < kPack; ++i) rotate(u.v[i], v.v[i], cos.v[i], sin.v[i]);
+      for (int i = 0; i < kPack; ++i) turn_pair(u.v[i], v.v[i], cos.v[i], sin.v[i]);
     }
     store(y, span(p.y, to, first, first_end), u);
     store(y, span(p.y, to, second, end), v);
   }
+}
 
-  static BT_FN void rotate(BT_LOCAL float& a, BT_LOCAL float& b, float cos, float sin) {
-    const float turned = a * cos - b * sin;
-    b = b * cos + a * sin;
-    a = turned;
+struct Rope {
+  typedef RopeTablesParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads;
+
+  static BT_FN int heads(BT_CONSTANT Params& p) { return differ_by_head(p) ? 1 : heads_per_thread(p.of); }
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
+                        BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL void* y) {
+    const RopeShare own = rope_share(at, p.of, heads(p), rope_columns(p.of));
+    if (own.b >= p.of.batch) return;
+    const Raw cos = fetch(cosines, span(p.cos, offset(p.cos, own.b, own.l, own.first_head), own.pair, p.of.pairs));
+    const Raw sin = fetch(sines, span(p.sin, offset(p.sin, own.b, own.l, own.first_head), own.pair, p.of.pairs));
+    turn_heads(p.of, own, unpack(cos, p.cos.dtype), unpack(sin, p.sin.dtype), x, y);
+  }
+};
+
+struct RopeAxes {
+  typedef RopeAxesParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads;
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
+                        BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL const void* positions,
+                        BT_GLOBAL void* y) {
+    const RopeShare own = rope_share(at, p.of, heads_per_thread(p.of), rope_columns(p.of));
+    if (own.b >= p.of.batch) return;
+    Pack cos = splat(0.0f), sin = cos;
+    for (int axis = 0; axis < 3; ++axis) {
+      const i64 row = position_of(p, positions, axis, own.b, own.l);
+      if (row < 0 || row >= p.entries) {
+        if (own.pair + own.first_head == 0)
+          report(at, "brotensor::rope_apply_mrope: positions must name rows of the table, got ", row);
+        return;
+      }
+      u32 chosen = 0;
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) chosen |= u32(axis_of(p, int(own.pair) + i) == axis) << i;
+      const i64 pairs = chosen ? p.of.pairs : 0;
+      const Raw raw = fetch(cosines, span(p.cos, offset(p.cos, row), own.pair, pairs));
+      const Pack row_sin = load(sines, span(p.sin, offset(p.sin, row), own.pair, pairs)),
+                 row_cos = unpack(raw, p.cos.dtype);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        cos.v[i] = chosen >> i & 1u ? row_cos.v[i] : cos.v[i];
+        sin.v[i] = chosen >> i & 1u ? row_sin.v[i] : sin.v[i];
+      }
+    }
+    turn_heads(p.of, own, cos, sin, x, y);
+  }
+};
+
+// The speeds travel with the params, so one launch serves this many pairs.
+BT_CONST int kRopeSlice = 128;
+
+struct RopeSliceParams {
+  RopeComputedParams call;
+  i64 first, count;
+  u64 speeds[kRopeSlice];
+};
+
+struct RopeComputed {
+  typedef RopeSliceParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads;
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& slice, BT_GLOBAL const void* x,
+                        BT_GLOBAL const void* offsets, BT_GLOBAL void* y) {
+    BT_CONSTANT RopeParams& p = slice.call.of;
+    RopeShare own = rope_share(at, p, heads_per_thread(p), slice.count);
+    if (own.b >= p.batch) return;
+    const u64 position = u64(read_index(offsets, slice.call.offsets, own.b)) + u64(own.l);
+    Pack cos, sin;
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const Direction to = direction_of(position * slice.speeds[own.pair + i]);
+      cos.v[i] = to.cos;
+      sin.v[i] = to.sin;
+    }
+    own.pair += slice.first;
+    turn_heads(p, own, cos, sin, x, y);
   }
 };
 
 BT_KERNEL(Rope)
+BT_KERNEL(RopeAxes)
+BT_KERNEL(RopeComputed)
 
 }  // namespace gpu
 }  // namespace bt

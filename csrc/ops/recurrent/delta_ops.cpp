@@ -1,0 +1,198 @@
+#include <cmath>
+
+#include "core/library.h"
+#include "ops/recurrent/delta_backward_gpu.h"
+
+namespace bt {
+namespace {
+
+// What the forward, the step and the backward have in common, checked.
+struct Call {
+  const Check check;
+  const Tensor &q, &k, &v, &g, &beta;
+  const OptionalTensor cu_seqlens;
+  const std::optional<double> scale;
+  const bool normalise;
+
+  void check_all() const {
+    check.rank("q", q, 4, "[B, T, H, K]");
+    check.that(holds(q.sym_size(2).sym_gt(0)) && holds(q.sym_size(3).sym_gt(0)), "q",
+               "must have at least one head and one feature, got shape ", q.sym_sizes());
+    if (check.target() == Target::gpu) {
+      check.that(q.size(3) <= gpu::kDeltaMostKeys, "q", "must have heads of at most ", gpu::kDeltaMostKeys,
+                 " features on a GPU, got ", q.size(3));
+    }
+    check.floating("k", k);
+    check.shape("k", k, q.sym_sizes());
+    check.floating("v", v);
+    check.rank("v", v, 4, "[B, T, Hv, V]");
+    check.shape("v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)});
+    check.that((v.sym_size(2) % q.sym_size(2)).sym_eq(0), "v", "must have a multiple of q's ", q.sym_size(2),
+               " heads, got ", v.sym_size(2));
+    for (const auto& [name, gate] : {std::pair{"g", &g}, std::pair{"beta", &beta}}) {
+      check.floating(name, *gate);
+      check.shape(name, *gate, leading_shape(v));
+    }
+    if (scale) check.finite("scale", *scale);
+    if (given(cu_seqlens)) check_offsets(*cu_seqlens);
+  }
+
+  void check_offsets(const Tensor& offsets) const {
+    check.indices("cu_seqlens", offsets);
+    check.that(offsets.dim() == 1 && holds(offsets.sym_size(0).sym_gt(0)), "cu_seqlens",
+               "must be [sequences + 1], got shape ", offsets.sym_sizes());
+    check.that(q.sym_size(0).sym_eq(1), "cu_seqlens", "needs a batch of 1, got ", q.sym_size(0));
+    for (i64 i = 0; check.on_cpu() && i < offsets.size(0); ++i) {
+      const bool rises = i == 0 ? offset_at(0) == 0 : offset_at(i - 1) <= offset_at(i) && offset_at(i) <= q.size(1);
+      check.that(rises, "cu_seqlens", "must rise from 0 to at most the length ", q.size(1), ", got ", offset_at(i),
+                 " at index ", i);
+    }
+  }
+
+  i64 offset_at(i64 i) const {
+    return read_index(cu_seqlens->const_data_ptr(), dtype_of(*cu_seqlens), i * cu_seqlens->stride(0));
+  }
+
+  Shape state_shape() const {
+    return {given(cu_seqlens) ? cu_seqlens->sym_size(0) - 1 : q.sym_size(0), v.sym_size(2), q.sym_size(3),
+            v.sym_size(3)};
+  }
+
+  // Tokens past the last offset belong to no sequence. Only a CPU knows where they start.
+  void clear_padding(const Tensor& t) const {
+    if (!given(cu_seqlens)) return;
+    const i64 used = check.on_cpu() ? offset_at(cu_seqlens->size(0) - 1) : 0;
+    if (used < t.size(1)) t.narrow(1, used, t.size(1) - used).zero_();
+  }
+
+  DeltaParams params(const OptionalTensor& initial, const Tensor& o, const OptionalTensor& state) const {
+    return {.sequences = given(cu_seqlens) ? cu_seqlens->size(0) - 1 : q.size(0),
+            .length = q.size(1),
+            .heads = q.size(2),
+            .value_heads = v.size(2),
+            .key_size = q.size(3),
+            .value_size = v.size(3),
+            .q = describe(q),
+            .k = describe(k),
+            .v = describe(v),
+            .g = describe(g),
+            .beta = describe(beta),
+            .initial = describe(initial),
+            .offsets = describe(cu_seqlens),
+            .o = describe(o),
+            .state = describe(state),
+            .scale = real(scale.value_or(1 / std::sqrt(double(q.size(3))))),
+            .eps = real(1e-6),
+            .normalise = normalise};
+  }
+
+  void run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const;
+};
+
+template <template <int> typename Kernel, typename... Arguments>
+void launch_for(i64 key_size, const Arguments&... arguments) {
+  if (key_size <= 64) return gpu::launch<Kernel<64>>(arguments...);
+  key_size <= 128 ? gpu::launch<Kernel<128>>(arguments...) : gpu::launch<Kernel<256>>(arguments...);
+}
+
+void Call::run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const {
+  clear_padding(o);
+  if (state.numel() == 0) return;
+  const DeltaParams p = params(initial, o, state);
+  if (check.on_cpu()) return cpu::launch(cpu::delta_rule, p, q, k, v, g, beta, initial, cu_seqlens, o, state);
+  launch_for<gpu::DeltaRule>(p.key_size, gpu::sweep_blocks(p), p, q, k, v, g, beta, initial, cu_seqlens, o, state);
+}
+
+std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                                            const Tensor& beta, const OptionalTensor& initial_state,
+                                            const OptionalTensor& cu_seqlens, std::optional<double> scale,
+                                            bool l2norm_qk) {
+  const Call call = {{"gated_delta_rule", "q", q}, q, k, v, g, beta, cu_seqlens, scale, l2norm_qk};
+  call.check_all();
+  call.check.floating("initial_state", initial_state, call.state_shape());
+  const Tensor o = allocate(q, v.sym_sizes()), state = allocate(q, call.state_shape(), arithmetic_type(q));
+  if (!call.check.fake()) call.run(initial_state, o, state);
+  return {o, state};
+}
+
+Tensor gated_delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
+                             const Tensor& state, std::optional<double> scale, bool l2norm_qk) {
+  const Call call = {{"gated_delta_rule_step", "q", q}, q, k, v, g, beta, std::nullopt, scale, l2norm_qk};
+  call.check_all();
+  call.check.dtype("state", state, arithmetic_type(q));
+  call.check.shape("state", state, call.state_shape());
+  call.check.writable("state", state);
+  for (const auto& [name, t] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}, {"g", &g}, {"beta", &beta}}) {
+    call.check.apart("state", state, name, *t);
+  }
+  const Tensor o = allocate(q, v.sym_sizes());
+  if (!call.check.fake()) call.run(state, o, state);
+  return o;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_backward(
+    const Tensor& grad, const OptionalTensor& grad_state, const Tensor& q, const Tensor& k, const Tensor& v,
+    const Tensor& g, const Tensor& beta, const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens,
+    std::optional<double> scale, bool l2norm_qk) {
+  const Call call = {{"_gated_delta_rule_backward", "q", q}, q, k, v, g, beta, cu_seqlens, scale, l2norm_qk};
+  const Check& check = call.check;
+  call.check_all();
+  check.floating("initial_state", initial_state, call.state_shape());
+  check.floating("grad", grad, v.sym_sizes());
+  check.floating("grad_state", grad_state, call.state_shape());
+  const std::tuple grads = {allocate(q), allocate(k),    allocate(v),
+                            allocate(g), allocate(beta), given(initial_state) ? allocate(*initial_state) : nothing(q)};
+  if (check.fake()) return grads;
+
+  const Tensor grad_q = get<0>(grads), grad_k = get<1>(grads), grad_v = get<2>(grads), grad_g = get<3>(grads);
+  const Tensor grad_beta = get<4>(grads), grad_initial = get<5>(grads);
+  const DeltaBackwardParams p = {call.params(initial_state, grad, grad_state),
+                                 describe(grad_q),
+                                 describe(grad_k),
+                                 describe(grad_v),
+                                 describe(grad_g),
+                                 describe(grad_beta),
+                                 given(initial_state) ? describe(grad_initial) : Operand{}};
+  const DeltaParams& in = p.in;
+  const bool stateless = in.sequences * in.value_heads * in.value_size == 0;
+  for (const Tensor& t : {grad_q, grad_k, grad_v, grad_g, grad_beta})
+    stateless ? void(t.zero_()) : call.clear_padding(t);
+  if (stateless) return grads;
+  if (check.on_cpu()) {
+    cpu::launch(cpu::delta_rule_backward, p, q, k, v, g, beta, initial_state, cu_seqlens, grad, grad_state, grad_q,
+                grad_k, grad_v, grad_g, grad_beta, grad_initial);
+    return grads;
+  }
+
+  if (in.length == 0 && !given(initial_state)) return grads;
+  const i64 slots = gpu::slot_count(in);
+  const Tensor residuals = allocate(v, v.sym_sizes(), at::kFloat), adjoints = allocate(residuals);
+  const Tensor states = allocate(residuals, {slots, in.value_heads, in.key_size, in.value_size}),
+               grad_states = allocate(states);
+  const gpu::DeltaWorkParams work = {p, describe(residuals)};
+  launch_for<gpu::DeltaSweeps>(in.key_size, 2 * gpu::sweep_blocks(in), work, q, k, v, g, beta, initial_state,
+                               cu_seqlens, grad, grad_state, residuals, adjoints, states, grad_states, grad_initial);
+  launch_for<gpu::DeltaChunkGradients>(in.key_size, slots * in.heads, work, q, k, g, beta, cu_seqlens, grad, residuals,
+                                       adjoints, states, grad_states, grad_q, grad_k, grad_v, grad_g, grad_beta);
+  return grads;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(brotensor, m) {
+  define(m,
+         "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, "
+         "Tensor? cu_seqlens=None, float? scale=None, bool l2norm_qk=False) -> (Tensor, Tensor)",
+         gated_delta_rule);
+  define(m,
+         "gated_delta_rule_step(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state, "
+         "float? scale=None, bool l2norm_qk=False) -> Tensor",
+         gated_delta_rule_step);
+  define(m,
+         "_gated_delta_rule_backward(Tensor grad, Tensor? grad_state, Tensor q, Tensor k, Tensor v, Tensor g, "
+         "Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool l2norm_qk) "
+         "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+         gated_delta_rule_backward);
+}
+
+}  // namespace bt

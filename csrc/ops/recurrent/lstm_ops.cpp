@@ -1,0 +1,149 @@
+#include "core/library.h"
+#include "ops/recurrent/lstm_gpu.h"
+
+namespace bt {
+namespace {
+
+// A dense copy in the arithmetic type, for a kernel to write. An absent tensor is zero.
+Tensor carried(const Tensor& like, const OptionalTensor& t, c10::SymIntArrayRef shape) {
+  const Tensor dense = allocate(like, shape, arithmetic_type(like));
+  return given(t) ? dense.copy_(*t) : dense.zero_();
+}
+
+template <typename... Tensors>
+void launch_step(const gpu::LstmStepParams& p, DType tiles, const Tensors&... tensors) {
+  if (p.rows > gpu::kLstmMostStreamedRows) {
+    return gpu::with_storage_type(tiles, [&]<typename T>(T) {
+      gpu::launch<gpu::LstmStep<gpu::LstmTiled<T>>>(gpu::gemm_blocks(p.rows, p.columns), p, tensors...);
+    });
+  }
+  const i64 blocks = gpu::gemv_blocks(p.rows, p.columns);
+  p.rows == 1 ? gpu::launch<gpu::LstmStep<gpu::LstmStreamed<1>>>(blocks, p, tensors...)
+              : gpu::launch<gpu::LstmStep<gpu::LstmStreamed<4>>>(blocks, p, tensors...);
+}
+
+struct Unrolled {
+  Tensor y, hidden, cell, gates, cells;
+};
+
+Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const OptionalTensor& b_ih,
+                const OptionalTensor& b_hh, const OptionalTensor& h0, const OptionalTensor& c0, bool keep) {
+  const Check check("lstm", "x", x);
+  check.rank("x", x, 3, "[T, B, in]");
+  check.floating("w_hh", w_hh);
+  check.that(w_hh.dim() == 2 && holds(w_hh.sym_size(0).sym_eq(kGates * w_hh.sym_size(1))), "w_hh",
+             "must be [4 hidden, hidden], got shape ", w_hh.sym_sizes());
+  const SymInt length = x.sym_size(0), batch = x.sym_size(1), size = w_hh.sym_size(1), width = w_hh.sym_size(0);
+  check.floating("w_ih", w_ih);
+  check.shape("w_ih", w_ih, {width, x.sym_size(2)});
+  check.floating("b_ih", b_ih, {width});
+  check.floating("b_hh", b_hh, {width});
+  check.floating("h0", h0, {batch, size});
+  check.floating("c0", c0, {batch, size});
+  Unrolled out;
+  out.y = allocate(x, {length, batch, size});
+  if (keep || check.target() == Target::gpu) out.gates = allocate(x, {length, batch, width}, arithmetic_type(x));
+  if (keep) out.cells = allocate(x, {length, batch, size}, arithmetic_type(x));
+  if (check.fake()) return {out.y, allocate(x, {batch, size}), allocate(x, {batch, size}), out.gates, out.cells};
+
+  Tensor hidden = carried(x, h0, {batch, size});
+  const Tensor cell = carried(x, c0, {batch, size}), bias = carried(x, b_ih, {width}), none;
+  if (given(b_hh)) bias.add_(*b_hh);
+  const Laid tokens = as_rows(x, /*any_step=*/check.on_cpu()), from_input = with_unit_step(w_ih),
+             from_hidden = with_unit_step(w_hh);
+  const LstmParams p = {x.size(0),
+                        x.size(1),
+                        x.size(2),
+                        w_hh.size(1),
+                        tokens.operand,
+                        from_input.operand,
+                        from_hidden.operand,
+                        as_rows(out.y).operand,
+                        keep};
+  if (out.y.numel() > 0 && check.on_cpu()) {
+    cpu::launch(cpu::lstm, p, tokens, from_input, from_hidden, bias, hidden, cell, out.y, out.gates, out.cells);
+  } else if (out.y.numel() > 0) {
+    launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, p.x, p.w_ih}, p.y.dtype, tokens,
+                from_input, bias, none, none, none, out.gates, none, none, none, none);
+    Tensor next = allocate(hidden);
+    for (i64 t = 0; t < p.length; ++t, std::swap(hidden, next)) {
+      launch_step({p, gpu::kAdvance, t, p.batch, kGates * p.size, p.size, 0, describe(hidden), p.w_hh}, p.y.dtype,
+                  hidden, from_hidden, none, none, none, none, out.gates, out.cells, next, cell, out.y);
+    }
+  }
+  out.hidden = hidden.to(x.scalar_type()), out.cell = cell.to(x.scalar_type());
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh,
+                                        const OptionalTensor& b_ih, const OptionalTensor& b_hh,
+                                        const OptionalTensor& h0, const OptionalTensor& c0) {
+  const Unrolled out = unroll(x, w_ih, w_hh, b_ih, b_hh, h0, c0, false);
+  return {out.y, out.hidden, out.cell};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lstm_forward(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh,
+                                                                const OptionalTensor& b_ih, const OptionalTensor& b_hh,
+                                                                const OptionalTensor& h0, const OptionalTensor& c0) {
+  const Unrolled out = unroll(x, w_ih, w_hh, b_ih, b_hh, h0, c0, true);
+  return {out.y, out.hidden, out.cell, out.gates, out.cells};
+}
+
+// Returns the gradients of the gates' arguments, of h0 and of c0, in the arithmetic type.
+std::tuple<Tensor, Tensor, Tensor> lstm_backward(const OptionalTensor& grad_y, const OptionalTensor& grad_h,
+                                                 const OptionalTensor& grad_c, const Tensor& w_hh,
+                                                 const OptionalTensor& c0, const Tensor& gates, const Tensor& cells) {
+  const Check check("_lstm_backward", "cells", cells);
+  check.rank("cells", cells, 3, "[T, B, hidden]");
+  check.dtype("cells", cells, arithmetic_type(cells));
+  const SymInt batch = cells.sym_size(1), size = cells.sym_size(2);
+  check.dtype("gates", gates, cells.scalar_type());
+  check.shape("gates", gates, with_last(cells, kGates * size));
+  check.floating("w_hh", w_hh, {kGates * size, size});
+  check.floating("c0", c0, {batch, size});
+  check.floating("grad_y", grad_y, cells.sym_sizes());
+  check.floating("grad_h", grad_h, {batch, size});
+  check.floating("grad_c", grad_c, {batch, size});
+  const Tensor grad_gates = allocate(gates);
+  if (check.fake()) return {grad_gates, allocate(cells, {batch, size}), allocate(cells, {batch, size})};
+
+  const Tensor hidden = carried(cells, grad_h, {batch, size}), cell = carried(cells, grad_c, {batch, size}), none;
+  if (cells.numel() == 0) return {grad_gates, hidden, cell};
+  const Tensor first_cell = carried(cells, c0, {batch, size}), kept_gates = gates.contiguous(),
+               kept_cells = cells.contiguous();
+  const Laid pulls = given(grad_y) ? as_rows(*grad_y, /*any_step=*/true) : Laid{};
+  const LstmParams p = {cells.size(0), cells.size(1), 0, cells.size(2), {}, {}, describe(w_hh), pulls.operand, true};
+  if (check.on_cpu()) {
+    cpu::launch(cpu::lstm_backward, p, w_hh, pulls, kept_gates, kept_cells, first_cell, hidden, cell, grad_gates);
+    return {grad_gates, hidden, cell};
+  }
+  const Laid turned = with_unit_step(w_hh.t()), later = as_rows(grad_gates);
+  const DType tiles = given(grad_y) ? p.y.dtype : kF32;
+  for (i64 t = p.length - 1; t >= -1; --t) {
+    const i64 depth = t + 1 < p.length ? kGates * p.size : 0;
+    launch_step({p, gpu::kRetreat, t, p.batch, p.size, depth, (t + 1) * p.batch, later.operand, turned.operand}, tiles,
+                later, turned, pulls, kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
+  }
+  return {grad_gates, hidden, cell};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(brotensor, m) {
+  define(m,
+         "lstm(Tensor x, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None, Tensor? h0=None, Tensor? "
+         "c0=None) "
+         "-> (Tensor, Tensor, Tensor)",
+         lstm);
+  define(m,
+         "_lstm_forward(Tensor x, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, Tensor? h0, Tensor? c0) "
+         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+         lstm_forward);
+  define(m,
+         "_lstm_backward(Tensor? grad_y, Tensor? grad_h, Tensor? grad_c, Tensor w_hh, Tensor? c0, Tensor gates, Tensor "
+         "cells) "
+         "-> (Tensor, Tensor, Tensor)",
+         lstm_backward);
+}
+
+}  // namespace bt
