@@ -1,5 +1,4 @@
 from collections.abc import Callable, Iterator
-from typing import Any
 from functools import partial
 from typing import Any
 

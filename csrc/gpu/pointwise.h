@@ -37,10 +37,12 @@ struct Pointwise {
       for (int k = 0; k < kOutputs; ++k) to[k].first += index * p.out[k].stride[d];
     }
 
-    Raw raw[kInputs];
+    Raw raw[kInputs] = {};
     Pack inputs[kInputs], outputs[kOutputs];
     BT_UNROLL
-    for (int k = 0; k < kInputs; ++k) raw[k] = from[k].dtype == kAbsent ? Raw{} : fetch(in[k], from[k]);
+    for (int k = 0; k < kInputs; ++k) {
+      if (from[k].dtype != kAbsent) raw[k] = fetch(in[k], from[k]);
+    }
     BT_UNROLL
     for (int k = 0; k < kInputs; ++k) {
       inputs[k] = from[k].dtype == kAbsent ? splat(number_as(0.0f, p.in[k].number)) : unpack(raw[k], from[k].dtype);

@@ -131,8 +131,8 @@ struct DeltaChunkGradients {
     BT_CONSTANT DeltaBackwardParams& out = work.of;
     BT_CONSTANT DeltaParams& p = out.in;
     i64 slot = at.block;
-    const i64 key_head = peel(slot, p.heads), sequence = sequence_of(p, offsets, slot),
-              group = quotient(p.value_heads, p.heads);
+    const int key_head = int(peel(slot, p.heads)), group = int(quotient(p.value_heads, p.heads));
+    const i64 sequence = sequence_of(p, offsets, slot);
     const Stretch stretch = stretch_of(p, offsets, sequence);
     const i64 first = stretch.begin + (slot - first_slot(p, stretch, sequence)) * kDeltaChunk;
     if (!is_valid(p, stretch, sequence) || first < stretch.begin || first >= stretch.end) return;
@@ -140,7 +140,7 @@ struct DeltaChunkGradients {
     const i64 batch = stretch.batch, token = first + own, width = own < count ? p.key_size : 0;
 
     Share grad_query = {}, grad_key = {};
-    for (i64 head = key_head * group; head < (key_head + 1) * group; ++head) {
+    for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
       const float beta = load_one(betas, p.beta.dtype, offset(p.beta, batch, token) + head * p.beta.step, own < count);
       if (part == 0)
         shared.factors[own] =

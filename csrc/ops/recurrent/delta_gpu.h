@@ -207,12 +207,12 @@ struct Sweep {
       barrier();
     }
 
-    if (kKind == kResiduals || last_state.dtype == kAbsent) return;
+    const int rows_to_store = kKind != kResiduals && last_state.dtype != kAbsent ? height : 0;
     BT_UNROLL
     for (int i = 0; i < kRows; ++i) {
       store_one(b.last_state, kKind == kOutputs ? kF32 : last_state.dtype,
                 offset(last_state, sequence, head, row_of(at, i)) + column * last_state.step, s.v[i],
-                row_of(at, i) < height);
+                row_of(at, i) < rows_to_store);
     }
   }
 };
