@@ -26,6 +26,8 @@ def _explain(device: torch.device) -> str:
 
 
 def laid_like(t: torch.Tensor, device: str | torch.device = "meta") -> torch.Tensor:
+    if device != "meta" and t.is_contiguous():
+        return torch.empty(t.shape, dtype=t.dtype, device=device)  # not every device has strides
     return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
 
 

@@ -48,7 +48,7 @@ def test_gelu_of_ten_and_more_is_its_argument(on, name):
         with on.active():
             y = getattr(bt, name)(x)
             assert torch.equal(y, x) and torch.equal(*torch.autograd.grad(y, x, torch.ones_like(x)), torch.ones_like(x))
-            assert getattr(bt, name)(-x).abs().max() < 1e-21
+            assert getattr(bt, name)(-x).abs().max().item() < 1e-21
         assert torch.equal(reference_of(name)(x).to(dtype), x)
 
 

@@ -15,6 +15,8 @@ def _apply(
         dtype = torch.get_default_dtype()
     if dtype.is_floating_point:
         dtype = torch.promote_types(dtype, torch.float32)
+    if alpha and not isinstance(other, Tensor) and dtype.is_floating_point:
+        other = other * alpha.pop("alpha")  # torch.compile drops an alpha beside a number
     result = function(self.to(dtype), other.to(dtype) if isinstance(other, Tensor) else other, **alpha)
     if out is None:
         return result

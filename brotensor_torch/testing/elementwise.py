@@ -136,7 +136,7 @@ ENTRIES = (
     ),
     _entry("cast", _casts, _CASTS, _bad_casts, integers=INTEGERS),
     _function("log", _positive),
-    _function("exp", rounds_in_backward=lambda sample: True),
+    _function("exp", lambda x: x / 2, rounds_in_backward=lambda sample: True),
     _function("round", straight_through=True),
     _function("sin"),
     _function("cos"),

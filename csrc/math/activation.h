@@ -38,6 +38,12 @@ BT_FN V normal_tail(V a) {
   return p * t * math::gaussian(a);
 }
 
+template <typename V>
+BT_FN V normal_cdf(V x) {
+  const V tail = normal_tail(math::at_most(math::abs(x), V(40)));
+  return math::select(x < V(0), tail, V(1) - tail);
+}
+
 // The smooth activations are x gate(x). This is the gate with its first two derivatives.
 template <typename V>
 struct Gate {
@@ -63,8 +69,7 @@ BT_FN Gate<V> gate(Activation kind, V x) {
   x = math::clamp(x, V(-1000), V(1000));
   if (kind == kGeluExact) {
     const V density = V(BT_REAL(0.3989422804014327)) * math::gaussian(math::abs(x));
-    const V tail = normal_tail(math::abs(x));
-    return {math::select(x < V(0), tail, V(1) - tail), density, V(0) - x * density};
+    return {normal_cdf(x), density, V(0) - x * density};
   }
   if (kind == kGelu) return logistic_gate(x, V(BT_GELU_LINEAR), V(BT_GELU_CUBIC));
   return logistic_gate(x, kind == kSilu ? V(1) : V(BT_REAL(1.702)), V(0));
@@ -95,10 +100,7 @@ template <typename V>
 BT_FN V activate(Activation kind, V x) {
   if (kind == kIdentity) return x;
   if (kind == kRelu) return math::select(x < V(0), V(0), x);
-  if (kind == kGeluExact) {
-    const V size = math::at_most(math::abs(x), V(40));
-    return math::at_least(x, V(-0.0f)) - size * normal_tail(size);
-  }
+  if (kind == kGeluExact) return x * normal_cdf(x);
   if (kind == kSilu) return silu(x);
   const V rate = kind == kGelu ? math::fma(V(-BT_GELU_CUBIC) * x, x, V(-BT_GELU_LINEAR)) : V(-BT_REAL(1.702));
   return x / (V(1) + math::exp(rate * x));
