@@ -50,7 +50,7 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
     order = [argument.name for argument in entry.op._schema.arguments if not argument.kwarg_only]
-    leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample) if case.backward]
+    leaves = entry.leaves(sample) if case.backward else []
 
     with torch.set_grad_enabled(case.backward):
         calls = {name: _bound(function, sample, order) for name, function in functions.items()}

@@ -1,10 +1,11 @@
 """Fused PyTorch ops with CPU, CUDA and MPS kernels, gradients and torch.compile support.
 
-The public interface is `torch.ops.brotensor` and what this module, `nn` and the modules of `compat` export, less
-names with an underscore first.
+The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim` and the modules of `compat` export,
+less names with an underscore first.
 """
 
 from . import nn as nn
+from . import optim as optim
 from ._gguf import GGUFError as GGUFError
 from ._gguf import GGUFFile as GGUFFile
 from ._gguf import PackedTensor as PackedTensor
@@ -19,18 +20,24 @@ from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
 from .ops.binary import *  # noqa: F403
 from .ops.causal_conv import *  # noqa: F403
+from .ops.copies import *  # noqa: F403
 from .ops.decode import *  # noqa: F403
 from .ops.delta import *  # noqa: F403
+from .ops.draw import *  # noqa: F403
 from .ops.elementwise import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
 from .ops.lora import *  # noqa: F403
+from .ops.loss import *  # noqa: F403
 from .ops.lstm import *  # noqa: F403
 from .ops.maps import *  # noqa: F403
 from .ops.multihead import *  # noqa: F403
 from .ops.norm import *  # noqa: F403
+from .ops.optim import *  # noqa: F403
 from .ops.quant import *  # noqa: F403
+from .ops.reduce import *  # noqa: F403
 from .ops.rope import *  # noqa: F403
 from .ops.rows import *  # noqa: F403
 from .ops.sampling import *  # noqa: F403
+from .ops.standardise import *  # noqa: F403
 
 __version__ = "0.1.0"

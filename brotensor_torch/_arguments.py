@@ -9,7 +9,12 @@ def as_count(value: Tensor | int) -> Tensor:
     return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.int64, device="cpu") * value
 
 
-def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, device: torch.device) -> Tensor:
+def as_real(value: Tensor | float) -> Tensor:
+    """The same for a real number."""
+    return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, device: torch.device | None) -> Tensor:
     """The given stream, or a new one from the generator, or from the device's default generator."""
     if rng is not None and generator is not None:
         raise RuntimeError(f"brotensor::{op}: generator must be None when rng is given, got {generator}")
@@ -17,7 +22,7 @@ def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, devic
         return rng
     if generator is None:
         return torch.randint(2**62, (2,), device=device)
-    return torch.randint(2**62, (2,), generator=generator, device=generator.device).to(device)
+    return torch.randint(2**62, (2,), generator=generator, device=generator.device).to(device or generator.device)
 
 
 def _as_operand(value: Tensor | float, beside: Tensor) -> Tensor:

@@ -49,10 +49,13 @@ def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:
         from .reference import reference_of
 
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        if not tensors:  # so the dispatcher had no device to go by
+            raise RuntimeError(f"{name}: {op._schema.arguments[0].name} must hold a tensor, got {args[0]}")
         device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
         for argument, value in zip(op._schema.arguments, args, strict=False):
-            if isinstance(value, torch.Tensor) and value.layout != torch.strided:
-                raise RuntimeError(f"{name}: {argument.name} must be a dense tensor, got {value.layout}")
+            for t in tree_leaves(value):
+                if isinstance(t, torch.Tensor) and t.layout != torch.strided:
+                    raise RuntimeError(f"{name}: {argument.name} must be a dense tensor, got {t.layout}")
         reason = _explain(device)
         if os.environ.get("BROTENSOR_STRICT") == "1":
             raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids {doing}, and {reason}.")

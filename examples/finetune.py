@@ -19,6 +19,12 @@ import brotensor_torch as bt
 MANUAL = Path(__file__).resolve().parent.parent / "docs"
 
 
+def check_positive(parser: argparse.ArgumentParser, args: argparse.Namespace, *names: str) -> None:
+    for name in names:
+        if not 0 < getattr(args, name) < torch.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive, got {getattr(args, name)}")
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -35,9 +41,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="torch.compile each layer")
     add("--out", type=Path, help="a safetensors file to write the adapters to")
     args = parser.parse_args(argv)
-    for name in ("rank", "steps", "batch", "tokens", "learning_rate"):
-        if not 0 < getattr(args, name) < torch.inf:
-            parser.error(f"--{name.replace('_', '-')} must be positive, got {getattr(args, name)}")
+    check_positive(parser, args, "rank", "steps", "batch", "tokens", "learning_rate")
     if args.out and (args.out.is_dir() or not os.access(args.out.parent, os.W_OK)):
         parser.error(f"--out must be a file in a folder that can be written, got {args.out}")
     generate.check_seed_and_device(parser, args)
@@ -56,6 +60,10 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         sys.exit(f"error: {path} is not UTF-8, nor UTF-16 with a byte order mark: it holds a null character")
     return text.replace("\r\n", "\n")
+
+
+def read_texts(paths: list[Path] | None) -> str:
+    return "\n\n".join(map(read_text, paths or sorted(MANUAL.glob("*.md"))))
 
 
 def open_model(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -78,7 +86,7 @@ def open_model(args: argparse.Namespace) -> tuple[Any, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    text = "\n\n".join(map(read_text, args.text or sorted(MANUAL.glob("*.md"))))
+    text = read_texts(args.text)
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 

@@ -18,7 +18,7 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 
 # Inductor's disk cache does not notice an edited formula or fake kernel.
-_sources = sorted([*ROOT.glob("brotensor_torch/**/*.py"), *ROOT.glob("csrc/ops/*/ops.cpp")])
+_sources = sorted([*ROOT.glob("brotensor_torch/**/*.py"), *ROOT.glob("csrc/ops/*/*ops.cpp")])
 torch.compiler.config.cache_key_tag = hashlib.sha256(b"".join(path.read_bytes() for path in _sources)).hexdigest()
 
 

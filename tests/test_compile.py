@@ -18,7 +18,7 @@ DEVICES = pytest.mark.parametrize("device", [on.device for on in (CPU, *HARDWARE
 
 def wanting_gradients(entry, sample):
     sample = copy_of(sample)
-    return sample, [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
+    return sample, entry.leaves(sample)
 
 
 def outcome(function, entries, samples):

@@ -5,13 +5,21 @@ from itertools import filterfalse
 
 import pytest
 import torch
-from backends import ALL, EMULATED, HARDWARE, INSTRUCTION_SETS, guard_bands, internal, route, threads
+from backends import ALL, CPU, EMULATED, HARDWARE, INSTRUCTION_SETS, MOCK_METAL, guard_bands, internal, route, threads
 from torch.utils._pytree import tree_map_only
 
 import brotensor_torch
 from brotensor_torch._library import all_ops, written_arguments
 from brotensor_torch.testing import table
-from brotensor_torch.testing._compare import assert_close, check_sample, describe, results, same_bits, typical
+from brotensor_torch.testing._compare import (
+    assert_close,
+    check_sample,
+    describe,
+    is_unchanged,
+    results,
+    same_bits,
+    typical,
+)
 from brotensor_torch.testing._entry import GPU_DTYPES, Make
 from brotensor_torch.testing._layouts import LAYOUTS, broadcast
 
@@ -47,7 +55,7 @@ def test_public_op_has_a_documented_function_and_a_benchmark(entry):
     assert function.__doc__
     assert entry.benchmarks
     for sample in typical(entry, Make(torch.float32)):
-        ours, theirs = results(entry, function, copy_of(sample)), results(entry, entry.op, sample)
+        ours, theirs = (results(entry, f, copy_of(sample)) for f in (function, entry.op))
         assert all(same_bits(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
@@ -89,7 +97,7 @@ def test_any_strides(entry, on, dtype):
 def test_same_bits_on_any_number_of_threads(entry):
     def everything():
         for sample in filterfalse(entry.always_by_vendor, entry.samples(make := Make(torch.float32))):
-            leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
+            leaves = entry.leaves(sample)
             outputs = results(entry, entry.op, sample)
             yield from outputs
             if leaves and outputs[0].is_floating_point():
@@ -102,6 +110,24 @@ def test_same_bits_on_any_number_of_threads(entry):
             assert all(same_bits(a, b) for a, b in zip(alone, everything(), strict=True))
 
 
+@each(PUBLIC)
+def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(entry):
+    def everything(on):
+        with on.active(), route("own"):
+            for sample in typical(entry, make := Make(torch.float32, on.device)):
+                leaves, outputs = entry.leaves(sample), results(entry, entry.op, sample)
+                yield from outputs
+                if leaves and outputs[0].is_floating_point():
+                    yield from torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape))
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        for first, second in ((EMULATED, MOCK_METAL), *((on, on) for on in (CPU, *HARDWARE))):
+            assert all(map(same_bits, list(everything(first)), list(everything(second))))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @each(ENTRIES)
 def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
     make = Make(torch.float32)
@@ -110,11 +136,11 @@ def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
     for name, change in entry.bad(make):
         sample = first | change
         before = copy_of(sample)
-        if strict_backend.on_gpu and entry.name == "_embedding_backward":
-            op = r"\w+"  # its kernel reports in the name of the op that was called
+        if strict_backend.on_gpu and entry.name in ("_embedding_backward", "scatter_rows_", "scatter_rows_add_"):
+            op = r"\w+"  # a kernel reports in the name of the public op, out of place
         with pytest.raises(RuntimeError, match=rf"^brotensor::{op}: {name} \w"):
             entry.op(**sample)
-        assert all(same_bits(t, before[key]) for key, t in sample.items() if isinstance(t, torch.Tensor))
+        assert is_unchanged(sample, before)
 
 
 @each([entry for entry in ENTRIES if sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) > 1])
@@ -138,11 +164,11 @@ def test_float64_is_refused_where_it_has_no_kernel(entry):
 @each([entry for entry in PUBLIC if entry.differentiable and entry.float64 and not entry.straight_through])
 def test_gradcheck(entry):
     for sample in typical(entry, Make(torch.float64)):
-        names = entry.wanting_gradients(sample)
-        inputs = [sample[name].requires_grad_() for name in names]
+        inputs = entry.leaves(sample)
 
-        def call(*tensors, sample=sample, names=names):
-            return entry.op(**sample | dict(zip(names, tensors, strict=True)))
+        def call(*tensors, sample=sample, inputs=inputs):
+            given = dict(zip(inputs, tensors, strict=True))
+            return tuple(results(entry, entry.op, tree_map_only(torch.Tensor, lambda t: given.get(t, t), sample)))
 
         assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
         if entry.twice_differentiable:

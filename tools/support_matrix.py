@@ -23,6 +23,7 @@ INTRODUCTION = """\
 | run | The op's whole table has passed on that hardware. |
 | compiled, emulated | nvcc compiles its kernels without spills, and the table passes in the emulator. No GPU has run them. |
 | checked, emulated | Its Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
+| ATen's | The op hands its work to torch's kernels for that device. No GPU has run that. |
 
 [GPU kernels](gpu.md#what-is-checked) says what those checks can and cannot show.
 """
@@ -35,12 +36,12 @@ def emulated_kernels(entry: Entry) -> list[str]:
     internal.take_launched()
     with EMULATED.active(), route("own"):
         for sample in entry.samples(Make(torch.float32)):
-            leaves = [sample[name].requires_grad_() for name in entry.wanting_gradients(sample)]
+            leaves = entry.leaves(sample)
             outputs = entry.op(**sample)
-            first = outputs[0] if isinstance(outputs, tuple) else outputs
+            first = outputs[0] if isinstance(outputs, tuple | list) else outputs
             if leaves and first.is_floating_point():
                 first.sum().backward()
-    return sorted({re.sub(r"^Pointwise\w*<|[<,>].*", "", name) for name in internal.take_launched()})
+    return sorted({re.sub(r"^(Pointwise\w*|LinePasses)<|[<,>].*", "", name) for name in internal.take_launched()})
 
 
 def page() -> str:
@@ -64,8 +65,8 @@ def page() -> str:
             f"`{entry.name}`",
             "run" if (has("CPU") or entry.composed) and "cpu" in ran else "none",
             "yes" if entry.float64 else "no",
-            "run" if "cuda" in ran else "compiled, emulated" if kernels else "none",
-            "run" if "mps" in ran else "checked, emulated" if kernels else "none",
+            "run" if "cuda" in ran else "compiled, emulated" if kernels else "ATen's",
+            "run" if "mps" in ran else "checked, emulated" if kernels else "ATen's",
             gradient if has("Autograd") or entry.composed else "none",
             "casts" if has("AutocastCPU") else "leaves alone",
             ", ".join(kernels),

@@ -9,6 +9,9 @@ from .layout import CSRC
 # Folders of csrc/gpu that belong to one back end.
 BACK_ENDS = ("cuda", "metal", "emulator")
 
+# Headers that every back end compiles.
+FORMULAS = ("*_pointwise.h", "*_lines.h")
+
 # A CPU kernel file that starts with this line is not built for AVX-512.
 NO_AVX512 = "// Memory-bound: no AVX-512 build."
 
@@ -44,11 +47,11 @@ def cpu(isa: str, generated: Path) -> list[Path]:
     files = find("*_cpu.cpp")
     if isa == "avx512":
         files = [path for path in files if not path.read_text(encoding="utf-8").startswith(NO_AVX512)]
-    return files + units(find("*_pointwise.h"), generated, "_pointwise.cpp")
+    return files + units(find(*FORMULAS), generated, "_formulas.cpp")
 
 
 def gpu_headers(probes: bool = False) -> list[Path]:
-    return find("*_gpu.h", "*_pointwise.h") + (find("*_gpu.h", back_end="emulator") if probes else [])
+    return find("*_gpu.h", *FORMULAS) + (find("*_gpu.h", back_end="emulator") if probes else [])
 
 
 def metal(generated: Path, probes: bool = False) -> list[Path]:

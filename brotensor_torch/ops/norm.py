@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .._library import autocast, gradient, gradient_through, ops
+from ..reference import norm as reference
 
-__all__ = ["add_rms_norm", "l2_norm", "rms_norm"]
+__all__ = ["add_rms_norm", "l2_norm", "pixel_norm", "rms_norm"]
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
@@ -38,13 +39,18 @@ def add_rms_norm(
     return ops.add_rms_norm.default(x, residual, weight, eps, weight_offset)
 
 
+def pixel_norm(x: Tensor, eps: float = 1e-8) -> Tensor:
+    """StyleGAN's `x * rsqrt(mean(x ** 2) + eps)`, over the last dimension. Twice differentiable."""
+    return ops.pixel_norm.default(x, eps)
+
+
 def l2_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
     """`x * rsqrt(sum(x ** 2) + eps)`, over the last dimension. eps is at least 0."""
     return ops.l2_norm.default(x, eps)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, residual, weight, _, ctx.weight_offset = inputs
+    x, residual, weight, ctx.eps, ctx.weight_offset, _ = inputs
     _, total, rstd = output
     ctx.added = residual is not None
     ctx.mark_non_differentiable(*((rstd,) if ctx.added else (total, rstd)))
@@ -55,7 +61,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     x, weight, rstd = ctx.saved_tensors
     weight_grad = ctx.needs_input_grad[2]
-    grad_x, grad_weight = ops._rms_norm_backward(
+    backward: Any = ops._rms_norm_backward
+    if torch.is_grad_enabled():
+        # A second derivative is coming, so this is left to autograd, with an rstd that depends on x.
+        backward, rstd = reference._rms_norm_backward, reference._rms_norm_forward(x, None, None, ctx.eps, 0)[2]
+    grad_x, grad_weight = backward(
         torch.zeros_like(x) if grad is None else grad,
         grad_total if ctx.added else None,
         x,
@@ -64,7 +74,12 @@ def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None)
         ctx.weight_offset,
         weight_grad,
     )
-    return grad_x, grad_x if ctx.added else None, grad_weight if weight_grad else None, None, None
+    return (
+        grad_x,
+        grad_x if ctx.added else None,
+        grad_weight if weight_grad else None,
+        *[None] * (len(ctx.needs_input_grad) - 3),
+    )
 
 
 def _save_l2(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -80,5 +95,6 @@ gradient(ops._l2_norm_forward.default, _save_l2, _l2_backward)
 gradient_through(ops.l2_norm.default, lambda *args: ops._l2_norm_forward(*args)[0])
 gradient(ops._rms_norm_forward.default, _save, _backward)
 gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward(x, None, *rest)[0])
+gradient_through(ops.pixel_norm.default, lambda x, eps: ops._rms_norm_forward(x, None, None, eps, 0.0, True)[0])
 gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward(*args)[:2])
 autocast(ops.add_rms_norm.default, promote=("x", "residual"))

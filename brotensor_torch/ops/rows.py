@@ -1,10 +1,11 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._library import gradient, ops
 
-__all__ = ["embedding_lookup"]
+__all__ = ["embedding_lookup", "gather_rows", "scatter_rows", "scatter_rows_", "scatter_rows_add", "scatter_rows_add_"]
 
 
 def embedding_lookup(table: Tensor, indices: Tensor) -> Tensor:
@@ -22,13 +23,40 @@ def embedding_lookup(table: Tensor, indices: Tensor) -> Tensor:
     return ops.embedding_lookup.default(table, indices)
 
 
+def gather_rows(x: Tensor, indices: Tensor) -> Tensor:
+    """`x.index_select(0, indices)`, with `embedding_lookup`'s gradient."""
+    return ops.gather_rows.default(x, indices)
+
+
+def scatter_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    """`x.index_copy(0, indices, rows)`. Of rows with the same index the last stays, and it alone gets a gradient."""
+    return ops.scatter_rows.default(x, indices, rows)
+
+
+def scatter_rows_add(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    """`x.index_add(0, indices, rows)`. Rows with the same index are added in order, in float32, and rounded once."""
+    return ops.scatter_rows_add.default(x, indices, rows)
+
+
+def scatter_rows_(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    """`scatter_rows` in place, with no gradient. Returns x."""
+    ops.scatter_rows_.default(x, indices, rows)
+    return x
+
+
+def scatter_rows_add_(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    """`scatter_rows_add` in place, with no gradient. Returns x."""
+    ops.scatter_rows_add_.default(x, indices, rows)
+    return x
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.entries = inputs[0].shape[0]
+    ctx.shape = inputs[0].shape
     ctx.save_for_backward(inputs[1])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return ops._embedding_backward(grad, *ctx.saved_tensors, ctx.entries), None
+    return ops._embedding_backward(grad, *ctx.saved_tensors, ctx.shape[0]), None
 
 
 def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -39,5 +67,28 @@ def _double_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return ops.embedding_lookup(grad, *ctx.saved_tensors), None, None
 
 
+def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    rows, indices = grad[..., None].flatten(1), ctx.saved_tensors[0].reshape(-1)
+    return ops._embedding_backward(rows, indices, ctx.shape[0]).view(ctx.shape), None
+
+
+def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return grad, None, ops.gather_rows(grad, *ctx.saved_tensors) if ctx.needs_input_grad[2] else None
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    indices, grad_x, grad_rows = ctx.saved_tensors[0].reshape(-1).long(), None, None
+    if ctx.needs_input_grad[0]:
+        grad_x = grad.index_fill(0, indices, 0)
+    if ctx.needs_input_grad[2]:
+        places = torch.arange(indices.shape[0], dtype=torch.int32, device=grad.device)
+        stayed = places.new_zeros(ctx.shape[0]).scatter_reduce(0, indices, places, "amax")[indices] == places
+        grad_rows = ops.gather_rows(grad, indices).where(stayed[(..., *[None] * (grad.dim() - 1))], 0)
+    return grad_x, None, grad_rows
+
+
+gradient(ops.gather_rows.default, _save, _gather_backward)
+gradient(ops.scatter_rows.default, _save, _scatter_backward)
+gradient(ops.scatter_rows_add.default, _save, _add_backward)
 gradient(ops.embedding_lookup.default, _save, _backward)
 gradient(ops._embedding_backward.default, _save_indices, _double_backward)

@@ -15,7 +15,12 @@ def add_rms_norm(
 
 
 def _rms_norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, weight_offset: float
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    as_pixel_norm: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     total = wide(x) if residual is None else wide(x) + wide(residual)
     rstd = torch.rsqrt(total.square().mean(-1) + eps)
@@ -50,3 +55,7 @@ def _l2_norm_forward(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def _l2_norm_backward(grad: Tensor, x: Tensor, rstd: Tensor) -> Tensor:
     n = wide(x) * rstd[..., None]
     return rstd[..., None] * (wide(grad) - n * (wide(grad) * n).sum(-1, keepdim=True))
+
+
+def pixel_norm(x: Tensor, eps: float = 1e-8) -> Tensor:
+    return rms_norm(x, None, eps)

@@ -21,13 +21,17 @@ def philox(counter: list[Tensor], key: list[Tensor]) -> Tensor:
     return torch.stack([c0, c1, c2, c3], -1)
 
 
-def uniforms(rng: Tensor, count: int) -> Tensor:
-    """The first `count` uniforms of a stream, in float32."""
+def words(rng: Tensor, count: int) -> Tensor:
+    """The first `count` words of a stream."""
     key, counter = rng.unbind()
     low = (counter & _WORD) + torch.arange((count + 3) // 4, device=rng.device)
     high = ((counter >> 32) & _WORD) + (low >> 32)
-    words = philox([low & _WORD, high & _WORD, high >> 32, torch.zeros_like(low)], [key & _WORD, (key >> 32) & _WORD])
-    return (words.flatten()[:count] >> 8).float() * 2.0**-24
+    blocks = philox([low & _WORD, high & _WORD, high >> 32, torch.zeros_like(low)], [key & _WORD, (key >> 32) & _WORD])
+    return blocks.flatten()[:count]
+
+
+def uniforms(rng: Tensor, count: int) -> Tensor:
+    return (words(rng, count) >> 8).float() * 2.0**-24
 
 
 def sample_logits(

@@ -19,6 +19,8 @@ ARITHMETIC_ERROR = 3e-6
 
 def describe(sample: Sample) -> str:
     def brief(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(brief, value))}]"
         return (
             f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
             if isinstance(value, Tensor)
@@ -33,6 +35,11 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()).reshape(-1).view(torch.uint8)
 
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+def is_unchanged(value: Any, before: Any) -> bool:
+    pairs = zip(tree_leaves(value), tree_leaves(before), strict=True)
+    return all(same_bits(a, b) for a, b in pairs if isinstance(a, Tensor))
 
 
 def assert_close(
@@ -87,9 +94,11 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
     what = f"{entry.name}({describe(sample)})"
     written = written_arguments(entry.op)
     before = tree_map_only(Tensor, torch.clone, sample)
-    # A written argument keeps its dtype: what goes into it is rounded.
+    # What a random op writes depends on the dtype.
     exact = {
-        name: value.cpu().clone() if name in written else tree_map_only(Tensor, _exact, value)
+        name: tree_map_only(
+            Tensor, (lambda t: t.cpu().clone()) if name in written and not entry.float64 else _exact, value
+        )
         for name, value in sample.items()
     }
     expected = results(entry, reference_of(entry.name), exact)
@@ -104,18 +113,14 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
         laid = ours.stride() == fake.stride() if entry.channels_last else ours.is_contiguous()
         assert written or laid, f"{what}: result {i} has strides {ours.stride()}"
     for name, value in sample.items():
-        assert name in written or not isinstance(value, Tensor) or same_bits(value, before[name]), (
-            f"{what}: {name} changed"
-        )
+        assert name in written or is_unchanged(value, before[name]), f"{what}: {name} changed"
     return actual
 
 
 def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> None:
     what = f"{entry.name}({describe(sample)})"
-    names = entry.wanting_gradients(sample)
-    ours = sample | {name: sample[name].detach().requires_grad_() for name in names}
-    exact = tree_map_only(Tensor, _exact, sample)
-    exact |= {name: exact[name].requires_grad_() for name in names}
+    ours, exact = (tree_map_only(Tensor, convert, sample) for convert in (Tensor.detach, _exact))
+    leaves, exact_leaves = entry.leaves(ours), entry.leaves(exact)
 
     pairs = zip(results(entry, entry.op, ours), results(entry, reference_of(entry.name), exact), strict=True)
     found = [(a, b) for a, b in pairs if a.requires_grad or a.is_floating_point()]
@@ -125,18 +130,18 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
     make = Make(dtype, outputs[0].device)
     make(7)  # so that no upstream gradient repeats an input
     upstream = [make(*t.shape, dtype=t.dtype) for t in outputs]
-    actual = torch.autograd.grad(outputs, [ours[name] for name in names], upstream)
+    actual = torch.autograd.grad(outputs, leaves, upstream)
     # The last term keeps the sum in the graph where, as for an empty sequence, the reference's results are not.
     total = sum((y * _exact(grad)).sum() for y, grad in zip(exact_outputs, upstream, strict=True))
-    total = total + exact[names[0]].flatten()[:0].sum()
-    expected = torch.autograd.grad(total, [exact[name] for name in names], materialize_grads=True)
+    total = total + exact_leaves[0].flatten()[:0].sum()
+    expected = torch.autograd.grad(total, exact_leaves, materialize_grads=True)
 
     times = _roundings(entry, sample, dtype, on_gpu)
     in_backward = max(times, dtype.itemsize == 2 and entry.rounds_in_backward(sample))
     for i, (output, theirs) in enumerate(zip(outputs, exact_outputs, strict=True)):
         if not entry.judge(sample, output, theirs):
             assert_close(output, theirs, f"{what}, result {i} with a gradient", dtype, times)
-    for name, gradient, theirs in zip(names, actual, expected, strict=True):
+    for (name, _), gradient, theirs in zip(entry.wanting_gradients(sample), actual, expected, strict=True):
         assert_close(gradient, theirs, f"{what}, gradient of {name}", dtype, in_backward)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from .._composed import COMPOSITIONS
 
@@ -101,10 +102,14 @@ class Entry:
         """Without the overload, as errors give it."""
         return self.name.partition(".")[0]
 
-    def wanting_gradients(self, sample: Sample) -> list[str]:
-        """The differentiable arguments that this sample gives as floating tensors."""
-        given = {name: sample.get(name) for name in self.differentiable}
-        return [name for name, t in given.items() if t is not None and t.is_floating_point()]
+    def wanting_gradients(self, sample: Sample) -> list[tuple[str, Tensor]]:
+        """The floating tensors of this sample's differentiable arguments, those in lists too, with their names."""
+        given = ((name, t) for name in self.differentiable for t in tree_leaves(sample.get(name)))
+        return [(name, t) for name, t in given if t is not None and t.is_floating_point()]
+
+    def leaves(self, sample: Sample) -> list[Tensor]:
+        """Makes those tensors require gradients."""
+        return [t.requires_grad_() for _, t in self.wanting_gradients(sample)]
 
     @property
     def composed(self) -> bool:

@@ -112,6 +112,7 @@ ENTRIES = (
             Benchmark("1×576", "SmolLM2-135M", lambda make: {"x": make(1, 576), "weight": make(576)}, _eager),
         ),
         differentiable=("x", "weight"),
+        twice_differentiable=True,
     ),
     Entry(
         "add_rms_norm",
@@ -122,6 +123,7 @@ ENTRIES = (
             Benchmark("512×4096", "Llama-3-8B", _wide_added, _eager_added, backward=True),
         ),
         differentiable=("x", "residual", "weight"),
+        twice_differentiable=True,
         rounds_in_backward=lambda sample: True,  # it saves the rounded sum
     ),
     Entry(
@@ -141,6 +143,18 @@ ENTRIES = (
             for backward in (False, True)
         ),
         differentiable=("x",),
+    ),
+    Entry(
+        "pixel_norm",
+        _l2_norms,
+        _bad_l2_norms,
+        (
+            Benchmark(
+                "32×512", "StyleGAN2", lambda make: {"x": make(32, 512)}, lambda x: F.rms_norm(x, [512], eps=1e-8)
+            ),
+        ),
+        differentiable=("x",),
+        twice_differentiable=True,
     ),
     Entry("_l2_norm_forward", lambda make: islice(_l2_norms(make), 2), _bad_l2_norms, differentiable=("x",)),
     Entry("_l2_norm_backward", _l2_backwards, lambda make: [("grad", {"grad": make(19)}), ("rstd", {"rstd": make(5)})]),

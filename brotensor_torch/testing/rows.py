@@ -1,7 +1,8 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ._entry import EDGES, Benchmark, Entry, Make, Sample
 
@@ -49,7 +50,70 @@ def _benchmark(backward: bool) -> Benchmark:
     )
 
 
+def _gathers(make: Make) -> Iterator[Sample]:
+    yield {"x": make(7, 3, 5), "indices": make.below(7, 10)}
+    yield {"x": make(3, 16), "indices": make.below(3, 6, dtype=torch.int32)}
+    yield {"x": make(4), "indices": make.exact(3)}
+    yield {"x": make(0, 5), "indices": make.below(4, 0)}
+    yield {"x": make(4, 0), "indices": make.below(4, 3)}
+    yield {"x": make(50, 73), "indices": make.below(50, 700)}  # several threads
+
+
+def _bad_gathers(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "x", {"x": make()}
+    yield "indices", {"indices": make.below(7, 2, 5)}
+    yield "indices", {"indices": make.below(1, 10) + 7}
+    yield "indices", {"indices": make.below(1, 10) - 1}
+
+
+def _scatter(name: str, eager: Callable[..., Tensor]) -> Entry:
+    in_place = name.endswith("_")
+
+    def samples(make: Make) -> Iterator[Sample]:
+        for i, sample in enumerate(_gathers(make)):
+            shape = sample["indices"].numel(), *sample["x"].shape[1:]
+            yield sample | {"rows": make(*shape, dtype=make.mixed if i == 1 else None)}
+
+    def bad(make: Make) -> Iterator[tuple[str, Sample]]:
+        yield from _bad_gathers(make)
+        yield "rows", {"rows": make(9, 3, 5)}
+        if in_place:
+            yield "x", {"rows": (rows := make(10, 3, 5)), "x": rows[:7]}
+
+    def timed(make: Make) -> Sample:
+        return {"x": make(4096, 768), "indices": make(4096).argsort()[:2048], "rows": make(2048, 768)}
+
+    def peer(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor | None:
+        out = eager(x, 0, indices, rows)
+        return None if in_place else out
+
+    case = Benchmark("2048 of 4096×768", "an expert's tokens", timed, peer, compiled=False)
+    wants = () if in_place else ("x", "rows")
+    return Entry(name, samples, bad, (case,), differentiable=wants, twice_differentiable=not in_place)
+
+
 ENTRIES = (
+    Entry(
+        "gather_rows",
+        _gathers,
+        _bad_gathers,
+        (
+            Benchmark(
+                "2048 of 4096×768",
+                "an expert's tokens",
+                lambda make: {"x": make(4096, 768), "indices": make.below(4096, 2048)},
+                lambda x, indices: x.index_select(0, indices),
+                compiled=False,
+                traffic=8 * 2048 * 768,
+            ),
+        ),
+        differentiable=("x",),
+        twice_differentiable=True,
+    ),
+    _scatter("scatter_rows", Tensor.index_copy),
+    _scatter("scatter_rows_", Tensor.index_copy_),
+    _scatter("scatter_rows_add", Tensor.index_add),
+    _scatter("scatter_rows_add_", Tensor.index_add_),
     Entry(
         "embedding_lookup",
         _lookups,

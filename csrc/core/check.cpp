@@ -97,6 +97,22 @@ void Check::shape(const char* name, const Tensor& t, c10::SymIntArrayRef shape) 
   that(same, name, "must have shape ", shape, ", got ", found);
 }
 
+void Check::mask(const char* name, const OptionalTensor& t, c10::SymIntArrayRef shape) const {
+  if (!given(t)) return;
+  dtype(name, *t, at::kBool);
+  bool fits = size_t(t->dim()) <= shape.size();
+  for (i64 back = 1; fits && back <= t->dim(); ++back) {
+    const SymInt size = t->sym_size(-back);
+    fits = TORCH_GUARD_OR_FALSE(size.sym_eq(1)) || holds(size.sym_eq(shape[shape.size() - back]));
+  }
+  that(fits, name, "must broadcast to ", shape, ", got shape ", t->sym_sizes());
+}
+
+void Check::rng(const Tensor& t) const {
+  dtype("rng", t, at::kLong);
+  shape("rng", t, {2});
+}
+
 void Check::twin(const char* name, const Tensor& t, const Tensor& other) const {
   dtype(name, t, other.scalar_type());
   shape(name, t, other.sym_sizes());

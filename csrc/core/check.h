@@ -74,6 +74,12 @@ class Check {
   // floating() and shape(), if the tensor is given.
   void floating(const char* name, const OptionalTensor& t, c10::SymIntArrayRef shape) const;
 
+  // If it is given, it is bool and broadcasts to the shape.
+  void mask(const char* name, const OptionalTensor& t, c10::SymIntArrayRef shape) const;
+
+  // An int64 [key, counter].
+  void rng(const Tensor& t) const;
+
   // dtype() and shape(), both as `other` has them.
   void twin(const char* name, const Tensor& t, const Tensor& other) const;
 

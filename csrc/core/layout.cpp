@@ -33,7 +33,8 @@ Tensor allocate_following(const Tensor& like, c10::SymIntArrayRef shape, at::Sca
     strides[0] *= shape[d].max(1);
   }
   if (!like.is_cpu()) return at::empty_strided_symint(shape, strides, like.options().dtype(dtype));
-  return at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(shape), C10_AS_INTARRAYREF_SLOW(strides), dtype);
+  return with_huge_pages(
+      at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(shape), C10_AS_INTARRAYREF_SLOW(strides), dtype));
 }
 
 }  // namespace bt

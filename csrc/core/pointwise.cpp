@@ -13,22 +13,6 @@ struct Dimension {
   i64 stride[kSlots];
 };
 
-DType element_type(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kFloat: return kF32;
-    case at::kHalf: return kF16;
-    case at::kBFloat16: return kBF16;
-    case at::kDouble: return kF64;
-    case at::kLong: return kI64;
-    case at::kInt: return kI32;
-    case at::kShort: return kI16;
-    case at::kChar: return kI8;
-    case at::kByte: return kU8;
-    case at::kBool: return kBool;
-    default: TORCH_INTERNAL_ASSERT(false, "an unchecked dtype reached a kernel: ", dtype);
-  }
-}
-
 DType arithmetic_for(at::ScalarType dtype) {
   return dtype == at::kDouble ? kF64 : at::isFloatingType(dtype) ? kF32 : dtype == at::kLong ? kI64 : kI32;
 }
@@ -138,7 +122,7 @@ void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntA
   const auto bind = [&](int k, const Slot& slot) {
     const Tensor* t = slot.tensor;
     if (!t || (k < kFirstOutput && !check.on_cpu() && t->dim() == 0 && t->is_cpu())) {
-      walk.operand(k).number = Constant(t ? t->item() : slot.number).number;
+      walk.operand(k).number = Constant(t ? number_in(*t) : slot.number).number;
       return;
     }
     walk.tensors[k] = t;

@@ -43,20 +43,7 @@ struct PointwiseKernels {
 void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape, c10::ArrayRef<Slot> out,
                    c10::ArrayRef<Slot> in, const Settings& settings);
 
-namespace cpu {
-namespace baseline {
-template <typename Formula>
-const DenseLoops& dense_loops();
-}
-namespace avx2 {
-template <typename Formula>
-const DenseLoops& dense_loops();
-}
-namespace avx512 {
-template <typename Formula>
-const DenseLoops& dense_loops();
-}
-}  // namespace cpu
+BT_FOR_EACH_BUILD(template <typename Formula> const DenseLoops& dense_loops())
 
 template <typename K>
 const gpu::Kernel* if_listed() {
@@ -67,12 +54,7 @@ const gpu::Kernel* if_listed() {
 template <typename Formula>
 void pointwise(const Check& check, at::IntArrayRef shape, const Slot (&out)[Formula::kOutputs],
                const Slot (&in)[Formula::kInputs], const Settings& settings = {}) {
-#if defined(__x86_64__)
-  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = {
-      cpu::baseline::dense_loops<Formula>, cpu::avx2::dense_loops<Formula>, cpu::avx512::dense_loops<Formula>};
-#else
-  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = {cpu::baseline::dense_loops<Formula>, nullptr, nullptr};
-#endif
+  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = BT_BUILDS_OF(dense_loops<Formula>);
   const PointwiseKernels kernels = {
       builds.best()(), if_listed<gpu::Pointwise<Formula>>(), if_listed<gpu::PointwiseMixed<Formula, float>>(),
       if_listed<gpu::PointwiseMixed<Formula, int>>(), if_listed<gpu::PointwiseMixed<Formula, i64>>()};

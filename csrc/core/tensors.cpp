@@ -1,7 +1,9 @@
 #include "core/tensors.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/_local_scalar_dense_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 namespace bt {
 namespace {
@@ -28,20 +30,23 @@ std::optional<i64> row_stride(const Tensor& t) {
 
 }  // namespace
 
-DType dtype_of(const Tensor& t) {
-  switch (t.scalar_type()) {
+DType element_type(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kFloat: return kF32;
     case at::kHalf: return kF16;
     case at::kBFloat16: return kBF16;
     case at::kDouble: return kF64;
-    case at::kInt: return kI32;
     case at::kLong: return kI64;
+    case at::kInt: return kI32;
+    case at::kShort: return kI16;
+    case at::kChar: return kI8;
+    case at::kByte: return kU8;
     case at::kBool: return kBool;
-    case at::kChar:
-    case at::kByte: return kI8;
-    default: TORCH_INTERNAL_ASSERT(false, "an unchecked dtype reached a kernel: ", t.scalar_type());
+    default: TORCH_INTERNAL_ASSERT(false, "an unchecked dtype reached a kernel: ", dtype);
   }
 }
+
+DType dtype_of(const Tensor& t) { return t.scalar_type() == at::kByte ? kI8 : element_type(t.scalar_type()); }
 
 i64 misalignment(const Tensor& t) {
   // An MPS tensor's data pointer is a handle; its buffer is aligned.
@@ -57,9 +62,20 @@ Shape with_last(const Tensor& t, SymInt size) {
   return shape;
 }
 
+Tensor with_huge_pages(Tensor fresh) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20, kAlwaysMapped = 32 << 20;
+  if (const uintptr_t bytes = fresh.nbytes(); bytes >= kAlwaysMapped) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr()), first = round_up(start, kPage);
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return fresh;
+}
+
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype) {
   // Skipping the dispatcher is a good part of a one-row call.
-  if (like.is_cpu()) return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(shape), dtype);
+  if (like.is_cpu()) return with_huge_pages(at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(shape), dtype));
   return at::empty_symint(shape, like.options().dtype(dtype));
 }
 
@@ -84,6 +100,13 @@ Laid as_rows(const Tensor& t, bool any_step) {
 }
 
 i64 row_count(const Tensor& t) { return c10::multiply_integers(t.sizes().begin(), t.sizes().end() - 1); }
+
+double comparable(double value, const Tensor& x) {
+  if (x.scalar_type() == at::kHalf) return float(at::Half(float(value)));
+  return x.scalar_type() == at::kBFloat16 ? float(at::BFloat16(float(value))) : value;
+}
+
+at::Scalar number_in(const Tensor& t) { return at::cpu::_local_scalar_dense(t); }
 
 Counts::Counts(const Tensor& t) {
   if (t.dim() == 0 && t.is_cpu()) {

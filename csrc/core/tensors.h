@@ -14,7 +14,8 @@ using c10::SymInt;
 using OptionalTensor = std::optional<Tensor>;
 using Shape = c10::SmallVector<SymInt, 6>;
 
-DType dtype_of(const Tensor& t);
+DType element_type(at::ScalarType dtype);
+DType dtype_of(const Tensor& t);  // in which bytes have no sign
 
 // How many bytes past a 16-byte boundary t starts.
 i64 misalignment(const Tensor& t);
@@ -29,6 +30,9 @@ inline bool given(const OptionalTensor& t) { return t && t->defined(); }
 // The shape of t without its last dimension, and with another in its place.
 Shape leading_shape(const Tensor& t);
 Shape with_last(const Tensor& t, SymInt size);
+
+// A large CPU tensor gets new pages each time, and faulting in small ones takes longer than most kernels.
+Tensor with_huge_pages(Tensor fresh);
 
 // An uninitialised, contiguous tensor on like's device.
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype);
@@ -67,6 +71,12 @@ struct Counts {
 };
 
 inline Real real(double value) { return {__builtin_bit_cast(u64, value), float(value)}; }
+
+// torch rounds a number to a half tensor's dtype before it compares them.
+double comparable(double value, const Tensor& x);
+
+// The one element of a CPU tensor, read without the dispatcher.
+at::Scalar number_in(const Tensor& t);
 
 // What a launch accepts for a pointer. Null stands for a tensor that is absent or empty.
 inline const Tensor* present(const Tensor& t) { return t.defined() && t.numel() > 0 ? &t : nullptr; }

@@ -39,6 +39,23 @@ struct Builds {
 
 }  // namespace bt::cpu
 
+// For what every instruction set has: declares it, inside namespace bt, and lists its builds.
+#define BT_FOR_EACH_BUILD(...) \
+  namespace cpu::baseline {    \
+  __VA_ARGS__;                 \
+  }                            \
+  namespace cpu::avx2 {        \
+  __VA_ARGS__;                 \
+  }                            \
+  namespace cpu::avx512 {      \
+  __VA_ARGS__;                 \
+  }
+#if defined(__x86_64__)
+#define BT_BUILDS_OF(name) {cpu::baseline::name, cpu::avx2::name, cpu::avx512::name}
+#else
+#define BT_BUILDS_OF(name) {cpu::baseline::name, nullptr, nullptr}
+#endif
+
 // Use inside namespace bt. The AVX-512 build is weak, because memory-bound kernels have none.
 #if defined(__x86_64__)
 #define BT_CPU_KERNEL(name, ...)                                                             \

@@ -1,75 +1,11 @@
 // Cuts a pointwise call into tiles. An operand that a formula's loop can take as it lies is handed over; the others
 // pass through buffers that fit in L1.
-#include "cpu/block.h"
+#include "cpu/convert.h"
 #include "cpu/loops.h"
 #include "cpu/threads.h"
-#include "math/convert.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
-
-template <typename Body>
-BT_FN void with_real_type(DType dtype, Body&& body) {
-  switch (dtype) {
-    case kI64: return body(i64{});
-    case kI32: return body(int{});
-    case kI16: return body(short{});
-    case kI8: return body(int8_t{});
-    case kU8: return body(u8{});
-    case kBool: return body(b8{});
-    default: return with_storage_type(dtype, body);
-  }
-}
-
-// Whether cpu/block.h converts between these, in vectors.
-template <typename A>
-bool is_stored_form(DType dtype) {
-  return dtype == DTypeOf<A>::value || (std::is_same_v<A, float> && (dtype == kF16 || dtype == kBF16));
-}
-
-// to[r * columns + c] = from(r, c). Less than a vector past the end may be overwritten.
-template <typename A>
-void gather(const Block& from, i64 rows, i64 columns, A* __restrict to) {
-  if (rows > 1 && from.stride == columns * from.step) return gather(from, 1, rows * columns, to);
-  if constexpr (std::is_floating_point_v<A>) {
-    const bool in_vectors = from.step == 1 || (from.stride == 1 && rows > 1 && columns % kLanes<A> == 0);
-    if (in_vectors && is_stored_form<A>(from.dtype)) return read_block(from, rows, columns, to, columns);
-  }
-  with_real_type(from.dtype, [&]<typename T>(T) {
-    for (i64 row = 0, step = from.step; row < rows; ++row, to += columns) {
-      const T* source = static_cast<const T*>(from.data) + row * from.stride;
-      if (step == 1) {
-        for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[i]);
-      } else {
-        for (i64 i = 0; i < columns; ++i, source += step) to[i] = stored_to(A(), *source);
-      }
-    }
-  });
-}
-
-// The reverse.
-template <typename A>
-void scatter(const A* __restrict from, i64 rows, i64 columns, const Block& to) {
-  if (rows > 1 && to.stride == columns * to.step) return scatter(from, 1, rows * columns, to);
-  if constexpr (std::is_floating_point_v<A>) {
-    if (is_stored_form<A>(to.dtype)) {
-      for (i64 row = 0; row < rows; ++row)
-        write_row(from + row * columns, columns, const_cast<void*>(to.at(row, 0).data), to.dtype, to.step);
-      return;
-    }
-  }
-  with_real_type(to.dtype, [&]<typename T>(T) {
-    const i64 step = to.step, stride = to.stride, count = columns;
-    T* target = static_cast<T*>(const_cast<void*>(to.data));
-    for (const A *source = from, *end = from + rows * count; source < end; source += count, target += stride) {
-      if (step == 1) {
-        for (i64 i = 0; i < count; ++i) target[i] = stored_as(T(), source[i]);
-      } else {
-        for (i64 i = 0; i < count; ++i) target[i * step] = stored_as(T(), source[i]);
-      }
-    }
-  });
-}
 
 // One thread's share of a call. The formula computes in A.
 template <typename A>

@@ -49,6 +49,11 @@ BT_FN Vec<A> round_to_even(Vec<A> x) {
 }
 
 template <typename A>
+BT_FN Vec<A> sqrt(Vec<A> x) {
+  return x.sqrt();
+}
+
+template <typename A>
 BT_FN Vec<A> rsqrt(Vec<A> x) {
   return x.rsqrt();
 }

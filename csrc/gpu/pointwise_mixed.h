@@ -1,55 +1,11 @@
 // The GPU pointwise engine for calls with an operand that is not floating. Elements differ in size, so there are no
 // packs: neighbouring threads take neighbouring elements, and each has a few loads in flight.
 #pragma once
+#include "gpu/element.h"
 #include "gpu/pointwise.h"
-#include "math/convert.h"
 
 namespace bt {
 namespace gpu {
-
-template <typename A, typename T>
-BT_FN A read_stored(BT_GLOBAL const void* data, i64 at) {
-  BT_GLOBAL const T* element = (BT_GLOBAL const T*)data + at;
-  touch(element, sizeof(T));
-  return stored_to(A(), T(*element));
-}
-
-template <typename A>
-BT_FN A read_element(BT_GLOBAL const void* data, BT_CONSTANT PointwiseOperand& t, i64 at) {
-  switch (t.dtype) {
-    case kF32: return read_stored<A, float>(data, at);
-    case kF16: return read_stored<A, f16>(data, at);
-    case kBF16: return read_stored<A, bf16>(data, at);
-    case kI64: return read_stored<A, i64>(data, at);
-    case kI32: return read_stored<A, int>(data, at);
-    case kI16: return read_stored<A, short>(data, at);
-    case kI8: return read_stored<A, signed char>(data, at);
-    case kU8: return read_stored<A, u8>(data, at);
-    case kBool: return read_stored<A, b8>(data, at);
-    default: return number_as(A(), t.number);
-  }
-}
-
-template <typename T, typename A>
-BT_FN void write_stored(BT_GLOBAL void* data, i64 at, A value) {
-  BT_GLOBAL T* element = (BT_GLOBAL T*)data + at;
-  touch(element, sizeof(T));
-  *element = stored_as(T(), value);
-}
-
-template <typename A>
-BT_FN void write_element(BT_GLOBAL void* data, DType dtype, i64 at, A value) {
-  switch (dtype) {
-    case kF32: return write_stored<float>(data, at, value);
-    case kF16: return write_stored<f16>(data, at, value);
-    case kBF16: return write_stored<bf16>(data, at, value);
-    case kI64: return write_stored<i64>(data, at, value);
-    case kI32: return write_stored<int>(data, at, value);
-    case kI16: return write_stored<short>(data, at, value);
-    case kBool: return write_stored<b8>(data, at, value);
-    default: return write_stored<u8>(data, at, value);
-  }
-}
 
 BT_CONST int kElementsEach = 4;
 
@@ -83,7 +39,8 @@ struct PointwiseMixed {
         for (int k = 0; k < kOutputs; ++k) to[i][k] += index * p.out[k].stride[d];
       }
       BT_UNROLL
-      for (int k = 0; k < kInputs; ++k) x[i][k] = read_element<A>(in[k], p.in[k], p.in[k].first + from[k]);
+      for (int k = 0; k < kInputs; ++k)
+        x[i][k] = read_element(in[k], p.in[k].dtype, p.in[k].first + from[k], number_as(A(), p.in[k].number));
     }
 
     const Arguments<A> args = arguments_of<A, A>(p);

@@ -15,6 +15,12 @@ BT_FN u64 shuffle_xor(u64 v, int mask) {
 
 BT_FN float shuffle(float v, int lane) { return math::from_bits(shuffle_bits(math::bits_of(v), lane)); }
 
+// Floats as integers in the same order, with -0 as 0, and NaN above all.
+BT_FN u32 rank_of(float value) {
+  const u32 bits = value == 0.0f ? 0u : math::bits_of(value);
+  return value != value ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
 struct Sum {
   template <typename V>
   static BT_FN V combine(V a, V b) {

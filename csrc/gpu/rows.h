@@ -46,15 +46,17 @@ struct StripShared {
   float sums[kStripWarps][kPack][kWarp];
 };
 
-// Adds up each lane's pack across the warps. The first warp gets the result.
+// Adds up each lane's pack across the warps, for all of them. The shared memory is free again on return.
 BT_FN Pack sum_strip(Place at, BT_SHARED StripShared& shared, Pack sums) {
   BT_UNROLL
   for (int i = 0; i < kPack; ++i) shared.sums[warp_of(at)][i][lane_of(at)] = sums.v[i];
   barrier();
-  for (int warp = 1; warp < kStripWarps && warp_of(at) == 0; ++warp) {
+  sums = splat(0.0f);
+  for (int warp = 0; warp < kStripWarps; ++warp) {
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) sums.v[i] += shared.sums[warp][i][lane_of(at)];
   }
+  barrier();
   return sums;
 }
 

@@ -59,8 +59,8 @@ struct Arguments {
 };
 
 // V is A, or a vector of it.
-template <typename V, typename A>
-BT_FN Arguments<V> arguments_of(BT_CONSTANT PointwiseParams& p) {
+template <typename V, typename A, typename Params>
+BT_FN Arguments<V> arguments_of(BT_CONSTANT Params& p) {
   return {{V(number_as(A(), p.scalar[0])), V(number_as(A(), p.scalar[1])), V(number_as(A(), p.scalar[2])),
            V(number_as(A(), p.scalar[3]))},
           {p.mode[0], p.mode[1]}};

@@ -29,6 +29,8 @@
 #define BT_REAL(literal) literal
 #endif
 
+#define BT_UNUSED __attribute__((unused))
+
 namespace bt {
 
 #if defined(__METAL_VERSION__)

@@ -17,6 +17,7 @@ BT_FN u32 bits_of(float x) { return as_type<u32>(x); }
 BT_FN float from_bits(u32 bits) { return as_type<float>(bits); }
 BT_FN float exp(float x) { return metal::precise::exp(x); }
 BT_FN float log(float x) { return metal::precise::log(x); }
+BT_FN float sqrt(float x) { return metal::precise::sqrt(x); }
 BT_FN float rsqrt(float x) { return metal::precise::rsqrt(x); }
 // Metal's tanh overflows to NaN; in float32 it is already 1 at 10.
 BT_FN float tanh(float x) { return metal::precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
@@ -29,6 +30,7 @@ BT_FN u32 bits_of(float x) { return __float_as_uint(x); }
 BT_FN float from_bits(u32 bits) { return __uint_as_float(bits); }
 BT_FN float exp(float x) { return expf(x); }
 BT_FN float log(float x) { return logf(x); }
+BT_FN float sqrt(float x) { return sqrtf(x); }
 BT_FN float rsqrt(float x) { return rsqrtf(x); }
 BT_FN float tanh(float x) { return tanhf(x); }
 BT_FN float sin(float x) { return sinf(x); }
@@ -40,6 +42,7 @@ BT_FN u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 BT_FN float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 BT_FN float exp(float x) { return ::expf(x); }
 BT_FN float log(float x) { return ::logf(x); }
+BT_FN float sqrt(float x) { return ::sqrtf(x); }
 BT_FN float rsqrt(float x) { return 1.0f / ::sqrtf(x); }
 BT_FN float tanh(float x) { return ::tanhf(x); }
 BT_FN float sin(float x) { return ::sinf(x); }
@@ -62,6 +65,7 @@ BT_FN float select(bool condition, float yes, float no) { return condition ? yes
 BT_FN float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 BT_FN float at_least(float x, float low) { return x < low ? low : x; }
 BT_FN float at_most(float x, float high) { return x > high ? high : x; }
+BT_FN float exp_of_negative(float x) { return math::exp(x); }
 BT_FN float gaussian(float x) { return math::exp(-0.5f * x * x); }
 
 // exp(x) - 1 for x <= 0. Metal has none. Near zero, where the difference cancels, this is Taylor's series.

@@ -172,10 +172,7 @@ void check_request(const Check& check, const Request& r) {
   check_scoring(check, r, r.packed() ? check_offsets(check, r) : r.q.sym_size(0));
   check.fraction("dropout_p", r.dropout_p);
   check.that(r.dropout_p == 0 || given(r.rng), "rng", "must be given for a dropout_p of ", r.dropout_p, ", got None");
-  if (given(r.rng)) {
-    check.dtype("rng", *r.rng, at::kLong);
-    check.shape("rng", *r.rng, {2});
-  }
+  if (given(r.rng)) check.rng(*r.rng);
 }
 
 Results forward(const Request& r, bool keep_statistics = false, bool keep_remainder = false) {

@@ -12,12 +12,6 @@ using Bound = std::optional<double>;
 
 constexpr const char* kNames[] = {"log", "exp", "round", "sin", "cos", "rsqrt", "scale", "clamp"};
 
-// torch rounds a number to a half tensor's dtype before it compares them.
-double comparable(double value, const Tensor& x) {
-  if (x.scalar_type() == at::kHalf) return float(at::Half(float(value)));
-  return x.scalar_type() == at::kBFloat16 ? float(at::BFloat16(float(value))) : value;
-}
-
 template <Function kFunction>
 Tensor unary(const Tensor& x) {
   const Check check(kNames[kFunction], "x", x);

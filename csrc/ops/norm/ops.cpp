@@ -1,5 +1,5 @@
-#include "core/column_sum.h"
 #include "core/library.h"
+#include "core/lines.h"
 #include "ops/norm/rms_norm_gpu.h"
 
 namespace bt {
@@ -17,12 +17,13 @@ struct Normed {
   Tensor y, sum, rstd;
 };
 
-// What the squares of a row are reduced to.
-enum class Squares { mean, sum };
+// What the squares of a row are reduced to. A pixel norm is an RMS norm by another name.
+enum class Squares { mean, sum, pixel };
 
 Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
                  double eps, double weight_offset, bool keep_rstd) {
-  const Check check(squares == Squares::sum ? "l2_norm" : residual ? "add_rms_norm" : "rms_norm", "x", x);
+  const char* names[] = {residual ? "add_rms_norm" : "rms_norm", "l2_norm", "pixel_norm"};
+  const Check check(names[int(squares)], "x", x);
   check_weight(check, x, weight, weight_offset);
   check.at_least("eps", eps, 0);
   if (residual) {
@@ -65,8 +66,10 @@ std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
 }
 
 std::tuple<Tensor, Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTensor& residual,
-                                                    const OptionalTensor& weight, double eps, double weight_offset) {
-  const Normed out = normalise(Squares::mean, x, residual, weight, eps, weight_offset, true);
+                                                    const OptionalTensor& weight, double eps, double weight_offset,
+                                                    bool as_pixel_norm) {
+  const Normed out =
+      normalise(as_pixel_norm ? Squares::pixel : Squares::mean, x, residual, weight, eps, weight_offset, true);
   return {out.y, residual ? out.sum : nothing(x), out.rstd};
 }
 
@@ -116,6 +119,8 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const OptionalT
   return normalise_backward(Squares::mean, grad, grad_sum, x, weight, rstd, weight_offset, weight_grad);
 }
 
+Tensor pixel_norm(const Tensor& x, double eps) { return normalise(Squares::pixel, x, {}, {}, eps, 0, false).y; }
+
 Tensor l2_norm(const Tensor& x, double eps) { return normalise(Squares::sum, x, {}, {}, eps, 0, false).y; }
 
 std::tuple<Tensor, Tensor> l2_norm_forward(const Tensor& x, double eps) {
@@ -136,13 +141,15 @@ TORCH_LIBRARY_FRAGMENT(brotensor, m) {
          "-> (Tensor, Tensor)",
          add_rms_norm);
   define(m,
-         "_rms_norm_forward(Tensor x, Tensor? residual, Tensor? weight, float eps, float weight_offset) "
+         "_rms_norm_forward(Tensor x, Tensor? residual, Tensor? weight, float eps, float weight_offset, "
+         "bool as_pixel_norm=False) "
          "-> (Tensor, Tensor, Tensor)",
          rms_norm_forward);
   define(m,
          "_rms_norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, Tensor? weight, Tensor rstd, "
          "float weight_offset, bool weight_grad) -> (Tensor, Tensor)",
          rms_norm_backward);
+  define(m, "pixel_norm(Tensor x, float eps=1e-08) -> Tensor", pixel_norm);
   define(m, "l2_norm(Tensor x, float eps=1e-06) -> Tensor", l2_norm);
   define(m, "_l2_norm_forward(Tensor x, float eps) -> (Tensor, Tensor)", l2_norm_forward);
   define(m, "_l2_norm_backward(Tensor grad, Tensor x, Tensor rstd) -> Tensor", l2_norm_backward);

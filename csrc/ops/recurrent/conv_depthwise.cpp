@@ -1,4 +1,4 @@
-#include "core/column_sum.h"
+#include "core/lines.h"
 #include "ops/recurrent/conv_call.h"
 #include "ops/recurrent/conv_gpu.h"
 

@@ -59,7 +59,6 @@ struct AlongChannels {
     sums = sum_strip(at, shared, sums);
     const Span to = {first + own.c * step, step, warp_of(at) == 0 ? p.channels - own.c : 0, kF32, 0};
     store(partials, to, sums);
-    barrier();
   }
 };
 

@@ -4,17 +4,22 @@
 
 namespace bt {
 
+// Which op a kernel serves. The gathers' gradients take their names, and add into zeros.
+enum IndexOp : int { kLookup, kGather, kScatter, kScatterAdd };
+
 struct EmbeddingParams {
   i64 count, entries, width;
   Operand table, rows;  // [entries, width] and [count, width]
   DType index_dtype;    // the indices are contiguous
+  IndexOp op;
 };
 
 BT_CPU_KERNEL(embedding, const EmbeddingParams& p, const void* table, const void* indices, void* rows)
 
-// `sorted` holds the indices in order, and `order` where each came from. Entries that none names are left
-// alone.
-BT_CPU_KERNEL(embedding_backward, const EmbeddingParams& p, const void* rows, const void* sorted, const i64* order,
+// Adds each row to its entry, in order and with one rounding; for kScatter, an entry becomes its last row. The indices
+// are sorted, and `order` says where each came from. A CPU needs that only for sums in a half type, and else takes
+// null.
+BT_CPU_KERNEL(scatter_rows, const EmbeddingParams& p, const void* rows, const void* indices, const i64* order,
               void* table)
 
 }  // namespace bt

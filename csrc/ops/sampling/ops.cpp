@@ -13,8 +13,7 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
   check.narrow("logits", logits.scalar_type());
   check.has_rows("logits", logits);
   check.that(logits.sym_size(-1).sym_ge(1), "logits", "must have at least one token, got shape ", logits.sym_sizes());
-  check.dtype("rng", rng, at::kLong);
-  check.shape("rng", rng, {2});
+  check.rng(rng);
   check.at_least("temperature", temperature, 0);
   check.that(top_k >= 0, "top_k", "must not be negative, got ", top_k);
   check.fraction("top_p", top_p);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/best.h"
 #include "cpu/block.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
@@ -15,14 +16,7 @@ namespace {
 using V = Vec<float>;
 constexpr int kWidth = kLanes<float>;
 
-struct Token {
-  float logit;
-  int index;
-};
-
-constexpr auto ranks_before = [](Token a, Token b) {
-  return a.logit > b.logit || (a.logit == b.logit && a.index < b.index);
-};
+using Token = Ranked<float>;
 
 // Calls visit(i) for each i below n whose lane is set in lanes(first of its vector, count).
 template <typename Lanes, typename Visit>
@@ -32,26 +26,6 @@ BT_FN void for_each_hit(i64 n, Lanes&& lanes, Visit&& visit) {
       if (const i64 i = first + __builtin_ctz(hits); i < n) visit(int(i));
     }
   });
-}
-
-// Leaves the k best in `best`, which has room for `room` > k, in the order of their indices. A running
-// threshold lets almost every vector be skipped.
-void keep_best(const float* logits, i64 n, i64 k, Token* best, i64 room) {
-  i64 held = 0;
-  float threshold = -kInfinity<float>;
-  const auto prune = [&] {
-    std::nth_element(best, best + k - 1, best + held, ranks_before);
-    held = k;
-    threshold = best[k - 1].logit;
-  };
-  for_each_hit(
-      n, [&](i64 i, auto count) BT_INLINE { return lanes_at_least(load(logits + i, count), V(threshold)); },
-      [&](int i) {
-        best[held++] = {logits[i], i};
-        if (held == room) prune();
-      });
-  prune();
-  std::sort(best, best + k, [](Token a, Token b) { return a.index < b.index; });
 }
 
 // The weights of some logits, and how far below the best each lies, in 64ths of a nat.
@@ -108,7 +82,7 @@ struct Weights {
       }
     }
     for (const Token* token = low + 1; token < end; ++token) weight[token->index] = 0;
-    return low->logit;
+    return low->value;
   }
 
   // Among those with at least this logit and this weight.
@@ -151,23 +125,18 @@ i64 draw_from(const SampleParams& p, const float* logits, i64 n, float best, dou
 }
 
 i64 sample_row(const SampleParams& p, const float* logits, double uniform) {
-  const float best =
-      reduce_row<Max, float>(p.width, [=](i64 i, auto count) BT_INLINE { return load(logits + i, count); });
+  const i64 top = first_best(logits, p.width);
+  const float best = logits[top];
   if (best != best) return kRowHasNaN;
   if (best == -kInfinity<float>) return kRowHasNoToken;
-  if (p.top_k == 1) {
-    i64 i = 0;
-    while (i + kWidth <= p.width && !lanes_at_least(load(logits + i), V(best))) i += kWidth;
-    while (logits[i] != best) ++i;
-    return i;
-  }
+  if (p.top_k == 1) return top;
   if (p.top_k == p.width) return draw_from(p, logits, p.width, best, uniform);
 
-  const i64 room = 2 * p.top_k + 256;
-  const Scratch<Token> survivors(room);
+  const Scratch<Token> survivors(room_for_best(p.width, p.top_k));
   const Scratch<float> their_logits(p.top_k);
-  keep_best(logits, p.width, p.top_k, survivors, room);
-  for (i64 i = 0; i < p.top_k; ++i) their_logits[i] = survivors[i].logit;
+  keep_best<float>(logits, p.width, p.top_k, survivors);
+  std::sort(survivors + 0, survivors + p.top_k, [](Token a, Token b) { return a.index < b.index; });
+  for (i64 i = 0; i < p.top_k; ++i) their_logits[i] = survivors[i].value;
   return survivors[draw_from(p, their_logits, p.top_k, best, uniform)].index;
 }
 

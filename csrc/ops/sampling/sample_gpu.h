@@ -30,12 +30,6 @@ struct Sample {
     return load(x.data, span(x.p->logits, x.row, column, end));
   }
 
-  // Floats as integers in the same order, with -0 as 0.
-  static BT_FN u32 ordered(float logit) {
-    const u32 bits = logit == 0.0f ? 0u : math::bits_of(logit);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-  }
-
   static BT_FN float distance(Logits x, float logit) {
     return logit == x.best ? 0.0f : (x.best - logit) * x.p->inverse_temperature;
   }
@@ -44,7 +38,7 @@ struct Sample {
   // it spreads the first histogram, where a float's own first byte would have every atomic collide.
   static BT_FN u64 key(Logits x, float logit, i64 index) {
     const u32 level = u32(lesser(8.0f * distance(x, logit), 255.0f));
-    return u64(255u - level) << 56 | u64(ordered(logit)) << 24 | u64(kMostTokens - 1 - index);
+    return u64(255u - level) << 56 | u64(rank_of(logit)) << 24 | u64(kMostTokens - 1 - index);
   }
 
   static BT_FN u64 weight(Logits x, float logit, float least) {
@@ -133,7 +127,7 @@ struct Sample {
       const Pack pack = load_logits(x, column, p.width);
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        const u32 rank = pack.v[i] != pack.v[i] ? 0xffffffffu : ordered(pack.v[i]);  // NaN beats all
+        const u32 rank = rank_of(pack.v[i]);
         if (column + i < p.width) top = greater(top, u64(rank) << 24 | u64(kMostTokens - 1 - column - i));
       }
     }

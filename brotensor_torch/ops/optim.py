@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._arguments import as_real
+from .._library import ops
+
+__all__ = ["adam_step", "sgd_step"]
+
+
+@torch.no_grad()
+def sgd_step(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    velocities: Sequence[Tensor],
+    lr: Tensor | float,
+    momentum: Tensor | float,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    maximize: bool = False,
+) -> None:
+    """One update of `torch.optim.SGD` on all the parameters, in place.
+
+    Args:
+        velocities: one for each parameter, which start as zeros; or none at all, with a momentum of 0.
+        lr: like the momentum, a number, or a tensor of one that is on the CPU or the parameters' device.
+    """
+    ops.sgd_step.default(params, grads, velocities, as_real(lr), as_real(momentum), weight_decay, nesterov, maximize)
+
+
+@torch.no_grad()
+def adam_step(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    steps: Sequence[Tensor | float],
+    lr: Tensor | float,
+    beta1: Tensor | float,
+    beta2: Tensor | float,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decoupled: bool = False,
+    maximize: bool = False,
+) -> None:
+    """One update of `torch.optim.Adam`, or if `decoupled` of `AdamW`, on all the parameters, in place.
+
+    Args:
+        exp_avgs: like exp_avg_sqs, one for each parameter. They may be float32 beside a half one.
+        steps: the number of this update for each parameter, from 1. They are only read.
+        lr: like the betas and the steps, a number, or a tensor of one that is on the CPU or the parameters' device.
+    """
+    counts, rates = [as_real(step) for step in steps], (as_real(lr), as_real(beta1), as_real(beta2))
+    ops.adam_step.default(params, grads, exp_avgs, exp_avg_sqs, counts, *rates, eps, weight_decay, decoupled, maximize)

@@ -1,0 +1,71 @@
+// Selection from a row, without sorting it. NaN is above everything, and of equals the lower index comes first.
+#pragma once
+#include <algorithm>
+
+#include "cpu/rows.h"
+
+namespace bt::cpu::BT_ISA {
+
+template <typename A>
+struct Ranked {
+  A value;
+  i64 index;
+};
+
+inline constexpr auto ranks_before = [](const auto& a, const auto& b) {
+  if (a.value != a.value || b.value != b.value) return a.value != a.value && (b.value == b.value || a.index < b.index);
+  return a.value > b.value || (a.value == b.value && a.index < b.index);
+};
+
+// The first index from i on whose value is not at most the bound, or n.
+template <typename A>
+BT_FN i64 next_above(const A* x, i64 i, i64 n, A bound) {
+  if constexpr (std::is_same_v<A, float>) {
+    constexpr int kWidth = kLanes<A>;
+    constexpr u32 kAll = (1u << kWidth) - 1;
+    const auto below = [=](i64 at) BT_INLINE { return lanes_at_least(Vec<A>(bound), load(x + at)); };
+    while (i + 4 * kWidth <= n &&
+           (below(i) & below(i + kWidth) & below(i + 2 * kWidth) & below(i + 3 * kWidth)) == kAll)
+      i += 4 * kWidth;
+    for (; i + kWidth <= n; i += kWidth) {
+      if (const u32 hits = below(i) ^ kAll) return i + __builtin_ctz(hits);
+    }
+  }
+  while (i < n && x[i] <= bound) ++i;
+  return i;
+}
+
+// How many places keep_best() needs.
+BT_FN i64 room_for_best(i64 n, i64 k) { return lesser(n, 2 * k + 32); }
+
+// Leaves the k best, of which there is at least one, first in `best`. A running threshold lets almost every vector be
+// skipped.
+template <typename A>
+inline void keep_best(const A* x, i64 n, i64 k, Ranked<A>* best) {
+  const i64 room = room_for_best(n, k);
+  i64 held = 0, i = 0;
+  for (; i < room; ++i) best[held++] = {x[i], i};
+  while (true) {
+    std::nth_element(best, best + k - 1, best + held, ranks_before);
+    const A bound = best[k - 1].value;
+    for (held = k; held < room && bound == bound && (i = next_above(x, i, n, bound)) < n; ++i) best[held++] = {x[i], i};
+    if (held == k) return;
+  }
+}
+
+// The best of a row that is not empty. Only the stretch that holds it is read again.
+template <typename A>
+inline i64 first_best(const A* x, i64 n) {
+  constexpr i64 kStretch = 2048;
+  Ranked<A> best = {-kInfinity<A>, 0};
+  for (i64 first = 0; first < n && best.value == best.value; first += kStretch) {
+    const A top = reduce_row<Max, A>(lesser(kStretch, n - first),
+                                     [=](i64 i, auto count) BT_INLINE { return load(x + first + i, count); });
+    if (!(top <= best.value)) best = {top, first};
+  }
+  if (best.value == -kInfinity<A>) return 0;
+  return next_above(x, best.index, n,
+                    best.value == best.value ? std::nextafter(best.value, -kInfinity<A>) : kInfinity<A>);
+}
+
+}  // namespace bt::cpu::BT_ISA
