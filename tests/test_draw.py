@@ -9,6 +9,7 @@ from contract import assert_expected_inline, contract
 from torch.utils.cpp_extension import get_cxx_compiler, include_paths
 
 import brotensor_torch as bt
+from brotensor_torch.reference import draw
 
 COUNT = 100_000
 
@@ -61,6 +62,17 @@ def test_bernoulli_and_xavier_fit(backend):
     ours = bt.xavier_init(torch.nn.Parameter(torch.empty(100, 40, 5, 5, device=backend.device)), rng, 2.0)
     theirs = torch.nn.init.xavier_uniform_(torch.empty(ours.shape), 2.0)
     assert scipy.stats.ks_2samp(ours.detach().cpu().flatten(), theirs.flatten()).pvalue > 0.01
+
+
+@pytest.mark.parametrize("on", ALL, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("gain", [0.0, 1.0, 1.7])
+def test_xavier_has_the_same_values_everywhere(on, dtype, gain):
+    rng, expected = torch.tensor([4, 0]), torch.empty(300, 170, dtype=dtype)
+    draw.xavier_init(expected, rng, gain)
+    with on.active():
+        found = bt.xavier_init(torch.empty_like(expected, device=on.device), rng.to(on.device), gain)
+    assert torch.equal(found.cpu(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

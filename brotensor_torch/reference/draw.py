@@ -52,5 +52,6 @@ def randn_truncated(
 def xavier_init(weight: Tensor, rng: Tensor, gain: float = 1.0) -> None:
     if weight.numel():
         bound = gain * math.sqrt(6 / (weight[0].numel() + weight[:, 0].numel()))
-        values = (2 * uniforms(rng, weight.numel()) - 1) * bound
+        scale = torch.tensor(bound, dtype=torch.float32).item()
+        values = ((2 * uniforms(rng, weight.numel()) - 1) * scale).float()
         weight.copy_(_within(values, -bound, bound, weight.dtype).view(weight.shape))

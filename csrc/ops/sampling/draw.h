@@ -8,10 +8,10 @@ namespace bt {
 
 enum Distribution : int { kUniform, kBernoulli, kNormal };
 
-// With u = (word >> 8) 2^-24, a uniform is offset + factor u, and a Bernoulli value is u < offset. A normal is the z
-// whose distribution function is below + mass w, with w = (word + 0.5) 2^-32; the mass beyond z is above + mass (1 -
-// w). Those three are in units of exp(-depth / 2), so that an interval far out does not underflow. Every value is then
-// clamped.
+// With u = (word >> 8) 2^-24, a Bernoulli value is u < offset, and a uniform is (u - offset) factor, which rounds once
+// with or without FMA. A normal is the z whose distribution function is below + mass w, with w = (word + 0.5) 2^-32;
+// the mass beyond z is above + mass (1 - w). Those three are in units of exp(-depth / 2), so that an interval far out
+// does not underflow. Every value is then clamped.
 struct DrawParams {
   i64 count, rng_step;
   Operand out;
@@ -38,7 +38,7 @@ template <typename V>
 BT_FN V drawn(BT_CONSTANT DrawParams& p, V upper, V lower) {
   const V unit = V(1.0f / 16777216), u = upper * unit;
   if (p.distribution == kBernoulli) return math::select(u < V(p.offset), V(1), V(0));
-  if (p.distribution == kUniform) return math::clamp(math::fma(u, V(p.factor), V(p.offset)), V(p.low), V(p.high));
+  if (p.distribution == kUniform) return math::clamp((u - V(p.offset)) * V(p.factor), V(p.low), V(p.high));
   const V fine = (lower + V(0.5f)) * V(1.0f / 256);
   const V under = math::fma((upper + fine) * unit, V(p.mass), V(p.below));
   const V over = math::fma((V(16777215.0f) - upper + (V(1) - fine)) * unit, V(p.mass), V(p.above));

@@ -22,7 +22,7 @@ float within(double bound, at::ScalarType dtype, int inward) {
 
 DrawParams uniform(double low, double high, double most, at::ScalarType dtype) {
   DrawParams p = {};
-  p.distribution = kUniform, p.offset = float(low), p.factor = float(high - low);
+  p.distribution = kUniform, p.offset = low < high ? float(low / (low - high)) : 0, p.factor = float(high - low);
   p.low = within(low, dtype, 1), p.high = within(most, dtype, -1);
   return p;
 }
