@@ -133,7 +133,7 @@ void sum_lines(const Check& check, const LineKernels& kernels, at::IntArrayRef s
   if (shape.back() <= chunk || c10::multiply_integers(shape) == 0) return run_lines(check, kernels, shape, call);
   TORCH_INTERNAL_ASSERT(call.result.size() <= 2);
   // The sums of neighbouring lines lie as the lines do.
-  at::DimVector sizes(shape);
+  std::vector<int64_t> sizes = shape.vec();
   sizes.back() = chunk_count(shape.back(), chunk);
   const bool turned = call.across && sizes.size() > 1;
   if (turned) std::swap(sizes.back(), sizes[sizes.size() - 2]);
