@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -18,3 +19,10 @@ def python(code, **environment):
     done = run("-c", code, **environment)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
+
+
+def peak_bytes():
+    """This process's peak memory. On Linux `ru_maxrss` starts at the parent's, which would hide any smaller peak."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

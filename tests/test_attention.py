@@ -166,17 +166,18 @@ def test_autocast_lowers_the_operands_and_leaves_the_bias():
 )
 def test_memory_at_16k_tokens_is_under_twice_the_operands_the_result_and_their_gradients(call):
     code = f"""if True:
-        import resource, sys, torch, brotensor_torch as bt
+        import torch, brotensor_torch as bt
+        from processes import peak_bytes
         def run(n):
             q, k, v = (torch.randn(1, n, 1, 64, requires_grad=True) for _ in range(3))
             keep, ends = torch.rand(n) < 0.9, torch.tensor([[0, n]] * 2)
             out = {call}
             out.backward(torch.ones_like(out))
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            return peak_bytes()
         before = run(64)
         print(run(16384) - before)
     """
-    assert int(*python(code)) < 2 * 8 * 16384 * 64 * 4
+    assert 0 < int(*python(code)) < 2 * 8 * 16384 * 64 * 4
 
 
 def test_flash_attention_contract():

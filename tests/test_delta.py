@@ -78,15 +78,16 @@ def test_the_state_alone_can_give_the_gradient(backend):
 
 def test_the_backward_keeps_no_state_for_each_token():
     code = """if True:
-        import resource, sys, torch, brotensor_torch as bt
+        import torch, brotensor_torch as bt
+        from processes import peak_bytes
         def run(n):
             q, k, v = (torch.randn(1, n, 1, 128, requires_grad=True) for _ in range(3))
             bt.gated_delta_rule(q, k, v, -torch.rand(1, n, 1), torch.rand(1, n, 1), l2norm_qk=True)[0].sum().backward()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            return peak_bytes()
         before = run(64)
         print(run(8192) - before)
     """
-    assert int(*python(code)) < 8192 * 128 * 128 * 4 / 8
+    assert 0 < int(*python(code)) < 8192 * 128 * 128 * 4 / 8
 
 
 def test_autocast_leaves_the_gates_and_the_state_in_float32():

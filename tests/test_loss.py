@@ -81,17 +81,17 @@ def test_a_confident_bce_keeps_its_relative_accuracy(backend):
 
 def test_the_peak_memory_of_cross_entropy_is_under_two_thirds_of_torchs():
     code = """if True:
-        import resource, torch, brotensor_torch as bt
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        import torch, brotensor_torch as bt
+        from processes import peak_bytes
         def run(function, rows):
             logits = torch.randn(rows, 49152, requires_grad=True)
             function(logits, torch.zeros(rows, dtype=torch.int64)).sum().backward()
-            return peak()
+            return peak_bytes()
         before = [run(f, 1) for f in (bt.softmax_xent, torch.nn.functional.cross_entropy)][1]
         print(run(bt.softmax_xent, 512) - before, run(torch.nn.functional.cross_entropy, 512) - before)
     """
     ours, theirs = map(int, python(code))
-    assert ours < theirs * 2 / 3
+    assert 0 < ours < theirs * 2 / 3
 
 
 def test_contracts():
