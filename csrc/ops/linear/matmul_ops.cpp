@@ -33,8 +33,8 @@ void run_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
   const i64 depth = a.size(-1), columns = b.size(-1);
   i64 rows = a.size(-2), inner = batch.empty() ? 1 : batch.back(), outer = c10::multiply_integers(batch) / inner;
   const auto as_batch = [&](const Tensor& t) {
-    at::DimVector shape(batch);
-    shape.append({t.size(-2), t.size(-1)});
+    std::vector<int64_t> shape(batch.begin(), batch.end());
+    for (const int dim : {-2, -1}) shape.push_back(t.size(dim));
     return t.expand(shape).reshape({outer, inner, t.size(-2), t.size(-1)});
   };
   if (b.numel() == depth * columns && depth > 0) {
