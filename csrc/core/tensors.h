@@ -64,10 +64,11 @@ i64 row_count(const Tensor& t);
 
 // A tensor of shape [B] or [].
 struct Counts {
+  Counts() = default;  // zero for every sequence
   explicit Counts(const Tensor& t);
 
   Tensor tensor;  // undefined if the value travels in `counts`
-  PerSequence counts;
+  PerSequence counts = {};
 };
 
 inline Real real(double value) { return {__builtin_bit_cast(u64, value), float(value)}; }

@@ -108,15 +108,10 @@ Tensor rope(const Tensor& x, const OptionalTensor& offset, double theta, bool in
   if (check.fake() || y.numel() == 0) return y;
 
   const Laid heads = with_unit_step(x);
-  Tensor offsets;
-  PerSequence starts = {};
-  if (given(offset)) {
-    const Counts found(*offset);
-    offsets = found.tensor, starts = found.counts;
-  }
+  const Counts offsets = given(offset) ? Counts(*offset) : Counts();
   const i64 pairs = x.size(3) / 2;
   const double ratio = std::pow(theta, -1 / double(pairs));
-  const RopeComputedParams p = {params(heads, y, pairs, interleaved, inverse), starts, real(ratio)};
+  const RopeComputedParams p = {params(heads, y, pairs, interleaved, inverse), offsets.counts, real(ratio)};
   if (check.on_cpu()) {
     cpu::launch(cpu::rope_computed, p, heads, offsets, y);
     return y;
