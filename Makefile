@@ -46,6 +46,7 @@ check-kernels: build
 check-cuda: $(CUDA_VENV)/.installed
 	BROTENSOR_CUDA=1 BROTENSOR_WERROR=1 $(CUDA_VENV)/bin/python brotensor_torch/_build/run.py
 	$(CUDA_VENV)/bin/python -m tools.check_cuda
+	$(CUDA_VENV)/bin/python -m pytest -q --noconftest tests/beside_torchvision.py
 
 # With the torch that $(PYTHON) already has, and no network.
 gpu-report:
@@ -65,7 +66,7 @@ $(VENV)/.linters: $(VENV)/.installed
 	$(PIP) ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
 	touch $@
 
-$(CUDA_VENV)/.installed:
+$(CUDA_VENV)/.installed: Makefile
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 numpy ninja 'setuptools>=69'
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 numpy ninja pytest tqdm 'setuptools>=69'
 	touch $@

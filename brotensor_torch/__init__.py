@@ -20,24 +20,33 @@ from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
 from .ops.binary import *  # noqa: F403
 from .ops.causal_conv import *  # noqa: F403
+from .ops.conv import *  # noqa: F403
 from .ops.copies import *  # noqa: F403
 from .ops.decode import *  # noqa: F403
+from .ops.deform import *  # noqa: F403
 from .ops.delta import *  # noqa: F403
+from .ops.diffusion import *  # noqa: F403
 from .ops.draw import *  # noqa: F403
 from .ops.elementwise import *  # noqa: F403
+from .ops.layouts import *  # noqa: F403
 from .ops.linear import *  # noqa: F403
 from .ops.lora import *  # noqa: F403
 from .ops.loss import *  # noqa: F403
 from .ops.lstm import *  # noqa: F403
 from .ops.maps import *  # noqa: F403
+from .ops.modulated import *  # noqa: F403
 from .ops.multihead import *  # noqa: F403
 from .ops.norm import *  # noqa: F403
 from .ops.optim import *  # noqa: F403
 from .ops.quant import *  # noqa: F403
 from .ops.reduce import *  # noqa: F403
+from .ops.resize import *  # noqa: F403
 from .ops.rope import *  # noqa: F403
 from .ops.rows import *  # noqa: F403
 from .ops.sampling import *  # noqa: F403
+from .ops.schedulers import *  # noqa: F403
 from .ops.standardise import *  # noqa: F403
+from .ops.stylegan import *  # noqa: F403
+from .ops.windows import *  # noqa: F403
 
 __version__ = "0.1.0"

@@ -1,7 +1,12 @@
 """Turns what the Python functions accept into what the ops take."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+# An integer for each axis, or one for all.
+Sizes = int | Sequence[int]
 
 
 def as_count(value: Tensor | int) -> Tensor:

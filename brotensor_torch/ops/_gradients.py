@@ -1,7 +1,7 @@
 """Pieces of gradient formulas that several families use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,3 +54,28 @@ def derivatives_through(op: OpOverload) -> None:
         return grad_grad, grad_x, *[None] * (len(ctx.needs_input_grad) - 2)
 
     gradient(op, save, backward)
+
+
+def linear_map(op: OpOverload, transpose: Callable[..., Tensor]) -> None:
+    """The formula of an op that is linear in its one tensor: `transpose(grad, that tensor's shape, *the rest)`."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, *ctx.rest = inputs
+        ctx.shape = x.shape
+
+    gradient(op, save, lambda ctx, grad: (transpose(grad, ctx.shape, *ctx.rest), *[None] * len(ctx.rest)))
+
+
+def channel_sums(grad: Tensor, dim: int = 1) -> Tensor:
+    """The gradient of a bias along `dim`, unrounded."""
+    others = [d for d in range(grad.dim()) if d != dim % grad.dim()]
+    return grad.sum(others, dtype=wide_dtype(grad)) if others else grad
+
+
+def wide_dtype(t: Tensor) -> torch.dtype:
+    return torch.promote_types(t.dtype, torch.float32)
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a * b`, of any floating dtypes, rounded once."""
+    return ops._monomial(a, b, None, 0, 1, dtype)

@@ -51,3 +51,14 @@ def pull_backs(
 
     flat = torch.cat([wide(t).flatten() for t in given])
     return tuple(flat.new_empty(0) if t is None else t for t in split(pull_back(weighted, flat, flat.new_ones(()))))
+
+
+def each(values: int | Sequence[int], count: int) -> list[int]:
+    """An `int[count]` argument, where one value stands for all."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * count if len(listed) == 1 else listed
+
+
+def transposed_map(function: Callable[[Tensor], Tensor], shape: Sequence[int], grad: Tensor) -> Tensor:
+    """The transpose of a linear function of tensors of this shape, applied to `grad`."""
+    return pull_back(function, wide(grad).new_zeros(shape), wide(grad))

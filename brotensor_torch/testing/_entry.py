@@ -1,6 +1,6 @@
 """What the op table is made of."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from .._composed import COMPOSITIONS
 
 # A call's arguments, by name.
 Sample = dict[str, Any]
+# Changes to a sample, each with the name of the argument that it gets refused for.
+Bad = Iterator[tuple[str, Sample]]
 
 GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -33,6 +35,10 @@ class Make:
 
     def __call__(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(dtype or self.dtype).to(self.device)
+
+    def image(self, *shape: int, last: bool = False, scale: float = 1.0) -> Tensor:
+        """`[N, C, ...]`, with its channels last or not."""
+        return self(shape[0], *shape[2:], shape[1], scale=scale).movedim(-1, 1) if last else self(*shape, scale=scale)
 
     def below(self, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.randint(high, shape, generator=self._generator).to(dtype).to(self.device)

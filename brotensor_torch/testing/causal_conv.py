@@ -6,9 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..reference._shared import ACTIVATIONS
-from ._entry import Benchmark, Entry, Make, Sample
-
-Bad = Iterator[tuple[str, Sample]]
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 
 
 def _signal(make: Make, batch: int, channels: int, length: int, last: bool) -> Tensor:

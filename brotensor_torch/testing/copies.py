@@ -4,10 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._entry import Benchmark, Entry, Make, Sample
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 from .binary import INTEGERS
-
-Bad = Iterator[tuple[str, Sample]]
 
 
 def _entry(name: str, samples: Any, bad: Any, case: Benchmark, *wants: str) -> Entry:

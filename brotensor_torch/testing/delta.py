@@ -5,9 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._entry import Benchmark, Entry, Make, Sample
-
-Bad = Iterator[tuple[str, Sample]]
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 
 
 def tokens(

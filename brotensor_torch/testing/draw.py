@@ -4,9 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._entry import Benchmark, Entry, Make, Sample
-
-Bad = Iterator[tuple[str, Sample]]
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 
 _KEY = [-7, -3]  # the counter's lower half wraps around
 

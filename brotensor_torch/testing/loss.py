@@ -8,10 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..reference import loss as reference
-from ._entry import EDGES, Benchmark, Entry, Make, Sample
+from ._entry import EDGES, Bad, Benchmark, Entry, Make, Sample
 from .attention import keeping
-
-Bad = Iterator[tuple[str, Sample]]
 
 
 def _hiding(make: Make, sample: Sample, *names: str) -> Sample:

@@ -4,9 +4,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ._entry import Benchmark, Entry, Make, Sample
-
-Bad = Iterator[tuple[str, Sample]]
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 
 _OPTIONAL = ("b_ih", "b_hh", "h0", "c0")
 

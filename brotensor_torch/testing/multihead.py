@@ -5,10 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._entry import Benchmark, Entry, Make, Sample
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 from .attention import always, band, keeping, remainder_rounds, sdpa, sdpa_on_grid
-
-Bad = Iterator[tuple[str, Sample]]
 
 
 def _layer(

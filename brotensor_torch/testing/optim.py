@@ -6,9 +6,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from ._entry import Benchmark, Entry, Make, Sample
+from ._entry import Bad, Benchmark, Entry, Make, Sample
 
-Bad = Iterator[tuple[str, Sample]]
 Shapes = Sequence[tuple[int, ...]]
 
 _FEW = ((3, 19), (7,))

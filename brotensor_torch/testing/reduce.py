@@ -4,10 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._entry import EDGES, Benchmark, Entry, Make, Sample
+from ._entry import EDGES, Bad, Benchmark, Entry, Make, Sample
 from .attention import keeping
-
-Bad = Iterator[tuple[str, Sample]]
 
 
 def _rows(make: Make) -> Iterator[Sample]:

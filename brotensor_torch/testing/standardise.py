@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ..reference import standardise as reference
 from ..reference._shared import ACTIVATIONS
-from ._entry import EDGES, Benchmark, Entry, Make, Sample
-
-Bad = Iterator[tuple[str, Sample]]
+from ._entry import EDGES, Bad, Benchmark, Entry, Make, Sample
 
 
 def _affine(make: Make, size: int, dtype: torch.dtype | None = None) -> Sample:
@@ -44,21 +42,17 @@ def _layer_backwards(make: Make) -> Iterator[Sample]:
     yield common | {"grad": make(5, 1), "x": make(5, 1), "weight": make(1), "affine_grads": True}
 
 
-def _image(make: Make, shape: tuple[int, ...], last: bool) -> Tensor:
-    return make(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if last else make(*shape)
-
-
 def _images(make: Make) -> Iterator[Tensor]:
     """Each has an even number of channels."""
     yield make(2, 6, 3, 5)
-    yield _image(make, (3, 10, 7), True)
+    yield make.image(3, 10, 7, last=True)
     yield make(9, 6)
     yield make(3, 4, 1, 1)
     for last in (False, True):
         for shape in ((0, 4, 3), (2, 0, 3), (2, 4, 0), (2, 2, 2, 3, 2), (1, 18, 33), (2, 66, 3), (1, 258, 5)):
-            yield _image(make, shape, last)
+            yield make.image(*shape, last=last)
     yield make(2, 2, 8200)  # several chunks and threads
-    yield _image(make, (2, 520, 5, 53), True)
+    yield make.image(2, 520, 5, 53, last=True)
     yield make(300, 4)
 
 
@@ -72,7 +66,7 @@ def _groups(make: Make) -> Iterator[Sample]:
         yield sample | {"num_groups": 2, "activation": "none" if i % 2 else "silu"}
     for activation in ACTIVATIONS:
         yield {"x": make(2, 3, 17), "num_groups": 3, "activation": activation}
-    yield {"x": _image(make, (2, 5, 9), True), "num_groups": 1}
+    yield {"x": make.image(2, 5, 9, last=True), "num_groups": 1}
 
 
 def _bad_groups(make: Make) -> Bad:
@@ -129,7 +123,7 @@ def _cases(
 ) -> tuple[Benchmark, ...]:
     def case(last: bool, dtype: torch.dtype, backward: bool) -> Benchmark:
         name = "×".join(map(str, shape)) + what + ", channels last" * last
-        sample = lambda make: {"x": _image(make, shape, last), **more(make)}  # noqa: E731
+        sample = lambda make: {"x": make.image(*shape, last=last), **more(make)}  # noqa: E731
         return Benchmark(name, model, sample, eager, dtype, compiled=bool(what), backward=backward)
 
     cases = case(False, torch.float32, False), case(False, torch.bfloat16, False), case(False, torch.float32, True)

@@ -23,9 +23,7 @@ bool wants_channels_last(i64 rank, std::initializer_list<const Tensor*> inputs) 
   return false;
 }
 
-Tensor allocate_following(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype,
-                          std::initializer_list<const Tensor*> inputs) {
-  if (!wants_channels_last(shape.size(), inputs)) return allocate(like, shape, dtype);
+Tensor allocate_channels_last(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype) {
   Shape strides(shape.size(), 1);
   strides[0] = shape[1].max(1);
   for (size_t d = shape.size() - 1; d > 1; --d) {
@@ -35,6 +33,12 @@ Tensor allocate_following(const Tensor& like, c10::SymIntArrayRef shape, at::Sca
   if (!like.is_cpu()) return at::empty_strided_symint(shape, strides, like.options().dtype(dtype));
   return with_huge_pages(
       at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(shape), C10_AS_INTARRAYREF_SLOW(strides), dtype));
+}
+
+Tensor allocate_following(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype,
+                          std::initializer_list<const Tensor*> inputs) {
+  return wants_channels_last(shape.size(), inputs) ? allocate_channels_last(like, shape, dtype)
+                                                   : allocate(like, shape, dtype);
 }
 
 }  // namespace bt

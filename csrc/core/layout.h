@@ -10,6 +10,9 @@ namespace bt {
 // has that rank, 3 to 5, and steps through both channels and positions. It need not be dense.
 bool wants_channels_last(i64 rank, std::initializer_list<const Tensor*> inputs);
 
+// As allocate(), with dimension 1 innermost.
+Tensor allocate_channels_last(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype);
+
 // As allocate(), in the layout that those inputs ask for.
 Tensor allocate_following(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype,
                           std::initializer_list<const Tensor*> inputs);

@@ -1,0 +1,92 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._shared import each, pull_backs, wide
+
+Sizes = Sequence[int]
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    extra: Sizes,
+) -> Tensor:
+    """It is transposed if there is an output padding."""
+    x, axes = wide(x), x.dim() - 2
+    steps = each(stride, axes), each(padding, axes), each(dilation, axes)
+    shift = None if bias is None else bias.to(x.dtype)
+    return torch.convolution(x, weight.to(x.dtype), shift, *steps, bool(extra), each(extra or 0, axes), groups)
+
+
+def _expanded(weight: Tensor, scales: Tensor | None) -> Tensor:
+    return weight if scales is None else weight * wide(scales).view(-1, *[1] * (weight.dim() - 1))
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Tensor:
+    return _convolve(x, weight, bias, stride, padding, dilation, groups, ())
+
+
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    output_padding: Sizes = (0,),
+    groups: int = 1,
+    dilation: Sizes = (1,),
+) -> Tensor:
+    return _convolve(x, weight, bias, stride, padding, dilation, groups, each(output_padding, 1))
+
+
+def conv2d_int8w(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Tensor:
+    return conv2d(x, _expanded(weight, scales), bias, stride, padding, dilation, groups)
+
+
+conv1d = conv3d = conv2d
+conv1d_int8w = conv3d_int8w = conv2d_int8w
+conv_transpose1d = conv_transpose2d
+
+
+def _conv_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    output_padding: Sizes,
+    wants_x: bool,
+    wants_weight: bool,
+) -> tuple[Tensor, ...]:
+    def forward(x: Tensor, weight: Tensor) -> list[Tensor]:
+        return [_convolve(x, weight, None, stride, padding, dilation, groups, output_padding)]
+
+    grads = pull_backs(forward, (x, _expanded(weight, scales)), [grad])
+    return tuple(t if wanted else t.new_empty(0) for t, wanted in zip(grads, (wants_x, wants_weight), strict=True))

@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._shared import each, transposed_map, wide
+
+Sizes = Sequence[int]
+
+
+def _pad(x: Tensor, padding: Sizes, mode: str) -> Tensor:
+    return F.pad(wide(x), list(padding), "constant" if mode == "zeros" else mode)
+
+
+def pad1d(x: Tensor, padding: Sizes, mode: str = "zeros") -> Tensor:
+    return _pad(x, each(padding, 2), mode)
+
+
+def pad2d(x: Tensor, padding: Sizes, mode: str = "zeros") -> Tensor:
+    return _pad(x, each(padding, 4), mode)
+
+
+def slice2d(x: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    return x[:, :, top : top + height, left : left + width]
+
+
+def unfold2d(x: Tensor, kernel_size: Sizes, stride: Sizes = (1,), padding: Sizes = (0,), mode: str = "zeros") -> Tensor:
+    windows = pad2d(x, padding, mode)
+    for dim, taps, step in zip((2, 3), each(kernel_size, 2), each(stride, 2), strict=True):
+        windows = windows.unfold(dim, taps, step)
+    return windows.flatten(4).movedim(4, 2)
+
+
+def _fold2d(
+    windows: Tensor, height: int, width: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, mode: str
+) -> Tensor:
+    shape = (*windows.shape[:2], height, width)
+    return transposed_map(lambda x: unfold2d(x, kernel_size, stride, padding, mode), shape, windows)
+
+
+def max_pool2d(x: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes = (0,)) -> tuple[Tensor, Tensor]:
+    return F.max_pool2d(
+        wide(x), each(kernel_size, 2), each(stride or kernel_size, 2), each(padding, 2), return_indices=True
+    )
+
+
+def _max_pool2d_backward(
+    grad: Tensor, indices: Tensor, height: int, width: int, kernel_size: Sizes, stride: Sizes, padding: Sizes
+) -> Tensor:
+    sums = wide(grad).new_zeros(*grad.shape[:2], height * width)
+    return sums.scatter_add(2, indices.flatten(2), wide(grad).flatten(2)).unflatten(2, (height, width))

@@ -1,0 +1,251 @@
+// The vendor's convolutions, with our choice of dtype and layout around them.
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+
+#include "core/library.h"
+#include "core/pointwise.h"
+#include "ops/conv/conv_pointwise.h"
+#include "ops/conv/geometry.h"
+
+namespace bt {
+namespace {
+
+// Some output channels, and the input channels that they read.
+struct Part {
+  i64 first, count, first_input, inputs, groups;
+};
+
+class Convolution {
+ public:
+  Convolution(const Check& check, const Tensor& x, const Tensor& weight, const OptionalTensor& scales, i64 axes,
+              const Geometry::Given& geometry)
+      : check_(check), x_(x), weight_(weight), scales_(scales), g_(checked(axes, geometry)) {}
+
+  const Shape& shape() const { return g_.result; }
+
+  Tensor forward(const OptionalTensor& bias) {
+    check_.floating("bias", bias, {shape()[1]});
+    const auto allocate_result = [&] { return allocate_images(x_, shape(), x_.scalar_type(), channels_last_); };
+    if (check_.fake() || x_.size(0) == 0 || shape()[1] == 0) return allocate_result();
+    const Tensor shift = given(bias) ? *bias : Tensor();
+    if (x_.numel() == 0) {
+      const Tensor y = allocate_result().zero_();
+      return shift.defined() ? y.movedim(1, -1).copy_(shift).movedim(-1, 1) : y;
+    }
+
+    // A GPU rounds float32 operands to the activations' half type, as its matrix kernels do.
+    const bool alike =
+        weight_.scalar_type() == x_.scalar_type() && (!given(bias) || bias->scalar_type() == x_.scalar_type());
+    choose_dtype(alike || !x_.is_cpu());
+    const Tensor x = ready(x_, channels_last_);
+    Tensor y;
+    for (const Part& part : parts()) {
+      const Tensor sums =
+          at::convolution(inputs_of(x, part), weight_of(part),
+                          shift.defined() ? outputs_of(shift, 0, part).to(dtype_).contiguous() : OptionalTensor(),
+                          widened(g_.stride, 1), widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
+                          widened(g_.output_padding, 0), part.groups);
+      if (is_whole(part)) return as_result(sums, x_.scalar_type(), channels_last_);
+      if (!y.defined()) y = allocate_result();
+      move(check_, outputs_of(y, 1, part), lowered(sums));
+    }
+    return y;
+  }
+
+  std::tuple<Tensor, Tensor> backward(const Tensor& grad, bool wants_x, bool wants_weight) {
+    check_.dtype("grad", grad, x_.scalar_type());
+    check_.shape("grad", grad, shape());
+    check_.that(!wants_weight || !given(scales_), "wants_weight", "must be False for an int8 weight, got True");
+    if (check_.fake() || x_.numel() == 0 || grad.numel() == 0 || !(wants_x || wants_weight)) {
+      const auto zeros = [&](const Tensor& t) { return check_.fake() ? t : t.zero_(); };
+      return {wants_x ? zeros(allocate_following(x_)) : nothing(x_),
+              wants_weight ? zeros(allocate(weight_)) : nothing(x_)};
+    }
+
+    // A float32 weight must not get a half gradient.
+    choose_dtype(weight_.scalar_type() == x_.scalar_type() || (!x_.is_cpu() && !wants_weight));
+    const Tensor x = ready(x_, channels_last_), pull = ready(grad, channels_last_);
+    Tensor grad_x, grad_weight;
+    for (const Part& part : parts()) {
+      Tensor share;
+      std::tie(share, grad_weight, std::ignore) = at::convolution_backward(
+          outputs_of(pull, 1, part), inputs_of(x, part), weight_of(part), std::nullopt, widened(g_.stride, 1),
+          widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed, widened(g_.output_padding, 0), part.groups,
+          {wants_x, wants_weight, false});
+      if (!grad_x.defined()) grad_x = is_whole(part) ? share : x.new_zeros(x.sizes());
+      if (!is_whole(part)) inputs_of(grad_x, part).add_(share);
+    }
+    return {wants_x ? as_result(grad_x, x_.scalar_type(), channels_last_) : nothing(x_),
+            wants_weight ? as_result(grad_weight, weight_.scalar_type(), false) : nothing(x_)};
+  }
+
+ private:
+  Geometry checked(i64 axes, const Geometry::Given& geometry) const {
+    if (!scales_) {
+      check_.floating("weight", weight_);
+      return {check_, x_, weight_, axes, geometry};
+    }
+    check_.narrow("x", x_.scalar_type());
+    check_.dtype("weight", weight_, at::kChar);
+    check_.floating("scales", *scales_);
+    Geometry found(check_, x_, weight_, axes, geometry);
+    check_.that(!found.transposed, "scales", "must be None for a transposed convolution, got a tensor");
+    check_.shape("scales", *scales_, {weight_.sym_size(0)});
+    return found;
+  }
+
+  // Without bfloat16 instructions and oneDNN, ATen's half convolutions are many times slower than float32's. oneDNN
+  // also declines an output padding as large as the stride.
+  void choose_dtype(bool may_be_half) {
+    bool native = x_.scalar_type() == at::kBFloat16 && cpu::processor().bf16_dot && at::hasMKLDNN() &&
+                  at::globalContext().userEnabledMkldnn();
+    for (size_t d = 0; d < g_.stride.size(); ++d) native &= g_.output_padding[d] < g_.stride[d];
+    dtype_ = may_be_half && (native || !x_.is_cpu()) ? x_.scalar_type() : arithmetic_type(x_);
+  }
+
+  // On a CPU, a large int8 weight is expanded a part at a time.
+  c10::SmallVector<Part, 1> parts() const {
+    constexpr i64 kMostExpanded = 1 << 21;
+    const i64 outputs = shape()[1].expect_int(), each = outputs / g_.groups, unit = g_.groups > 1 ? each : 16;
+    const i64 count = scales_ && x_.is_cpu() ? ceil_div(weight_.numel(), kMostExpanded) : 1,
+              step = round_up(ceil_div(outputs, count), unit);
+    c10::SmallVector<Part, 1> found;
+    for (i64 first = 0; first < outputs; first += step) {
+      const i64 size = lesser(step, outputs - first), groups = ceil_div(size, each), inputs = x_.size(1) / g_.groups;
+      found.push_back({first, size, first / each * inputs, groups * inputs, groups});
+    }
+    return found;
+  }
+
+  bool is_whole(const Part& part) const { return shape()[1] == part.count; }
+  Tensor outputs_of(const Tensor& t, i64 dim, const Part& part) const {
+    return is_whole(part) ? t : t.narrow(dim, part.first, part.count);
+  }
+  Tensor inputs_of(const Tensor& t, const Part& part) const {
+    return part.inputs == t.size(1) ? t : t.narrow(1, part.first_input, part.inputs);
+  }
+
+  Tensor weight_of(const Part& part) const {
+    // ATen takes its layout from either operand.
+    if (!scales_)
+      return ready(weight_, channels_last_ && (has_channels_last(weight_) || weight_.scalar_type() != dtype_));
+    const Tensor codes = outputs_of(weight_, 0, part), values = allocate(x_, codes.sym_sizes(), dtype_);
+    std::vector<int64_t> column(codes.dim(), 1);
+    column[0] = part.count;
+    pointwise<ExpandCodes>(check_, values.sizes(), {values}, {codes, outputs_of(*scales_, 0, part).view(column)});
+    return ready(values, false);
+  }
+
+  // A signal goes as an image of one row: ATen would make it contiguous first.
+  Tensor ready(const Tensor& t, bool channels_last) const {
+    const Tensor dense = dense_images(check_, t, channels_last, dtype_);
+    return t.dim() == 3 ? dense.unsqueeze(2) : dense;
+  }
+  Tensor lowered(const Tensor& t) const { return x_.dim() == 3 ? t.squeeze(2) : t; }
+  Extents widened(Extents values, i64 neutral) const {
+    if (values.size() == 1) values.insert(values.begin(), neutral);
+    return values;
+  }
+
+  // With exactly the strides that the fake kernel gives, along sizes of 1 too.
+  Tensor as_result(const Tensor& t, at::ScalarType dtype, bool channels_last) const {
+    const Tensor dense = dense_images(check_, lowered(t), channels_last, dtype);
+    Extents strides(dense.dim());
+    for (i64 i = dense.dim() - 1, stride = 1; i >= 0; --i) {
+      const i64 d = !channels_last || i == 0 ? i : i == dense.dim() - 1 ? 1 : i + 1;
+      strides[d] = std::exchange(stride, stride * dense.size(d));
+    }
+    return dense.as_strided(dense.sizes(), strides);
+  }
+
+  // So that no result is a view in autograd's eyes, and the dtype stays the chosen one.
+  const at::AutoDispatchBelowADInplaceOrView untracked_;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+
+  const Check& check_;
+  const Tensor &x_, &weight_;
+  const OptionalTensor scales_;
+  const Geometry g_;
+  const bool channels_last_ = has_channels_last(x_);
+  at::ScalarType dtype_ = at::kFloat;  // that the vendor computes in
+};
+
+template <int kAxes>
+Tensor conv(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, at::IntArrayRef stride,
+            at::IntArrayRef padding, at::IntArrayRef dilation, i64 groups) {
+  const Check check(kAxes == 1 ? "conv1d" : kAxes == 2 ? "conv2d" : "conv3d", "x", x);
+  return Convolution(check, x, weight, std::nullopt, kAxes, {stride, padding, dilation, groups}).forward(bias);
+}
+
+template <int kAxes>
+Tensor conv_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias,
+                  at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation, i64 groups) {
+  const Check check(kAxes == 1 ? "conv1d_int8w" : kAxes == 2 ? "conv2d_int8w" : "conv3d_int8w", "x", x);
+  return Convolution(check, x, weight, scales, kAxes, {stride, padding, dilation, groups}).forward(bias);
+}
+
+template <int kAxes>
+Tensor conv_transpose(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, at::IntArrayRef stride,
+                      at::IntArrayRef padding, at::IntArrayRef output_padding, i64 groups, at::IntArrayRef dilation) {
+  const Check check(kAxes == 1 ? "conv_transpose1d" : "conv_transpose2d", "x", x);
+  return Convolution(check, x, weight, std::nullopt, kAxes, {stride, padding, dilation, groups, output_padding})
+      .forward(bias);
+}
+
+// Of any of those. An output padding marks a transposed one.
+std::tuple<Tensor, Tensor> conv_backward(const Tensor& grad, const Tensor& x, const Tensor& weight,
+                                         const OptionalTensor& scales, at::IntArrayRef stride, at::IntArrayRef padding,
+                                         at::IntArrayRef dilation, i64 groups, at::IntArrayRef output_padding,
+                                         bool wants_x, bool wants_weight) {
+  const Check check("_conv_backward", "x", x);
+  check.that(x.dim() >= 3 && x.dim() <= 5, "x", "must have one to three axes after [N, C], got shape ", x.sym_sizes());
+  Geometry::Given geometry = {stride, padding, dilation, groups};
+  if (!output_padding.empty()) geometry.output_padding = output_padding;
+  return Convolution(check, x, weight, given(scales) ? scales : std::nullopt, x.dim() - 2, geometry)
+      .backward(grad, wants_x, wants_weight);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(brotensor, m) {
+  define(m,
+         "conv1d(Tensor x, Tensor weight, Tensor? bias=None, int[1] stride=1, int[1] padding=0, int[1] dilation=1, int "
+         "groups=1) -> Tensor",
+         conv<1>);
+  define(m,
+         "conv2d(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1, int "
+         "groups=1) -> Tensor",
+         conv<2>);
+  define(m,
+         "conv3d(Tensor x, Tensor weight, Tensor? bias=None, int[3] stride=1, int[3] padding=0, int[3] dilation=1, int "
+         "groups=1) -> Tensor",
+         conv<3>);
+  define(m,
+         "conv1d_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, int[1] stride=1, int[1] padding=0, "
+         "int[1] dilation=1, int groups=1) -> Tensor",
+         conv_int8w<1>);
+  define(m,
+         "conv2d_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
+         "int[2] dilation=1, int groups=1) -> Tensor",
+         conv_int8w<2>);
+  define(m,
+         "conv3d_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, int[3] stride=1, int[3] padding=0, "
+         "int[3] dilation=1, int groups=1) -> Tensor",
+         conv_int8w<3>);
+  define(m,
+         "conv_transpose1d(Tensor x, Tensor weight, Tensor? bias=None, int[1] stride=1, int[1] padding=0, int[1] "
+         "output_padding=0, int groups=1, int[1] dilation=1) -> Tensor",
+         conv_transpose<1>);
+  define(m,
+         "conv_transpose2d(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] "
+         "output_padding=0, int groups=1, int[2] dilation=1) -> Tensor",
+         conv_transpose<2>);
+  define(m,
+         "_conv_backward(Tensor grad, Tensor x, Tensor weight, Tensor? scales, int[] stride, int[] padding, int[] "
+         "dilation, int groups, int[] output_padding, bool wants_x, bool wants_weight) -> (Tensor, Tensor)",
+         conv_backward);
+}
+
+}  // namespace bt

@@ -1,0 +1,185 @@
+// Memory-bound: no AVX-512 build.
+// A row of the result is a blend of input rows, which is then resampled along itself.
+#include "ops/spatial/resize.h"
+
+#include "cpu/outbox.h"
+#include "ops/spatial/pick_cpu.h"
+
+namespace bt::cpu::BT_ISA {
+namespace {
+
+// No target has more sources than this.
+i64 most_sources(const ResizeAxis& axis) {
+  if (!axis.transposed) return axis.rule == kArea ? axis.slope / axis.scale + 2 : 4;
+  return axis.slope == 0 ? axis.to : lesser(axis.to, (axis.rule == kCubic ? 4 : 2) * axis.scale / axis.slope + 4);
+}
+
+// The taps of a stretch of targets. The weights of kLanes neighbours lie side by side.
+template <typename A>
+class TapTable {
+ public:
+  TapTable(const ResizeAxis& axis, i64 longest)
+      : axis_(axis),
+        depth_(most_sources(axis)),
+        padded_(round_up(longest, kLanes<A>)),
+        sources_(padded_),
+        weights_(padded_ * depth_) {}
+
+  void build(i64 first, i64 count) {
+    fill<A>(weights_, round_up(count, kLanes<A>) * depth_, 0);
+    all = {axis_.from + axis_.to, 0};
+    for (i64 i = 0; i < count; ++i) {
+      Interval found = resize_sources(axis_, first + i);
+      i64 used = 0;
+      for (i64 source = found.first; source < found.end; ++source) {
+        const A weight = resize_weight<A>(axis_, first + i, source);
+        if (weight != 0) {
+          used = source - found.first + 1;
+          weights(i)[(used - 1) * kLanes<A>] = weight;
+        } else if (used == 0 && source + 1 < found.end) {
+          ++found.first;
+        }
+      }
+      sources_[i] = {lesser(found.first, found.end - (found.end > 0)), 0};
+      sources_[i].end = sources_[i].first + used;
+      all = {lesser(all.first, sources_[i].first), greater(all.end, sources_[i].end)};
+    }
+    all.end = greater(all.first, all.end);
+  }
+
+  BT_FN Interval sources(i64 i) const { return sources_[i]; }
+  // Tap t is at t kLanes.
+  BT_FN A* weights(i64 i) const { return weights_ + u64(i) / kLanes<A> * kLanes<A> * depth_ + u64(i) % kLanes<A>; }
+  i64 depth() const { return depth_; }
+
+  Interval all = {};
+
+ private:
+  const ResizeAxis& axis_;
+  const i64 depth_, padded_;
+  const Scratch<Interval> sources_;
+  const Scratch<A> weights_;
+};
+
+// to[i] = the sum over taps of a weight times from[tap stride + i], up to a whole vector. Only what lies before `end`
+// is read.
+template <typename T, typename A>
+BT_FN void blend(const T* from, const T* end, i64 stride, const A* weights, i64 taps, i64 n, A* to) {
+  const auto sum = [&]<int kVectors>(i64 i, auto count) BT_INLINE {
+    Vec<A> sums[kVectors];
+    BT_UNROLLED
+    for (int v = 0; v < kVectors; ++v) sums[v] = Vec<A>(taps ? A(-0.0) : A(0));
+    for (i64 tap = 0; tap < taps; ++tap) {
+      const A weight = weights[tap * kLanes<A>];
+      if (weight == 0) continue;
+      BT_UNROLLED
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] = at::vec::fmadd(Vec<A>(weight), load(from + tap * stride + i + v * kLanes<A>, count), sums[v]);
+    }
+    BT_UNROLLED
+    for (int v = 0; v < kVectors; ++v) store(to + i + v * kLanes<A>, sums[v]);
+  };
+  const i64 whole = end - from - (taps - 1) * stride >= round_up(n, kLanes<A>) ? round_up(n, kLanes<A>) : n;
+  i64 i = 0;
+  for (; i + 4 * kLanes<A> <= whole; i += 4 * kLanes<A>) sum.template operator()<4>(i, Full{});
+  for (; i + kLanes<A> <= whole; i += kLanes<A>) sum.template operator()<1>(i, Full{});
+  if (i < n) sum.template operator()<1>(i, int(n - i));
+}
+
+// The taps along a row of planes, a vector of targets at a time.
+template <typename A>
+class Picks {
+ public:
+  explicit Picks(i64 longest) : groups_(ceil_div(longest, kLanes<A>)), offsets_(round_up(longest, kLanes<A>)) {}
+
+  void build(const TapTable<A>& table, i64 count) {
+    farthest_ = 0;
+    for (i64 i = 0; i < count; i += kLanes<A>) {
+      Group group = {table.all.end, 0};
+      const auto sources = [&](i64 lane) { return table.sources(lesser(i + lane, count - 1)); };
+      for (int lane = 0; lane < kLanes<A>; ++lane) {
+        group = {lesser(group.first, sources(lane).first),
+                 greater(group.taps, sources(lane).end - sources(lane).first)};
+      }
+      for (int lane = 0; lane < kLanes<A>; ++lane) {
+        offsets_[i + lane] = int(sources(lane).first - group.first);
+        farthest_ = greater(farthest_, offsets_[i + lane]);
+      }
+      groups_[i / kLanes<A>] = {group.first - table.all.first, group.taps};
+    }
+  }
+
+  BT_FN void resample(const TapTable<A>& table, const A* row, i64 count, A* to) const {
+    with_reach<A>(farthest_, [&](auto reach) BT_INLINE {
+      const Group* group = groups_;
+      const int* offsets = offsets_;
+      const A* weights = table.weights(0);
+      for (i64 i = 0, depth = table.depth(); i < count; i += kLanes<A>, ++group) {
+        Vec<A> sum(A(-0.0));
+        for (i64 tap = 0; tap < group->taps; ++tap) {
+          const Vec<A> weight = load(weights + i * depth + tap * kLanes<A>);
+          const Vec<A> value = pick<reach.value>(row + group->first + tap, offsets + i);
+          sum = at::vec::fmadd(weight, value & (weight != Vec<A>(0)), sum);
+        }
+        store(to + i, group->taps ? sum : Vec<A>(0));
+      }
+    });
+  }
+
+ private:
+  struct Group {
+    i64 first, taps;
+  };
+  const Scratch<Group> groups_;
+  const Scratch<int> offsets_;
+  int farthest_ = 0;
+};
+
+// Rows are numbered by (strip of columns, plane, y).
+template <typename T>
+void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 begin, i64 end) {
+  using A = Acc<T>;
+  const i64 inner = p.to.inner, rows = p.to.planes * p.to.height, from_row = p.from.width * inner;
+  const T* last = from + p.from.planes * p.from.height * from_row;
+  TapTable<A> ys(p.y, p.to.height), xs(p.x, strip);
+  Picks<A> picks(strip);
+  Outbox<A> out(to, p.to.dtype, strip * inner);
+  ys.build(0, p.to.height);
+  while (begin < end) {
+    const i64 left = begin / rows * strip, count = lesser(strip, p.to.width - left);
+    xs.build(left, count);
+    if (inner == 1) picks.build(xs, count);
+    const i64 length = (xs.all.end - xs.all.first) * inner,
+              room = length + (inner == 1 ? xs.depth() : 0) + 3 * kLanes<A>;
+    const Scratch<A> blended(room);
+    fill<A>(blended + length, room - length, 0);
+    for (i64 plane = begin % rows / p.to.height, y = begin % p.to.height; plane < p.to.planes && begin < end; ++begin) {
+      const Interval sources = ys.sources(y);
+      blend(from + pixel_offset(p.from, plane, sources.first, xs.all.first), last, from_row, ys.weights(y),
+            sources.end - sources.first, length, blended.get());
+      A* row = out.reserve(pixel_offset(p.to, plane, y, left), count * inner, (inner > 1 ? inner : count) % kLanes<A>);
+      if (inner == 1) picks.resample(xs, blended, count, row);
+      for (i64 i = 0; inner > 1 && i < count; ++i) {
+        const Interval columns = xs.sources(i);
+        blend<A>(blended + (columns.first - xs.all.first) * inner, blended + room, inner, xs.weights(i),
+                 columns.end - columns.first, inner, row + i * inner);
+      }
+      if (++y == p.to.height) y = 0, ++plane;
+    }
+  }
+}
+
+}  // namespace
+
+void resize(const ResizeParams& p, const void* from, void* to) {
+  // A strip's blended row stays in L1 where it can.
+  const i64 per_column = p.to.inner * ceil_div(p.from.width, p.to.width);
+  const i64 strip = lesser(p.to.width, round_up(ceil_div<i64>(2048, per_column), 16));
+  const i64 cost = strip * per_column * ceil_div(p.from.height, p.to.height);
+  with_storage_type(p.from.dtype, [&]<typename T>(T) {
+    parallel_for(ceil_div(p.to.width, strip) * p.to.planes * p.to.height, cost,
+                 [&](i64 begin, i64 end) { resize_rows(p, static_cast<const T*>(from), to, strip, begin, end); });
+  });
+}
+
+}  // namespace bt::cpu::BT_ISA
