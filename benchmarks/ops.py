@@ -31,8 +31,11 @@ def _bound(function: Callable[..., Any], sample: Sample, order: list[str]) -> Ca
 
 
 def _with_backward(call: Callable[[], Any], leaves: list[Tensor], make: Make) -> Callable[[], Any]:
-    upstream = [make(*t.shape) for t in tree_leaves(call())]
-    return lambda: torch.autograd.grad(call(), leaves, upstream)
+    def outputs() -> list[Tensor]:
+        return [t for t in tree_leaves(call()) if t.requires_grad]
+
+    upstream = [make(*t.shape) for t in outputs()]
+    return lambda: torch.autograd.grad(outputs(), leaves, upstream)
 
 
 def _require_agreement(what: str, ours: list[Tensor], theirs: list[Tensor], dtype: torch.dtype) -> None:

@@ -41,6 +41,9 @@ def _calls(kind: str, axes: int, make: Make) -> Iterator[Sample]:
     yield call((1, 8, *size), 8, taps, groups=8, padding=[1]) | {"bias": None}
     yield call((1, 3, *size), 1, (1,) * axes, last=True)
     yield call((1, 3, *[1] * axes), 2, (3,) * axes, padding=[1])
+    if axes == 2 and kind != "_transpose":  # Winograd's tiles, chunks, panels and blocks of channels
+        yield call((2, 35, 9, 23), 67, (3, 3), padding=[1, 2])
+        yield call((1, 17, 3, 103), 18, (3, 3), last=True) | {"bias": None}
     mixed = call((1, 17, *size), 9, taps, last=True)
     yield mixed | {name: mixed[name].to(make.mixed) for name in ("weight", "bias") if mixed[name].is_floating_point()}
 

@@ -160,17 +160,15 @@ ENTRIES = (
         "resblock",
         _blocks,
         _bad_blocks,
-        tuple(
+        (
             Benchmark(
                 "1×320×32×32",
                 "Stable Diffusion",
                 lambda make: _block(make, (1, 320, 32, 32), 320, 320),
                 _by_diffusers,
-                dtype,
                 compiled=False,
                 flops=4 * 9 * 320**2 * 32**2,
-            )
-            for dtype in (torch.float32, torch.bfloat16)
+            ),
         ),
         differentiable=(
             "x",

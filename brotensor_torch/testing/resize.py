@@ -141,6 +141,7 @@ ENTRIES = (
             lambda x, length: _interpolate(x, length, "linear"),
             length=16384,
         ),
+        same_bits_for_any_strides=False,
     ),
     linear_entry(
         "upsample_nearest_2x",
@@ -153,12 +154,14 @@ ENTRIES = (
         _plain,
         bad_image,
         *twins("", "DPT", (1, 256, 48, 48), partial(F.interpolate, scale_factor=2, mode="bilinear"), True),
+        same_bits_for_any_strides=False,
     ),
     linear_entry(
         "downsample_avg_2x",
         lambda make: _plain(make, 2),
         lambda make: iter((*bad_image(make), ("x", {"x": make(2, 3, 1, 8)}))),
         *twins("", "DenseNet", (4, 128, 56, 56), partial(F.avg_pool2d, kernel_size=2), True),
+        same_bits_for_any_strides=False,
     ),
     linear_entry(
         "adaptive_avg_pool2d",
@@ -166,6 +169,7 @@ ENTRIES = (
         lambda make: iter((*bad_image(make), ("size", {"size": [-1, 3]}))),
         *twins("to 1×1", "ResNet-50", (8, 2048, 7, 7), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[1, 1]),
         *twins("to 6×6", "PSPNet", (1, 512, 60, 60), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[6, 6]),
+        same_bits_for_any_strides=False,
     ),
     Entry(
         "_resize", _transposes, lambda make: iter((*bad_image(make), ("size", {"mode": "halves"}))), channels_last=True

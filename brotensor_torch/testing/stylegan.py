@@ -42,6 +42,9 @@ def _resamplings(make: Make) -> Iterator[Sample]:
     for last in LAYOUTS:
         yield {"x": make.image(2, 2, 1, 1, last=last), "f": _filter(make, 4), "up": [2], "padding": [2, 1, 2, 1]}
         yield {"x": make.image(1, 2, 9, 9, last=last), "f": make(1, 1), "up": [3, 1], "down": [1, 2], "padding": [-4]}
+    for channels, taps, up, down in ((72, (4, 3), [2], [1]), (19, (5,), [3, 1], [2]), (16, (1, 2), [3], [1, 2])):
+        x = make.image(2, channels, 4, 9, last=True)
+        yield {"x": x, "f": _filter(make, *taps), "up": up, "down": down, "padding": [7, -1, 1, 5]}
     yield {"x": make(1, 1, 3, 3), "f": _filter(make, 2, 2), "padding": [-5, 9, 20, 0]}  # only padding is left
     yield {"x": make(1, 1, 0, 3), "f": _filter(make, 2, 2), "padding": [1]}
     yield {

@@ -88,7 +88,7 @@ def _poolings(make: Make) -> Iterator[Sample]:
         odd = make.image(1, 3, 6, 19, last=last)
         odd[0, 0], odd[0, 1, 2:4, 3] = -torch.inf, torch.nan
         yield {"x": odd, "kernel_size": [3], "stride": [2], "padding": [1]}
-        yield {"x": make.image(2, 40, 21, 22, last=last), "kernel_size": [3], "stride": [2]}
+        yield {"x": make.image(2, 43, 21, 22, last=last), "kernel_size": [3], "stride": [2]}
     yield {"x": make(1, 2, 1, 1), "kernel_size": [2], "padding": [1]}
 
 

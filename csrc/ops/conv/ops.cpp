@@ -1,4 +1,5 @@
-// The vendor's convolutions, with our choice of dtype and layout around them.
+// The vendor's convolutions, with our choice of dtype and layout around them, and on a CPU a shorter way for 3 by 3
+// taps.
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution.h>
@@ -6,8 +7,10 @@
 
 #include "core/library.h"
 #include "core/pointwise.h"
+#include "core/settings.h"
 #include "ops/conv/conv_pointwise.h"
 #include "ops/conv/geometry.h"
+#include "ops/conv/winograd.h"
 
 namespace bt {
 namespace {
@@ -39,6 +42,7 @@ class Convolution {
     const bool alike =
         weight_.scalar_type() == x_.scalar_type() && (!given(bias) || bias->scalar_type() == x_.scalar_type());
     choose_dtype(alike || !x_.is_cpu());
+    if (suits_winograd()) return run_winograd(x_, bias, allocate_result(), false);
     const Tensor x = ready(x_, channels_last_);
     Tensor y;
     for (const Part& part : parts()) {
@@ -66,6 +70,10 @@ class Convolution {
 
     // A float32 weight must not get a half gradient.
     choose_dtype(weight_.scalar_type() == x_.scalar_type() || (!x_.is_cpu() && !wants_weight));
+    const bool by_winograd = wants_x && !scales_ && suits_winograd();
+    const Tensor own = by_winograd ? run_winograd(grad, std::nullopt, allocate_following(x_), true) : Tensor();
+    if (by_winograd && !wants_weight) return {own, nothing(x_)};
+    wants_x &= !by_winograd;
     const Tensor x = ready(x_, channels_last_), pull = ready(grad, channels_last_);
     Tensor grad_x, grad_weight;
     for (const Part& part : parts()) {
@@ -77,7 +85,9 @@ class Convolution {
       if (!grad_x.defined()) grad_x = is_whole(part) ? share : x.new_zeros(x.sizes());
       if (!is_whole(part)) inputs_of(grad_x, part).add_(share);
     }
-    return {wants_x ? as_result(grad_x, x_.scalar_type(), channels_last_) : nothing(x_),
+    return {by_winograd ? own
+            : wants_x   ? as_result(grad_x, x_.scalar_type(), channels_last_)
+                        : nothing(x_),
             wants_weight ? as_result(grad_weight, weight_.scalar_type(), false) : nothing(x_)};
   }
 
@@ -103,6 +113,28 @@ class Convolution {
                   at::globalContext().userEnabledMkldnn();
     for (size_t d = 0; d < g_.stride.size(); ++d) native &= g_.output_padding[d] < g_.stride[d];
     dtype_ = may_be_half && (native || !x_.is_cpu()) ? x_.scalar_type() : arithmetic_type(x_);
+  }
+
+  // Its transforms outweigh what it saves where there are few channels, or few pixels for each filter.
+  bool suits_winograd() const {
+    bool fits = check_.on_cpu() && dtype_ == at::kFloat && x_.dim() == 4 && !g_.transposed && g_.groups == 1;
+    for (int d = 0; fits && d < 2; ++d)
+      fits = weight_.size(2 + d) == 3 && g_.stride[d] == 1 && g_.dilation[d] == 1 && g_.padding[d] <= 2;
+    if (!fits) return false;
+    const i64 channels = lesser(weight_.size(0), weight_.size(1)), pixels = x_.numel() / x_.size(1);
+    return !use_vendor(cpu::processor().isa == cpu::Isa::baseline || channels < 48 || pixels < 64 ||
+                       lesser(x_.size(2), x_.size(3)) < 6);
+  }
+
+  // The gradient of x is a convolution too: the filters are reversed, and inputs and outputs change roles.
+  Tensor run_winograd(const Tensor& from, const OptionalTensor& bias, Tensor to, bool backward) const {
+    const Tensor filters = (backward ? weight_.transpose(0, 1) : weight_).flatten(2);
+    const auto padding = [&](int d) { return backward ? 2 - g_.padding[d] : g_.padding[d]; };
+    const WinogradParams p = {
+        to.size(0),     from.size(1),      to.size(1),        to.size(2),     to.size(3),   {padding(0), padding(1)},
+        describe(from), describe(filters), describe(scales_), describe(bias), describe(to), backward};
+    cpu::launch(cpu::winograd, p, from, filters, scales_, bias, to);
+    return to;
   }
 
   // On a CPU, a large int8 weight is expanded a part at a time.

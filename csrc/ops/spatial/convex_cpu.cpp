@@ -38,7 +38,10 @@ class Run {
   template <typename Count>
   BT_FN void load_shares(const T* weights, Count count, Vec<A>* share) const {
     BT_UNROLLED
-    for (int k = 0; k < kNeighbours; ++k) share[k] = load(weights + k * apart, count);
+    for (int k = 0; k < kNeighbours; ++k) {
+      share[k] = load(weights + k * apart, count);
+      __builtin_prefetch(weights + k * apart + pixels, 0, 2);  // the next subpixel
+    }
     softmax_of_neighbours(share);
   }
 

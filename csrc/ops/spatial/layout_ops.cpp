@@ -1,8 +1,11 @@
 // Ops that give each element a new place. Each is a view of its input and one of its result, for the pointwise engines.
+#include <algorithm>
+
 #include "core/images.h"
 #include "core/library.h"
 #include "core/pointwise.h"
 #include "ops/spatial/image_pointwise.h"
+#include "ops/spatial/rearrange.h"
 
 namespace bt {
 namespace {
@@ -26,6 +29,16 @@ Tensor merged_as_squares(const Tensor& t, bool channel_major) {
                        : t.view({n, 2, 2, c, h, w}).permute({0, 3, 4, 1, 5, 2});
 }
 
+// `to` is a view of a dense tensor.
+void move_squares(const Check& check, const Tensor& to, const Tensor& from) {
+  int order[6] = {0, 1, 2, 3, 4, 5};
+  std::ranges::sort(order, {}, [&](int d) { return std::pair(to.size(d) == 1, to.stride(d)); });
+  if (!check.on_cpu() || (to.size(order[0]) >= 32 && from.stride(order[0]) == 1)) return move(check, to, from);
+  RearrangeParams p = {{}, {}, int(to.element_size())};
+  for (int i = 0; i < 6; ++i) p.size[i] = to.size(order[i]), p.stride[i] = from.stride(order[i]);
+  cpu::launch(cpu::rearrange, p, from, to);
+}
+
 bool has_work(const Check& check, const Tensor& result) { return !check.fake() && result.numel() > 0; }
 
 bool divides(i64 size, const SymInt& extent) { return holds((extent % size).sym_eq(0)); }
@@ -43,7 +56,7 @@ Tensor slice2d(const Tensor& x, SymInt top, SymInt left, SymInt height, SymInt w
   check_axis("top", top, "height", height, 2);
   check_axis("left", left, "width", width, 3);
   const Tensor y = allocate_following(x, {x.sym_size(0), x.sym_size(1), height, width}, x.scalar_type(), {&x});
-  if (has_work(check, y)) move(check, y, x.narrow_symint(2, top, height).narrow_symint(3, left, width));
+  if (has_work(check, y)) y.copy_(x.narrow_symint(2, top, height).narrow_symint(3, left, width));
   return y;
 }
 
@@ -55,7 +68,7 @@ Tensor window_partition(const Tensor& x, i64 window) {
              "must divide the height and the width of x ", x.sym_sizes(), ", got ", window);
   const SymInt count = x.sym_size(0) * (x.sym_size(2) / window) * (x.sym_size(3) / window);
   const Tensor windows = allocate_following(x, {count, x.sym_size(1), window, window}, x.scalar_type(), {&x});
-  if (has_work(check, windows)) move(check, windows_as_squares(windows, x), as_squares(x, window));
+  if (has_work(check, windows)) move_squares(check, windows_as_squares(windows, x), as_squares(x, window));
   return windows;
 }
 
@@ -73,7 +86,7 @@ Tensor window_reverse(const Tensor& windows, i64 window, SymInt height, SymInt w
              windows.sym_sizes());
   const Tensor x = allocate_following(windows, {windows.sym_size(0) / each, windows.sym_size(1), height, width},
                                       windows.scalar_type(), {&windows});
-  if (has_work(check, x)) move(check, as_squares(x, window), windows_as_squares(windows, x));
+  if (has_work(check, x)) move_squares(check, as_squares(x, window), windows_as_squares(windows, x));
   return x;
 }
 
@@ -84,7 +97,7 @@ Tensor spatial_merge(const Tensor& x, bool channel_major) {
              "must have an even height and width, got shape ", x.sym_sizes());
   const Tensor y = allocate_following(x, {x.sym_size(0), x.sym_size(1) * 4, x.sym_size(2) / 2, x.sym_size(3) / 2},
                                       x.scalar_type(), {&x});
-  if (has_work(check, y)) move(check, merged_as_squares(y, channel_major), as_squares(x, 2));
+  if (has_work(check, y)) move_squares(check, merged_as_squares(y, channel_major), as_squares(x, 2));
   return y;
 }
 
@@ -94,7 +107,7 @@ Tensor spatial_split(const Tensor& x, bool channel_major) {
   check.that(divides(4, x.sym_size(1)), "x", "must have channels in fours, got shape ", x.sym_sizes());
   const Tensor y = allocate_following(x, {x.sym_size(0), x.sym_size(1) / 4, x.sym_size(2) * 2, x.sym_size(3) * 2},
                                       x.scalar_type(), {&x});
-  if (has_work(check, y)) move(check, as_squares(y, 2), merged_as_squares(x, channel_major));
+  if (has_work(check, y)) move_squares(check, as_squares(y, 2), merged_as_squares(x, channel_major));
   return y;
 }
 

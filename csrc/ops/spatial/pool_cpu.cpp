@@ -13,7 +13,6 @@ template <typename A>
 struct Leader {
   using Place = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
 
-  BT_FN explicit Leader(Vec<A> first) : place(first) {}
   static BT_FN Vec<A> mark(i64 place) { return Vec<A>(__builtin_bit_cast(A, Place(place))); }
 
   BT_FN void meet(Vec<A> other, i64 where) {
@@ -22,7 +21,7 @@ struct Leader {
     place = math::select(wins, mark(where), place);
   }
 
-  Vec<A> value{-kInfinity<A>}, place;
+  Vec<A> value{-kInfinity<A>}, place = mark(-1);
 };
 
 // Lanes are channels.
@@ -36,15 +35,22 @@ void pool_channels(const WindowParams& p, const T* image, T* windows, i64* indic
     const Interval ys = pixels_under(p.y, row % p.y.count);
     for (i64 o = 0, at = row * p.x.count * inner; o < p.x.count; ++o, at += inner) {
       const Interval xs = pixels_under(p.x, o);
-      for_lanes<A>(inner, [&, width = p.x.size](i64 c, auto count) BT_INLINE {
-        Leader<A> best(Leader<A>::mark(ys.first * width + xs.first));
+      const auto pool = [&, width = p.x.size]<int kVectors>(i64 c, auto count) BT_INLINE {
+        Leader<A> best[kVectors];
+        for (Leader<A>& one : best) one.place = Leader<A>::mark(ys.first * width + xs.first);
         for (i64 y = ys.first; y < ys.end; ++y) {
-          for (i64 i = y * width + xs.first; i < y * width + xs.end; ++i)
-            best.meet(load(plane + i * inner + c, count), i);
+          for (i64 i = y * width + xs.first; i < y * width + xs.end; ++i) {
+            for (int v = 0; v < kVectors; ++v) best[v].meet(load(plane + i * inner + c + v * kLanes<A>, count), i);
+          }
         }
-        store(windows + at + c, best.value, count);
-        best.place.store(places + c);
-      });
+        for (int v = 0; v < kVectors; ++v) {
+          store(windows + at + c + v * kLanes<A>, best[v].value, count);
+          best[v].place.store(places + c + v * kLanes<A>);
+        }
+      };
+      const i64 most = inner / (4 * kLanes<A>)*(4 * kLanes<A>);
+      for (i64 c = 0; c < most; c += 4 * kLanes<A>) pool.template operator()<4>(c, Full{});
+      for_lanes<A>(inner - most, [&](i64 c, auto count) BT_INLINE { pool.template operator()<1>(most + c, count); });
       for (i64 c = 0; c < inner; ++c) indices[at + c] = places[c];
     }
   }
@@ -78,7 +84,7 @@ void pool_planes(const WindowParams& p, const void* image, void* windows, i64* i
 
     A* values = out.reserve(row * count, count, count % kLanes<A>);
     for (i64 o = 0; o < count; o += kLanes<A>) {
-      Leader<A> best(Leader<A>::mark(-1));
+      Leader<A> best;
       for (i64 y = 0; y < ys.end - ys.first; ++y) {
         for (i64 tap = 0; tap < p.x.taps; ++tap)
           best.meet(pick<kReach>(lines[y] + o * stride + tap, offsets), y * p.x.size + tap);

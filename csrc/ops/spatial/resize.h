@@ -80,5 +80,7 @@ struct ResizeParams {
 };
 
 BT_CPU_KERNEL(resize, const ResizeParams& p, const void* from, void* to)
+// For planes of 8 pixels or more, and few enough for one running sum.
+BT_CPU_KERNEL(mean_of_planes, const ResizeParams& p, const void* from, void* to)
 
 }  // namespace bt

@@ -2,6 +2,7 @@
 // A row of the result is a blend of input rows, which is then resampled along itself.
 #include "ops/spatial/resize.h"
 
+#include "cpu/blend.h"
 #include "cpu/outbox.h"
 #include "ops/spatial/pick_cpu.h"
 
@@ -28,6 +29,7 @@ class TapTable {
   void build(i64 first, i64 count) {
     fill<A>(weights_, round_up(count, kLanes<A>) * depth_, 0);
     all = {axis_.from + axis_.to, 0};
+    most = 0;
     for (i64 i = 0; i < count; ++i) {
       Interval found = resize_sources(axis_, first + i);
       i64 used = 0;
@@ -42,6 +44,7 @@ class TapTable {
       }
       sources_[i] = {lesser(found.first, found.end - (found.end > 0)), 0};
       sources_[i].end = sources_[i].first + used;
+      most = greater(most, used);
       all = {lesser(all.first, sources_[i].first), greater(all.end, sources_[i].end)};
     }
     all.end = greater(all.first, all.end);
@@ -52,7 +55,17 @@ class TapTable {
   BT_FN A* weights(i64 i) const { return weights_ + u64(i) / kLanes<A> * kLanes<A> * depth_ + u64(i) % kLanes<A>; }
   i64 depth() const { return depth_; }
 
-  Interval all = {};
+  // Calls body(source, weight) for each source that weighs something.
+  template <typename Body>
+  BT_FN void for_taps(i64 i, Body&& body) const {
+    const A* weight = weights(i);
+    for (i64 source = sources_[i].first; source < sources_[i].end; ++source, weight += kLanes<A>) {
+      if (*weight != 0) body(source, *weight);
+    }
+  }
+
+  Interval all = {};  // the sources of any target
+  i64 most = 0;       // of one
 
  private:
   const ResizeAxis& axis_;
@@ -60,31 +73,6 @@ class TapTable {
   const Scratch<Interval> sources_;
   const Scratch<A> weights_;
 };
-
-// to[i] = the sum over taps of a weight times from[tap stride + i], up to a whole vector. Only what lies before `end`
-// is read.
-template <typename T, typename A>
-BT_FN void blend(const T* from, const T* end, i64 stride, const A* weights, i64 taps, i64 n, A* to) {
-  const auto sum = [&]<int kVectors>(i64 i, auto count) BT_INLINE {
-    Vec<A> sums[kVectors];
-    BT_UNROLLED
-    for (int v = 0; v < kVectors; ++v) sums[v] = Vec<A>(taps ? A(-0.0) : A(0));
-    for (i64 tap = 0; tap < taps; ++tap) {
-      const A weight = weights[tap * kLanes<A>];
-      if (weight == 0) continue;
-      BT_UNROLLED
-      for (int v = 0; v < kVectors; ++v)
-        sums[v] = at::vec::fmadd(Vec<A>(weight), load(from + tap * stride + i + v * kLanes<A>, count), sums[v]);
-    }
-    BT_UNROLLED
-    for (int v = 0; v < kVectors; ++v) store(to + i + v * kLanes<A>, sums[v]);
-  };
-  const i64 whole = end - from - (taps - 1) * stride >= round_up(n, kLanes<A>) ? round_up(n, kLanes<A>) : n;
-  i64 i = 0;
-  for (; i + 4 * kLanes<A> <= whole; i += 4 * kLanes<A>) sum.template operator()<4>(i, Full{});
-  for (; i + kLanes<A> <= whole; i += kLanes<A>) sum.template operator()<1>(i, Full{});
-  if (i < n) sum.template operator()<1>(i, int(n - i));
-}
 
 // The taps along a row of planes, a vector of targets at a time.
 template <typename A>
@@ -135,14 +123,17 @@ class Picks {
   int farthest_ = 0;
 };
 
+// With channels last, up to this many taps are cheaper to take at once than an axis at a time.
+constexpr i64 kFewTaps = 4;
+
 // Rows are numbered by (strip of columns, plane, y).
 template <typename T>
 void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 begin, i64 end) {
   using A = Acc<T>;
   const i64 inner = p.to.inner, rows = p.to.planes * p.to.height, from_row = p.from.width * inner;
-  const T* last = from + p.from.planes * p.from.height * from_row;
   TapTable<A> ys(p.y, p.to.height), xs(p.x, strip);
   Picks<A> picks(strip);
+  Blend<T> down(greater<i64>(ys.depth(), kFewTaps), from + p.from.planes * p.from.height * from_row);
   Outbox<A> out(to, p.to.dtype, strip * inner);
   ys.build(0, p.to.height);
   while (begin < end) {
@@ -153,23 +144,64 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
               room = length + (inner == 1 ? xs.depth() : 0) + 3 * kLanes<A>;
     const Scratch<A> blended(room);
     fill<A>(blended + length, room - length, 0);
+    Blend<A> across(xs.depth(), blended + room);
+    const bool at_once = inner > 1 && ys.most * xs.most <= kFewTaps;
     for (i64 plane = begin % rows / p.to.height, y = begin % p.to.height; plane < p.to.planes && begin < end; ++begin) {
-      const Interval sources = ys.sources(y);
-      blend(from + pixel_offset(p.from, plane, sources.first, xs.all.first), last, from_row, ys.weights(y),
-            sources.end - sources.first, length, blended.get());
+      const T* image = from + pixel_offset(p.from, plane, 0, 0);
       A* row = out.reserve(pixel_offset(p.to, plane, y, left), count * inner, (inner > 1 ? inner : count) % kLanes<A>);
+      if (!at_once) {
+        down.clear();
+        ys.for_taps(y, [&](i64 source, A weight) { down.add(source * from_row, weight); });
+        down.run(image + xs.all.first * inner, length, blended);
+      }
       if (inner == 1) picks.resample(xs, blended, count, row);
-      for (i64 i = 0; inner > 1 && i < count; ++i) {
-        const Interval columns = xs.sources(i);
-        blend<A>(blended + (columns.first - xs.all.first) * inner, blended + room, inner, xs.weights(i),
-                 columns.end - columns.first, inner, row + i * inner);
+      for (i64 i = 0; inner > 1 && i < count; ++i, row += inner) {
+        if (at_once) {
+          down.clear();
+          ys.for_taps(y, [&](i64 line, A share) {
+            xs.for_taps(i, [&](i64 source, A weight) { down.add(line * from_row + source * inner, share * weight); });
+          });
+          down.run(image, inner, row);
+        } else {
+          across.clear();
+          xs.for_taps(i, [&](i64 source, A weight) { across.add((source - xs.all.first) * inner, weight); });
+          across.run(blended, inner, row);
+        }
       }
       if (++y == p.to.height) y = 0, ++plane;
     }
   }
 }
 
+// The mean of each plane. Its last vector overlaps the one before, with the shared lanes cleared.
+template <typename T>
+void plane_means(const ResizeParams& p, const T* from, void* to, i64 begin, i64 end) {
+  using A = Acc<T>;
+  const i64 n = p.from.height * p.from.width, last = n - kLanes<A>;
+  const Vec<A> fresh = Vec<A>::arange(0, 1) >= Vec<A>(A(round_up(n, kLanes<A>) - n));
+  Outbox<A> out(to, p.to.dtype, 4);
+  for (i64 plane = begin; plane < end; plane += 4) {
+    const T* planes[4];
+    Vec<A> sums[4];
+    for (int j = 0; j < 4; ++j)
+      planes[j] = from + lesser(plane + j, end - 1) * n, sums[j] = load(planes[j] + last) & fresh;
+    for (i64 i = 0; i < last; i += kLanes<A>) {
+      for (int j = 0; j < 4; ++j) sums[j] = sums[j] + load(planes[j] + i);
+    }
+    A totals[4], *means = out.reserve(plane, lesser<i64>(4, end - plane), false);
+    sum_lanes4(sums, totals);
+    for (int j = 0; j < 4 && plane + j < end; ++j) means[j] = totals[j] / A(n);
+  }
+}
+
 }  // namespace
+
+void mean_of_planes(const ResizeParams& p, const void* from, void* to) {
+  with_storage_type(p.from.dtype, [&]<typename T>(T) {
+    parallel_for(p.from.planes, p.from.height * p.from.width,
+                 [&](i64 begin, i64 end) { plane_means(p, static_cast<const T*>(from), to, begin, end); });
+  });
+}
 
 void resize(const ResizeParams& p, const void* from, void* to) {
   // A strip's blended row stays in L1 where it can.

@@ -43,6 +43,8 @@ void run_resize(const Check& check, const Method& method, const Tensor& x, const
   const Images from = describe_images(dense, channels_last), to = describe_images(y, channels_last);
   const i64 pixels = from.height * from.width, outputs = to.height * to.width;
   if (method.rule == kArea && !method.halves && !transposed && outputs == 1) {
+    if (check.on_cpu() && !channels_last && pixels >= 8 && pixels <= 1024)
+      return cpu::launch(cpu::mean_of_planes, ResizeParams{from, to, {}, {}}, dense, y);
     const Tensor lines = dense.flatten(2);
     return sum_lines(check, lines_of<Total>(), lines.sizes(),
                      {.in = {lines}, .result = {y.flatten(1)}, .settings = {{1.0 / pixels}}, .across = channels_last});

@@ -5,6 +5,15 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
+// For a short row, calling memcpy costs as much as copying.
+BT_FN void copy_bytes(char* to, const char* from, i64 n) {
+  constexpr i64 kPiece = sizeof(Vec<float>);
+  if (n < kPiece || n > 1024) return void(std::memcpy(to, from, n));
+  for (i64 i = 0; i + kPiece < n; i += kPiece)
+    store(reinterpret_cast<float*>(to + i), load(reinterpret_cast<const float*>(from + i)));
+  std::memcpy(to + n - kPiece, from + n - kPiece, kPiece);
+}
+
 // One row of one tap. T only has the elements' size.
 template <typename T>
 BT_FN void unfold_row(const WindowParams& p, const T* from, i64 tap, Interval inside, T* to) {
@@ -24,7 +33,8 @@ BT_FN void unfold_row(const WindowParams& p, const T* from, i64 tap, Interval in
   pad(0, inside.first);
   const i64 shift = tap - p.x.before, n = inside.end - inside.first;
   if (stride == 1 && n > 0) {
-    std::memcpy(to + inside.first * inner, from + (inside.first + shift) * inner, n * inner * sizeof(T));
+    copy_bytes(reinterpret_cast<char*>(to + inside.first * inner),
+               reinterpret_cast<const char*>(from + (inside.first + shift) * inner), n * inner * sizeof(T));
   } else if (stride == 2) {
     for (i64 o = inside.first; o < inside.end; ++o) to[o] = from[2 * o + shift];
   } else {
@@ -34,9 +44,10 @@ BT_FN void unfold_row(const WindowParams& p, const T* from, i64 tap, Interval in
 }
 
 template <typename T>
-void unfold_as(const WindowParams& p, const T* image, T* windows) {
-  const i64 row_size = p.x.count * p.image.inner;
-  parallel_for(p.image.planes * p.windows.height, row_size, [&](i64 row, i64 end) {
+void unfold_as(const WindowParams& params, const T* image, T* windows) {
+  const i64 row_size = params.x.count * params.image.inner;
+  parallel_for(params.image.planes * params.windows.height, row_size, [=](i64 row, i64 end) {
+    const WindowParams p = params;  // which no store can then be taken to change
     while (row < end) {
       const i64 plane = row / p.windows.height, tap = row % p.windows.height / p.y.count;
       const i64 tap_y = tap / p.x.taps, tap_x = tap % p.x.taps;

@@ -74,4 +74,13 @@ struct FirParams {
 BT_CPU_KERNEL(fir, const FirParams& p, const void* x, const void* guide, const void* bias, const void* first,
               const void* guiding, const void* second, void* y)
 
+// One pass over whole images, which on a CPU have their channels last.
+struct FirPassParams {
+  Images from, to;
+  FirPass f;
+  int weighted;
+};
+
+BT_CPU_KERNEL(fir_pass, const FirPassParams& p, const void* from, const void* weights, void* to)
+
 }  // namespace bt

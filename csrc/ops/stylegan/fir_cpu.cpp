@@ -1,8 +1,10 @@
-// A row is kept split by phase: column x is element x / phases of strip x % phases. With the right number of phases
-// at each step, every tap of every pass is a dense run of its input, whatever the ratios.
+// Rows stream through the passes, each of which keeps only the few that the next one still needs. A row is split by
+// phase: column x is element x / phases of strip x % phases. With the right number of phases at each step, every tap of
+// every pass is a dense run of its input, whatever the ratios.
 #include "ops/stylegan/fir.h"
 
 #include <numeric>
+#include <optional>
 
 #include "cpu/gemm.h"
 #include "cpu/outbox.h"
@@ -14,10 +16,11 @@ namespace {
 // How many vectors of a strip are summed at once.
 constexpr int kMostVectors = kRegisters >= 16 ? 10 : 4;
 
-// A tile's rows, before or after some pass.
+// The latest rows of one tile's columns, at some point of the chain.
 template <typename A>
-struct Sheet {
-  Sheet(Patch patch, i64 phases)
+class Ring {
+ public:
+  Ring(Patch patch, i64 phases, i64 slots)
       : patch(patch),
         phases(phases),
         strips(lesser(phases, patch.width)),
@@ -25,178 +28,224 @@ struct Sheet {
         vectors(ceil_div(ceil_div(patch.width, phases), runs * kLanes<A>)),
         pitch(runs * vectors * kLanes<A>),
         stride(strips * pitch),
-        data(room()) {
+        size(slots * stride),
+        data(size + pitch + 4 * kLanes<A>) {
     // Lanes past the end of a strip are computed and never used, but they must not be slow.
-    fill<A>(data, room(), 0);
+    fill<A>(data, size + pitch + 4 * kLanes<A>, 0);
   }
 
-  i64 room() const { return patch.height * stride + pitch + 4 * kLanes<A>; }
   i64 place(i64 column) const { return column % phases * pitch + column / phases; }
+  BT_FN i64 after(i64 start) const { return start + stride == size ? 0 : start + stride; }
+  BT_FN i64 start_of(i64 row) const {
+    const i64 start = head_ - (next_ - row) * stride;
+    return start < 0 ? start + size : start;
+  }
+
+  void clear() { next_ = INT64_MIN; }
+
+  // Calls make(row, where) for each of these rows that is new. They never go back.
+  template <typename Make>
+  BT_FN void extend(Interval rows, Make&& make) {
+    for (next_ = greater(next_, rows.first); next_ < rows.end; ++next_, head_ = after(head_)) make(next_, data + head_);
+  }
 
   const Patch patch;  // of the first tile
-  const i64 phases, strips, runs, vectors, pitch, stride;
+  const i64 phases, strips, runs, vectors, pitch, stride, size;
   const Scratch<A> data;
+
+ private:
+  i64 next_ = 0, head_ = 0;
 };
 
-// One pass of a filter, which owns the sheet that it reads. A negative index stands for a pass that the filter lacks.
 template <typename A>
-class Pass {
- public:
-  Pass(const FirFilter& filter, int index, const void* weights, const Sheet<A>& to)
-      : from(index < 0 ? Patch{0, 0, 0, 1} : source_patch(filter.pass[index], to.patch),
-             index < 0 ? 1 : to.phases * filter.pass[index].x.down / filter.pass[index].x.up),
-        f_(filter.pass[greater(index, 0)]),
-        to_(to),
-        exists_(index >= 0),
-        depth_(exists_ ? ceil_div(f_.x.taps, f_.x.up) : 0),
-        weights_(exists_ ? f_.y.taps * f_.x.taps : 0),
-        columns_(to.strips * (depth_ + 1)) {
-    if (!exists_) return;
-    for (i64 tap = 0; tap < f_.y.taps * f_.x.taps; ++tap)
-      weights_[tap] = fir_weight(f_, filter.weighted, static_cast<const A*>(weights), tap) * value_of<A>(f_.gain);
-    for (i64 strip = 0; strip < to.strips; ++strip) {
-      Column* next = columns_ + strip * (depth_ + 1);
-      for (Phase x = phase_of(f_.x, to.patch.left + strip); x.tap < f_.x.taps; x.tap += f_.x.up, ++x.input)
-        *next++ = {from.place(x.input - from.patch.left), x.tap};
-      next->tap = -1;
+void split_row(const A* line, const Ring<A>& ring, A* to) {
+  const i64 width = ring.patch.width, phases = ring.phases, pitch = ring.pitch;
+  if (phases == 1) {
+    for (i64 i = 0; i < width; i += kLanes<A>) store(to + i, load(line + i));
+  } else if (phases == 2 && width > 1) {
+    for (i64 i = 0; 2 * i < width; i += kLanes<A>) {
+      const auto [even, odd] = at::vec::deinterleave2(load(line + 2 * i), load(line + 2 * i + kLanes<A>));
+      store(to + i, even), store(to + pitch + i, odd);
+    }
+  } else {
+    for (i64 strip = 0; strip < ring.strips; ++strip, to += pitch) {
+      for (i64 i = 0; i * phases + strip < width; ++i) to[i] = line[i * phases + strip];
     }
   }
+}
 
-  const Sheet<A>& input() const { return exists_ ? from : to_; }
+template <typename A>
+void join_row(const A* from, const Ring<A>& ring, i64 at, i64 width, Outbox<A>& out) {
+  const i64 phases = ring.phases, pitch = ring.pitch;
+  A* to = out.reserve(at, width, false);
+  i64 done = 0;
+  if (phases == 1) {
+    for (; done + kLanes<A> <= width; done += kLanes<A>) store(to + done, load(from + done));
+  } else if (phases == 2) {
+    for (; 2 * (done + kLanes<A>) <= width; done += kLanes<A>) {
+      const auto [low, high] = at::vec::interleave2(load(from + done), load(from + pitch + done));
+      store(to + 2 * done, low), store(to + 2 * done + kLanes<A>, high);
+    }
+  }
+  for (i64 strip = 0; strip < ring.strips; ++strip, from += pitch) {
+    for (i64 i = done; i * phases + strip < width; ++i) to[i * phases + strip] = from[i];
+  }
+}
 
-  void run(Patch target) const {
-    if (exists_) with_constant<kMostVectors>(to_.vectors, [&](auto vectors) { run<vectors.value>(target); });
+// Makes the rows of a ring: by one pass over an earlier stage, or by reading an image.
+template <typename A>
+class Stage {
+ public:
+  Stage(Patch patch, i64 phases, i64 slots, const FirFilter* filter, int index, const void* weights)
+      : ring(patch, phases, slots),
+        f(filter ? &filter->pass[index] : nullptr),
+        depth_(f ? ceil_div(f->x.taps, f->x.up) + 1 : 0),
+        values_(f ? f->y.taps * f->x.taps : patch.width + 4 * kLanes<A>),
+        columns_(ring.strips * depth_) {
+    for (i64 tap = 0; f && tap < f->y.taps * f->x.taps; ++tap)
+      values_[tap] = fir_weight(*f, filter->weighted, static_cast<const A*>(weights), tap) * value_of<A>(f->gain);
   }
 
-  const Sheet<A> from;
+  void follow(Stage& source) {
+    source_ = &source;
+    for (i64 strip = 0; strip < ring.strips; ++strip) {
+      Column* next = columns_ + strip * depth_;
+      for (Phase x = phase_of(f->x, ring.patch.left + strip); x.tap < f->x.taps; x.tap += f->x.up, ++x.input)
+        *next++ = {source.ring.place(x.input - source.ring.patch.left), x.tap};
+      next->tap = -1;
+    }
+    with_constant<kMostVectors>(ring.vectors, [&](auto vectors) { make_ = &Stage::filter<vectors.value>; });
+  }
+
+  // The bias has a value for each of `channels`, if there are any.
+  void read_from(const Images& image, const void* data, const void* bias, i64 channels) {
+    image_ = &image, data_ = data, bias_ = static_cast<const A*>(bias), channels_ = channels;
+  }
+
+  // Its rows go through the leaky ReLU, or are multiplied by its slope at the guide's.
+  void shape(const FirParams& p, Stage* guide) { shaping_ = &p, guide_ = guide; }
+
+  void start(i64 plane, i64 left) {
+    ring.clear();
+    if (guide_) guide_->start(plane, left);
+    if (f) return source_->start(plane, phase_of(f->x, left).input);
+    plane_ = plane, left_ = left, shift_ = channels_ ? bias_[plane % channels_] : 0;
+    fill<A>(values_, ring.patch.width + 2 * kLanes<A>, 0);
+  }
+
+  // Returns where the first of the rows starts in the ring.
+  BT_FN i64 provide(Interval rows) {
+    ring.extend(rows, [&](i64 row, A* to) BT_INLINE { (this->*make_)(row, to); });
+    return ring.start_of(rows.first);
+  }
+
+  Ring<A> ring;
+  const FirPass* const f;
 
  private:
   struct Column {
     i64 place, tap;
   };
 
+  void read(i64 row, A* to) {
+    const Images& t = *image_;
+    const Interval inside = clipped(-left_, t.width - left_, ring.patch.width);
+    const i64 n = inside.end - inside.first;
+    if (u64(row) >= u64(t.height) || n <= 0) return fill<A>(to, ring.stride, 0);
+    A* line = values_ + inside.first;
+    with_storage_type<A>(t.dtype, [&]<typename T>(T) BT_INLINE {
+      const T* from = static_cast<const T*>(data_) + pixel_offset(t, plane_, row, left_ + inside.first);
+      const Vec<A> shift(shift_);
+      if (n < kLanes<A>) return store(line, load(from, int(n)) + shift, int(n));
+      for (i64 i = 0; i + kLanes<A> < n; i += kLanes<A>) store(line + i, load(from + i) + shift);
+      store(line + n - kLanes<A>, load(from + n - kLanes<A>) + shift);
+    });
+    split_row<A>(values_, ring, to);
+  }
+
   template <int kVectors>
-  __attribute__((noinline)) void run(Patch target) const {
-    const i64 top = source_patch(f_, target).top, stride = from.stride, taps = f_.y.taps, up = f_.y.up,
-              width = f_.x.taps;
-    A* out = to_.data;
-    for (i64 row = 0; row < target.height; ++row) {
-      const Phase y = phase_of(f_.y, target.top + row);
-      for (i64 strip = 0; strip < to_.strips; ++strip) {
-        const Column* columns = columns_ + strip * (depth_ + 1);
-        for (i64 i = 0; i < to_.pitch; i += kVectors * kLanes<A>, out += kVectors * kLanes<A>) {
-          Vec<A> sums[kVectors];
+  void filter(i64 row, A* to) {
+    const Phase y = phase_of(f->y, row);
+    const i64 rows = divided(f->y.taps - y.tap + f->y.up - 1, f->y.up), step = f->y.up * f->x.taps;
+    const i64 first = source_->provide({y.input, y.input + rows}), stride = source_->ring.stride,
+              size = source_->ring.size;
+    const A* beside = guide_ ? guide_->ring.data + guide_->provide({row, row + 1}) : nullptr;
+    const A *from = source_->ring.data, *weights = values_ + y.tap * f->x.taps;
+    for (i64 strip = 0, done = 0; strip < ring.strips; ++strip) {
+      for (i64 i = 0; i < ring.pitch; i += kVectors * kLanes<A>, done += kVectors * kLanes<A>) {
+        Vec<A> sums[kVectors];
+        BT_UNROLLED
+        for (int v = 0; v < kVectors; ++v) sums[v] = Vec<A>(0);
+        const auto add = [&](const A* source, A weight) BT_INLINE {
           BT_UNROLLED
-          for (int v = 0; v < kVectors; ++v) sums[v] = Vec<A>(0);
-          for (const Column* column = columns; column->tap >= 0; ++column) {
-            const A* source = from.data + (y.input - top) * stride + column->place + i;
-            for (i64 tap = y.tap; tap < taps; tap += up, source += stride) {
-              const Vec<A> weight(weights_[tap * width + column->tap]);
-              BT_UNROLLED
-              for (int v = 0; v < kVectors; ++v)
-                sums[v] = at::vec::fmadd(weight, load(source + v * kLanes<A>), sums[v]);
-            }
-          }
-          BT_UNROLLED
-          for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<A>, sums[v]);
+          for (int v = 0; v < kVectors; ++v)
+            sums[v] = at::vec::fmadd(Vec<A>(weight), load(source + v * kLanes<A>), sums[v]);
+        };
+        const Column* columns = columns_ + strip * depth_;
+        for (i64 k = 0, start = first; k < rows; ++k, start = start + stride == size ? 0 : start + stride) {
+          for (const Column* column = columns; column->tap >= 0; ++column)
+            add(from + start + i + column->place, weights[k * step + column->tap]);
         }
+        if (shaping_) {
+          const Shaping<Vec<A>> s = {value_of<A>(shaping_->slope), value_of<A>(shaping_->gain),
+                                     value_of<A>(shaping_->limit)};
+          BT_UNROLLED
+          for (int v = 0; v < kVectors; ++v)
+            sums[v] = beside ? pulled(kActLrelu, 1, true, sums[v], load(beside + done + v * kLanes<A>), s)
+                             : shaped(kActLrelu, sums[v], s);
+        }
+        BT_UNROLLED
+        for (int v = 0; v < kVectors; ++v) store(to + done + v * kLanes<A>, sums[v]);
       }
     }
   }
 
-  const FirPass& f_;
-  const Sheet<A>& to_;
-  const bool exists_;
   const i64 depth_;
-  const Scratch<A> weights_;
-  const Scratch<Column> columns_;  // the taps along a row for each strip of the output, then an end mark
+  const Scratch<A> values_;        // the weights, or the row that is being read
+  const Scratch<Column> columns_;  // the taps along a row for each strip, then an end mark
+  void (Stage::*make_)(i64, A*) = &Stage::read;
+  Stage *source_ = nullptr, *guide_ = nullptr;
+  const FirParams* shaping_ = nullptr;
+  const Images* image_ = nullptr;
+  const void* data_ = nullptr;
+  const A* bias_ = nullptr;
+  i64 channels_ = 0, plane_ = 0, left_ = 0;
+  A shift_ = 0;
 };
 
+// The stages of a call, which are laid out from the result backwards.
 template <typename A>
-class Filter {
+class Chain {
  public:
-  Filter(const FirFilter& f, const void* weights, const Sheet<A>& to)
-      : f_(f),
-        last_(f, f.passes - 1, weights, to),
-        first_(f, f.passes - 2, weights, last_.input()),
-        line_(input().patch.width + 4 * kLanes<A>) {}
+  // The next stage will make these columns, for no other to read.
+  void branch(Patch patch, i64 phases) { patch_ = patch, phases_ = phases, slots_ = 1, reader_ = nullptr; }
 
-  const Sheet<A>& input() const { return first_.input(); }
-
-  // Fills the input for a patch of the output, with zeros outside the image.
-  void read(const Images& t, const void* data, i64 plane, A bias, Patch target) const {
-    const Sheet<A>& sheet = input();
-    const Patch patch = source_patch(f_, target);
-    const i64 width = sheet.patch.width;
-    const Interval inside = clipped(-patch.left, t.width - patch.left, width);
-    const i64 n = inside.end - inside.first;
-    fill<A>(line_, width + 2 * kLanes<A>, 0);
-    for (i64 row = 0; row < patch.height; ++row) {
-      A* to = sheet.data + row * sheet.stride;
-      if (u64(patch.top + row) >= u64(t.height) || n <= 0) {
-        fill<A>(to, sheet.stride, 0);
-        continue;
-      }
-      A* values = line_ + inside.first;
-      read_block(Block{advance(data, t.dtype, pixel_offset(t, plane, patch.top + row, patch.left + inside.first)),
-                       t.dtype, 0, 1},
-                 1, n, values, 0);
-      if (bias != 0) {
-        for (i64 i = 0; i < n; i += kLanes<A>) store(values + i, load(values + i) + Vec<A>(bias));
-        store(values + n, Vec<A>(0));
-      }
-      split(sheet, to);
+  // Returns the stage of its last pass.
+  Stage<A>* add(const FirFilter& filter, const void* weights) {
+    const int last = count_;
+    for (int i = filter.passes - 1; i >= 0; --i) {
+      const FirPass& f = *add(&filter, i, weights).f;
+      patch_ = source_patch(f, patch_), phases_ = phases_ * f.x.down / f.x.up, slots_ = ceil_div(f.y.taps, f.y.up);
     }
+    return filter.passes ? &*stages_[last] : nullptr;
   }
 
-  void run(Patch target) const {
-    first_.run(source_patch(f_, target, greater(f_.passes - 1, 0)));
-    last_.run(target);
-  }
+  Stage<A>& add_image() { return add(nullptr, 0, nullptr); }
+  Stage<A>& result() { return *stages_[0]; }
 
  private:
-  BT_FN void split(const Sheet<A>& sheet, A* to) const {
-    const i64 width = sheet.patch.width, phases = sheet.phases;
-    if (phases == 1) {
-      for (i64 i = 0; i < width; i += kLanes<A>) store(to + i, load(line_ + i));
-    } else if (phases == 2 && width > 1) {
-      for (i64 i = 0; 2 * i < width; i += kLanes<A>) {
-        const auto [even, odd] = at::vec::deinterleave2(load(line_ + 2 * i), load(line_ + 2 * i + kLanes<A>));
-        store(to + i, even), store(to + sheet.pitch + i, odd);
-      }
-    } else {
-      for (i64 strip = 0; strip < sheet.strips; ++strip, to += sheet.pitch) {
-        for (i64 i = 0; i * phases + strip < width; ++i) to[i] = line_[i * phases + strip];
-      }
-    }
+  Stage<A>& add(const FirFilter* filter, int index, const void* weights) {
+    Stage<A>& stage = stages_[count_++].emplace(patch_, phases_, slots_, filter, index, weights);
+    if (reader_) reader_->follow(stage);
+    return *(reader_ = &stage);
   }
 
-  const FirFilter& f_;
-  const Pass<A> last_, first_;
-  const Scratch<A> line_;
+  std::optional<Stage<A>> stages_[8];
+  int count_ = 0;
+  Patch patch_ = {};
+  i64 phases_ = 1, slots_ = 1;
+  Stage<A>* reader_ = nullptr;
 };
-
-template <typename A>
-void write_tile(const Sheet<A>& sheet, const Images& t, i64 plane, Patch patch, Outbox<A>& out) {
-  const i64 width = lesser(patch.width, t.width - patch.left), phases = sheet.phases;
-  for (i64 row = 0; row < patch.height; ++row) {
-    const A* from = sheet.data + row * sheet.stride;
-    A* to = out.reserve(pixel_offset(t, plane, patch.top + row, patch.left), width,
-                        phases <= 2 && width % (phases * kLanes<A>));
-    if (phases == 1) {
-      for (i64 i = 0; i < width; i += kLanes<A>) store(to + i, load(from + i));
-    } else if (phases == 2) {
-      for (i64 i = 0; 2 * i < width; i += kLanes<A>) {
-        const auto [low, high] = at::vec::interleave2(load(from + i), load(from + sheet.pitch + i));
-        store(to + 2 * i, low), store(to + 2 * i + kLanes<A>, high);
-      }
-    } else {
-      for (i64 strip = 0; strip < sheet.strips; ++strip, from += sheet.pitch) {
-        for (i64 i = 0; i * phases + strip < width; ++i) to[i * phases + strip] = from[i];
-      }
-    }
-  }
-}
 
 // The fewest phases of the result that give a whole number of them before every pass. Tiles that start at its multiples
 // are all alike.
@@ -217,17 +266,13 @@ i64 result_phases(const FirParams& p) {
   return phases;
 }
 
-// Even shares of the result, for which the largest sheet takes about 128 KB.
+// Even shares of the result, narrow enough for the rings to stay in L1. Only a few planes are cut into bands.
 Patch first_tile(const FirParams& p, i64 phases) {
-  const auto largest = [&](Patch tile) {
-    const Patch middle = source_patch(p.second, tile), source = source_patch(p.first, middle);
-    return Patch{0, 0, greater(tile.height, greater(middle.height, source.height)),
-                 greater(tile.width, greater(middle.width, source.width))};
-  };
-  const Patch whole = largest({0, 0, p.y.height, p.y.width});
-  const i64 width = lesser(p.y.width, round_up(ceil_div(p.y.width, ceil_div(whole.width, 640)), phases));
-  const i64 bands = ceil_div(whole.height * largest({0, 0, 1, width}).width, 32768);
-  return {0, 0, ceil_div(p.y.height, bands), width};
+  const Patch middle = source_patch(p.second, {0, 0, 1, p.y.width});
+  const i64 widest = greater(p.y.width, greater(middle.width, source_patch(p.first, middle).width));
+  const i64 bands = lesser(ceil_div(p.y.height, 64), ceil_div<i64>(4 * thread_count(), p.y.planes));
+  return {0, 0, ceil_div(p.y.height, bands),
+          lesser(p.y.width, round_up(ceil_div(p.y.width, ceil_div(widest, 400)), phases))};
 }
 
 }  // namespace
@@ -240,33 +285,25 @@ void fir(const FirParams& p, const void* x, const void* guide, const void* bias,
   const bool guided = p.between == kSlopeBetween;
   with_arithmetic_type(p.y.dtype, [&]<typename A>(A) {
     parallel_for(p.y.planes * bands * columns, 4 * tile.height * tile.width, [&](i64 begin, i64 end) {
-      const Sheet<A> result(tile, phases);
-      const Filter<A> after(p.second, second, result);
-      const Sheet<A>& middle = after.input();
-      const Sheet<A> signs(guided ? middle.patch : Patch{0, 0, 0, 1}, middle.phases);
-      const Filter<A> before(p.first, first, middle), beside(p.guiding, guiding, signs);
-      const Shaping<Vec<A>> shaping = {value_of<A>(p.slope), value_of<A>(p.gain), value_of<A>(p.limit)};
-      Outbox<A> out(y, p.y.dtype, tile.width);
+      Chain<A> chain;
+      chain.branch(tile, phases);
+      chain.add(p.second, second);
+      Stage<A>& middle = *chain.add(p.first, first);
+      chain.add_image().read_from(p.x, x, bias, guided ? 0 : p.biased_channels);
+      chain.branch(middle.ring.patch, middle.ring.phases);
+      if (p.between != kNothingBetween) middle.shape(p, chain.add(p.guiding, guiding));
+      if (guided) chain.add_image().read_from(p.guide, guide, bias, p.biased_channels);
 
+      Stage<A>& result = chain.result();
+      Outbox<A> out(y, p.y.dtype, tile.width);
       for (i64 task = begin; task < end; ++task) {
-        const i64 plane = task / (bands * columns), top = task / columns % bands * tile.height;
-        const Patch own = {top, task % columns * tile.width, lesser(tile.height, p.y.height - top), tile.width};
-        const Patch between = source_patch(p.second, own);
-        const A shift = p.biased_channels ? static_cast<const A*>(bias)[plane % p.biased_channels] : 0;
-        before.read(p.x, x, plane, guided ? 0 : shift, between);
-        before.run(between);
-        A* values = middle.data;
-        const i64 count = between.height * middle.stride;
-        if (guided) {
-          beside.read(p.guide, guide, plane, shift, between);
-          beside.run(between);
-          for (i64 i = 0; i < count; i += kLanes<A>)
-            store(values + i, pulled(kActLrelu, 1, true, load(values + i), load(signs.data + i), shaping));
-        } else if (p.between == kLeakyBetween) {
-          for (i64 i = 0; i < count; i += kLanes<A>) store(values + i, shaped(kActLrelu, load(values + i), shaping));
+        const i64 plane = task / (bands * columns), top = task / columns % bands * tile.height,
+                  left = task % columns * tile.width;
+        result.start(plane, left);
+        for (i64 row = top; row < lesser(top + tile.height, p.y.height); ++row) {
+          join_row<A>(result.ring.data + result.provide({row, row + 1}), result.ring,
+                      pixel_offset(p.y, plane, row, left), lesser(tile.width, p.y.width - left), out);
         }
-        after.run(own);
-        write_tile(result, p.y, plane, own, out);
       }
     });
   });

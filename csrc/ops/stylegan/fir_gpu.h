@@ -135,12 +135,6 @@ struct FirTiled {
   }
 };
 
-struct FirPassParams {
-  Images from, to;
-  FirPass f;
-  int weighted;
-};
-
 // One pass in global memory, for channels last, and for a filter that fits no tile.
 struct FirDirect {
   typedef FirPassParams Params;

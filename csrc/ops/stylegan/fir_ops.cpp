@@ -71,10 +71,11 @@ class Resampling {
           i + 1 == f.passes
               ? y
               : allocate_images(x, {x.size(0), x.size(1), (rows_first ? x : y).size(2), (rows_first ? y : x).size(3)},
-                                at::kFloat, channels_last);
-      const gpu::FirPassParams p = {describe_images(from, channels_last), describe_images(to, channels_last), f.pass[i],
-                                    f.weighted};
-      gpu::launch<gpu::FirDirect>(gpu::pixel_blocks(p.to), p, from, taps, to);
+                                arithmetic_type(x), channels_last);
+      const FirPassParams p = {describe_images(from, channels_last), describe_images(to, channels_last), f.pass[i],
+                               f.weighted};
+      check_.on_cpu() ? cpu::launch(cpu::fir_pass, p, from, taps, to)
+                      : gpu::launch<gpu::FirDirect>(gpu::pixel_blocks(p.to), p, from, taps, to);
       from = to;
     }
   }
@@ -138,7 +139,8 @@ Tensor resample(const Check& check, const Resampling& r, const Tensor& x, c10::S
   FirParams p = {};
   p.first = r.filter(transposed);
   // On a GPU, a tile of a small plane would leave most of its block idle.
-  const bool direct = !check.on_cpu() && (channels_last || y.size(2) * y.size(3) < gpu::FirTiled::kThreads);
+  const bool direct = check.on_cpu() ? channels_last && x.size(1) >= 16
+                                     : channels_last || y.size(2) * y.size(3) < gpu::FirTiled::kThreads;
   if (direct || !run_chain(check, p, {.x = x, .first = r.weights(x)}, y))
     r.run_passes(dense_images(check, x, channels_last), y, channels_last, transposed);
   return y;
