@@ -20,6 +20,7 @@ from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
 from .ops.binary import *  # noqa: F403
 from .ops.causal_conv import *  # noqa: F403
+from .ops.codec import *  # noqa: F403
 from .ops.conv import *  # noqa: F403
 from .ops.copies import *  # noqa: F403
 from .ops.decode import *  # noqa: F403
@@ -45,8 +46,10 @@ from .ops.rope import *  # noqa: F403
 from .ops.rows import *  # noqa: F403
 from .ops.sampling import *  # noqa: F403
 from .ops.schedulers import *  # noqa: F403
+from .ops.spectral import *  # noqa: F403
 from .ops.standardise import *  # noqa: F403
 from .ops.stylegan import *  # noqa: F403
+from .ops.vocoder import *  # noqa: F403
 from .ops.windows import *  # noqa: F403
 
 __version__ = "0.1.0"

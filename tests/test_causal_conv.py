@@ -43,6 +43,19 @@ def test_prefill_and_steps_equal_one_call(backend, lay, length):
     assert_close((torch.cat([y, *steps], 2), state), bt.causal_conv1d(x, weight, bias, "silu"))
 
 
+@torch.no_grad()
+@LAYOUTS
+@pytest.mark.parametrize("shape", [(6, 7), (4, 3, 7)], ids=["depthwise", "grouped"])
+def test_streaming_in_uneven_pieces_equals_one_call(backend, lay, shape):
+    x, weight, bias = leaves((2, 6, 150), shape, shape[:1], device=backend.device)
+    state = x.new_zeros(2, 6, 18)
+    pieces = [
+        bt.causal_conv1d_update(lay(piece), state, weight, bias, dilation=3)
+        for piece in x.split([1, 5, 0, 17, 18, 19, 2, 88], 2)
+    ]
+    assert_close((torch.cat(pieces, 2), state), bt.causal_conv1d(x, weight, bias, dilation=3))
+
+
 @LAYOUTS
 def test_a_sequence_shorter_than_the_filter(backend, lay):
     inputs = x, weight, state = leaves((2, 5, 2), (5, 6), (2, 5, 5), device=backend.device)
