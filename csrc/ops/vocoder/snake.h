@@ -82,9 +82,14 @@ BT_FN Coil<V> coil_of(V alpha, V beta) {
 }
 
 template <typename V>
-BT_FN V snake(V x, Coil<V> coil) {
-  const V sine = sine_at(phase_of(x, coil.rate));
+BT_FN V snake(V x, V phase, Coil<V> coil) {
+  const V sine = sine_at(phase);
   return math::fma(sine * coil.gain, sine, x);
+}
+
+template <typename V>
+BT_FN V snake(V x, Coil<V> coil) {
+  return snake(x, phase_of(x, coil.rate), coil);
 }
 
 // An element's gradient, and its terms of the sums that snake_totals() takes.
@@ -94,10 +99,15 @@ struct SnakeGradients {
 };
 
 template <typename V>
-BT_FN SnakeGradients<V> snake_gradients(V grad, V x, Coil<V> coil) {
-  const V phase = phase_of(x, coil.rate), sine = sine_at(phase), pulled = grad * sine;
+BT_FN SnakeGradients<V> snake_gradients(V grad, V x, V phase, Coil<V> coil) {
+  const V sine = sine_at(phase), pulled = grad * sine;
   const V doubled = (pulled + pulled) * cosine_at(phase);
   return {math::fma(doubled, coil.swing, grad), doubled * x, pulled * sine};
+}
+
+template <typename V>
+BT_FN SnakeGradients<V> snake_gradients(V grad, V x, Coil<V> coil) {
+  return snake_gradients(grad, x, phase_of(x, coil.rate), coil);
 }
 
 // The parameters' gradients. Where alpha is `tied`, serving as beta too, it gets both.
