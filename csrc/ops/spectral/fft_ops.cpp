@@ -47,6 +47,15 @@ Tensor rfft(const Tensor& x, std::string_view norm) {
   return rounded(as_pairs(at::fft_rfft(widened(x), {}, -1, norm)), x);
 }
 
+// The first bin and an even transform's last are real. A CPU's library ignores their imaginary parts, as torch.fft
+// says that it will; cuFFT leaves the result undefined unless they are 0.
+Tensor with_real_edges(const Tensor& z, i64 length) {
+  const Tensor copy = allocate(z, z.sym_sizes(), arithmetic_type(z)).copy_(z);
+  const i64 last = length % 2 ? 0 : length / 2;
+  copy.slice(-2, 0, last + 1, greater<i64>(last, 1)).select(-1, 1).zero_();
+  return copy;
+}
+
 Tensor irfft(const Tensor& z, SymInt length, std::string_view norm) {
   const Check check("irfft", "z", z);
   check_spectrum(check, z);
@@ -58,7 +67,8 @@ Tensor irfft(const Tensor& z, SymInt length, std::string_view norm) {
     return allocate(z, shape);
   }
   const Untracked untracked;
-  return rounded(at::fft_irfft(as_complex(z), length.expect_int(), -1, norm), z);
+  const i64 n = length.expect_int();
+  return rounded(at::fft_irfft(as_complex(check.on_cpu() ? z : with_real_edges(z, n)), n, -1, norm), z);
 }
 
 }  // namespace
