@@ -42,19 +42,22 @@ BT_FN void store_complex(A* to, Complex<Vec<A>> z) {
   store(to + kLanes<A>, zipped.second);
 }
 
-// Of dense operands, and whole vectors.
+// Of dense operands that hold at least a vector; the last one overlaps its neighbour. An input with a step of 0 is one
+// vector.
 template <typename Formula, typename A>
-void dense_loop(const A* const* inputs, A* const* outputs, i64 count) {
+void dense_loop(const A* const* inputs, const i64* steps, A* const* outputs, i64 count) {
+  const i64 step[] = {steps[0], steps[1], steps[2]}, last = greater<i64>(count - kLanes<A>, 0);
   const A* const in[] = {inputs[0], inputs[1], inputs[2]};
   A* const out[] = {outputs[0], outputs[1]};
-  for (i64 i = 0; i < count; i += kLanes<A>) {
+  for (i64 next = 0; next < count; next += kLanes<A>) {
+    const i64 i = lesser(next, last);
     Complex<Vec<A>> x[Formula::kInputs], y[Formula::kOutputs];
     BT_UNROLLED
     for (int k = 0; k < Formula::kInputs; ++k) {
       if (Formula::kPairs >> k & 1) {
-        x[k] = load_complex(in[k] + 2 * i);
+        x[k] = load_complex(in[k] + step[k] * i);
       } else {
-        x[k].re = reorder(load(in[k] + i));
+        x[k].re = reorder(load(in[k] + step[k] * i));
       }
     }
     Formula::apply(x, y);
@@ -66,57 +69,61 @@ void dense_loop(const A* const* inputs, A* const* outputs, i64 count) {
 
 template <typename A>
 struct Plan {
-  void (*loop)(const A* const*, A* const*, i64);
+  void (*loop)(const A* const*, const i64*, A* const*, i64);
   int inputs, pairs, outputs, out_parts;
+
+  int parts(int input) const { return 1 + (pairs >> input & 1); }
 };
 
-// `count` elements of `parts` values each, as dense values of type A, and zeros up to a whole vector.
+BT_FN bool is_dense(const ComplexInput& t, int parts) { return t.stride[0] == parts && (parts == 1 || t.part == 1); }
+
+// `count` elements of `parts` values each, as dense values of type A, and zeros up to one vector.
 template <typename A>
 const A* dense(const ComplexInput& t, const void* data, int parts, i64 count, A* __restrict spare) {
-  const i64 step = t.stride[0], part = t.part, padded = round_up(count, kLanes<A>);
-  if (step == parts && (parts == 1 || part == 1)) {
-    if (t.dtype == DTypeOf<A>::value && count == padded) return static_cast<const A*>(data);
+  if (is_dense(t, parts)) {
+    if (t.dtype == DTypeOf<A>::value && count >= kLanes<A>) return static_cast<const A*>(data);
     read_block(Block{data, t.dtype, 0, 1}, 1, count * parts, spare, 0);
   } else {
     with_storage_type<A>(t.dtype, [&]<typename T>(T) {
-      const T* from = static_cast<const T*>(data);
-      const auto at = [=](i64 index) BT_INLINE { return stored_to(A(), from[index]); };
-      if (step == 0) {
-        const A re = at(0), im = at(part);
-        for (i64 i = 0; i < ceil_div(count * parts, 2); ++i) spare[2 * i] = re, spare[2 * i + 1] = im;
-      } else if (parts == 1) {
+      const i64 step = t.stride[0], part = t.part;
+      const auto at = [=](i64 index) BT_INLINE { return stored_to(A(), static_cast<const T*>(data)[index]); };
+      if (parts == 1) {
         for (i64 i = 0; i < count; ++i) spare[i] = at(i * step);
       } else {
         for (i64 i = 0; i < count; ++i) spare[2 * i] = at(i * step), spare[2 * i + 1] = at(i * step + part);
       }
     });
   }
-  for (i64 i = count * parts; i < padded * parts; ++i) spare[i] = 0;
+  for (i64 i = count * parts; i < kLanes<A> * parts; ++i) spare[i] = 0;
   return spare;
 }
 
 template <typename A>
 void walk(const ComplexParams& p, const Plan<A>& plan, const void* const* in, void* const* out, i64 begin, i64 end) {
+  // A row is cut into pieces only if something passes through a buffer.
+  bool buffered = p.out != DTypeOf<A>::value;
+  i64 steps[kComplexInputs] = {};
+  for (int k = 0; k < plan.inputs; ++k) {
+    steps[k] = p.in[k].stride[0] == 0 ? 0 : plan.parts(k);
+    buffered |= steps[k] > 0 && !(is_dense(p.in[k], plan.parts(k)) && p.in[k].dtype == DTypeOf<A>::value);
+  }
   alignas(64) A spare[kComplexInputs + kComplexOutputs][2 * kPiece];
-  const A* from[kComplexInputs] = {};
   i64 index[kComplexDims];
   for (i64 d = 0, rest = begin; d < kComplexDims; rest /= p.size[d++]) index[d] = rest % p.size[d];
-  for (bool fresh = true; begin < end; fresh = index[0] == 0) {
-    // What is left over after the whole vectors is a piece of its own.
-    const i64 most = lesser(kPiece, lesser(p.size[0] - index[0], end - begin));
-    const i64 count = most < kLanes<A> ? most : most / kLanes<A> * kLanes<A>;
+  while (begin < end) {
+    const i64 count = lesser(p.size[0] - index[0], buffered ? lesser(kPiece, end - begin) : end - begin);
     const bool direct = p.out == DTypeOf<A>::value && count >= kLanes<A>;
+    const A* from[kComplexInputs] = {};
     A* to[kComplexOutputs] = {};
     for (int k = 0; k < plan.inputs; ++k) {
-      // One that is the same along a row was laid out for the row's first piece, which is its longest.
-      if (!fresh && p.in[k].stride[0] == 0) continue;
       i64 at = 0;
       for (int d = 0; d < kComplexDims; ++d) at += index[d] * p.in[k].stride[d];
-      from[k] = dense(p.in[k], advance(in[k], p.in[k].dtype, at), 1 + (plan.pairs >> k & 1), count, spare[k]);
+      from[k] =
+          dense(p.in[k], advance(in[k], p.in[k].dtype, at), plan.parts(k), steps[k] ? count : kLanes<A>, spare[k]);
     }
     for (int k = 0; k < plan.outputs; ++k)
       to[k] = direct ? static_cast<A*>(out[k]) + begin * plan.out_parts : spare[kComplexInputs + k];
-    plan.loop(from, to, count);
+    plan.loop(from, steps, to, count);
     for (int k = 0; k < plan.outputs && !direct; ++k)
       write_row(to[k], count * plan.out_parts, advance(out[k], p.out, begin * plan.out_parts), p.out);
     begin += count;

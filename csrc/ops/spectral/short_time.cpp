@@ -15,7 +15,11 @@ namespace {
 // In samples of frames. The vendor plans anew for each call, which a smaller piece would not repay.
 constexpr i64 kPieceSamples = 65536, kFewestFrames = 16;
 
-i64 frames_per_piece(const Framing& framing) { return greater(kFewestFrames, kPieceSamples / framing.n_fft); }
+// Fewer, where that gives each thread the same share. No sum depends on where the pieces part.
+i64 frames_per_piece(const Framing& framing, const Laid& z) {
+  const i64 frames = z.tensor.size(0) * z.tensor.size(2), most = greater(kFewestFrames, kPieceSamples / framing.n_fft);
+  return greater(ceil_div(frames, round_up(ceil_div(frames, most), cpu::thread_count())), most / 4);
+}
 
 // Calls body(row, rows, first, count) for even pieces of a [rows, width] grid. A CPU's have about `most` cells.
 template <typename Body>
@@ -52,26 +56,27 @@ void overlap(const Check& check, const OverlapParams& p, const Tensor& frames, c
 void analyse(const Check& check, const Framing& framing, const Tensor& x, const Tensor& window, bool reflect,
              float edge, const Tensor& z) {
   const Laid signals = as_rows(x), out = as_spectrograms(z);
-  for_pieces(check, row_count(x), z.size(-2), frames_per_piece(framing), [&](i64 row, i64 rows, i64 first, i64 count) {
-    const FramePiece piece = {row, rows, first, count};
-    const Tensor frames = allocate(window, {rows * count, framing.n_fft});
-    const CutParams cut = {framing, piece, x.size(-1), signals.operand, reflect};
-    const TurnParams turn = turning(framing, piece, out, edge);
-    if (check.on_cpu()) {
-      cpu::launch(cpu::cut_frames, cut, signals, window, frames);
-      cpu::launch(cpu::put_spectra, turn, as_pairs(at::fft_rfft(frames)), out);
-    } else {
-      gpu::launch<gpu::CutFrames>(gpu::flat_blocks(rows * count, framing.n_fft), cut, signals, window, frames);
-      gpu::launch<gpu::TurnSpectra<true>>(gpu::turn_blocks(turn), turn, as_pairs(at::fft_rfft(frames)), out);
-    }
-  });
+  for_pieces(
+      check, row_count(x), z.size(-2), frames_per_piece(framing, out), [&](i64 row, i64 rows, i64 first, i64 count) {
+        const FramePiece piece = {row, rows, first, count};
+        const Tensor frames = allocate(window, {rows * count, framing.n_fft});
+        const CutParams cut = {framing, piece, x.size(-1), signals.operand, reflect};
+        const TurnParams turn = turning(framing, piece, out, edge);
+        if (check.on_cpu()) {
+          cpu::launch(cpu::cut_frames, cut, signals, window, frames);
+          cpu::launch(cpu::put_spectra, turn, as_pairs(at::fft_rfft(frames)), out);
+        } else {
+          gpu::launch<gpu::CutFrames>(gpu::flat_blocks(rows * count, framing.n_fft), cut, signals, window, frames);
+          gpu::launch<gpu::TurnSpectra<true>>(gpu::turn_blocks(turn), turn, as_pairs(at::fft_rfft(frames)), out);
+        }
+      });
 }
 
 void synthesise(const Check& check, const Framing& framing, const Tensor& z, const Tensor& window, float edge,
                 const Tensor& gains, const Tensor& y) {
   const Laid in = as_spectrograms(z), out = as_rows(y);
   // A piece is a stretch of samples, so a frame that straddles two is transformed twice.
-  const i64 most = greater(frames_per_piece(framing), 4 * (framing.n_fft / framing.hop)) * framing.hop;
+  const i64 most = greater(frames_per_piece(framing, in), 4 * (framing.n_fft / framing.hop)) * framing.hop;
   for_pieces(check, row_count(y), y.size(-1), most, [&](i64 row, i64 rows, i64 first, i64 count) {
     const Covering cover = covering(framing, first, first + count - 1);
     const FramePiece piece = {row, rows, cover.begin, greater<i64>(lesser(cover.end, z.size(-2)) - cover.begin, 0)};
