@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CUDA_VENV := .venv-cuda
+SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test test-slow bench build lint format docs check-kernels check-cuda gpu-report clean
@@ -12,8 +13,9 @@ demo: $(VENV)/.installed
 	$(BIN)/python brotensor_torch/_build/run.py
 	$(BIN)/python examples/demo.py
 
+# Idle OpenMP threads must not spin, as they would take the other processes' cores.
 test: build
-	$(BIN)/python -m pytest -q $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q $(SIDE_BY_SIDE) $(ARGS)
 
 test-slow: build
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
@@ -41,7 +43,7 @@ docs: build
 
 # Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
 check-kernels: build
-	$(BIN)/python -m pytest -q -m compilers $(ARGS)
+	$(BIN)/python -m pytest -q $(SIDE_BY_SIDE) -m compilers $(ARGS)
 
 check-cuda: $(CUDA_VENV)/.installed
 	BROTENSOR_CUDA=1 BROTENSOR_WERROR=1 $(CUDA_VENV)/bin/python brotensor_torch/_build/run.py

@@ -78,6 +78,10 @@ def _modulated(x: Tensor, weight: Tensor, styles: Tensor, demodulate: bool, padd
         check.that(fits, "weight", "must fit in the padded size of ", size + 2 * padding, ", got shape ", weight.shape)
 
     factors = _Factors(x, weight, styles, demodulate, eps)
+    if all(isinstance(size, int) for size in (*x.shape, *weight.shape)) and len(x) == 1 and x.numel() > weight.numel():
+        # One large image has its filters scaled instead. Nothing differs that a fake kernel would have to know.
+        filters = factors.filters * _spread(factors.before * (1 if factors.after is None else factors.after.t()))
+        return ops.conv2d(x, filters.to(x.dtype), None, 1, padding)
     y = ops.conv2d(product(x, _spread(factors.before), x.dtype), factors.filters, None, 1, padding)
     if factors.after is not None:
         ops.mul_.Tensor(y, _spread(factors.after))

@@ -15,18 +15,6 @@ struct ConvexParams {
   DType weights, fine;
 };
 
-template <typename V>
-BT_FN void softmax_of_neighbours(BT_LOCAL V* share) {
-  V peak = share[0], total(0);
-  BT_UNROLL
-  for (int k = 1; k < kNeighbours; ++k) peak = math::at_least(peak, share[k]);
-  BT_UNROLL
-  for (int k = 0; k < kNeighbours; ++k) total = total + (share[k] = math::exp_of_negative(share[k] - peak));
-  total = V(1) / total;
-  BT_UNROLL
-  for (int k = 0; k < kNeighbours; ++k) share[k] = share[k] * total;
-}
-
 // From the gradients of the shares to those of the weights.
 template <typename V>
 BT_FN void pull_through_softmax(BT_LOCAL const V* share, BT_LOCAL V* pull) {

@@ -1,4 +1,5 @@
-// Lanes are pixels. A task takes a run of them through every subpixel, so it reads nine long streams at a time.
+// Lanes are pixels. A task takes a run of them through every subpixel. The softmax goes a step at a time over the run:
+// as one chain it is too long for a processor to overlap with the next.
 #include "ops/spatial/convex.h"
 
 #include "cpu/block.h"
@@ -7,24 +8,46 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
+// Each run of the weights is on a page of its own, so a shorter one waits on the TLB. A longer one leaves L1.
+constexpr i64 kRun = 640;
+
+constexpr int kAbreast = 4;
+
+// math::exp_of_negative of that many vectors, whose steps alternate.
+BT_FN void exponentiate(float* values) {
+  using namespace math::exp_parts;
+  using V = Vec<float>;
+  V rounded[kAbreast], r[kAbreast], p[kAbreast];
+  const auto each = [](auto&& step) BT_INLINE {
+    BT_UNROLLED
+    for (int v = 0; v < kAbreast; ++v) step(v);
+  };
+  each([&](int v) BT_INLINE { r[v] = math::at_least(load(values + v * kLanes<float>), V(-88.0f)); });
+  each([&](int v) BT_INLINE { rounded[v] = math::fma(r[v], V(kLog2e), V(kRounder)); });
+  each([&](int v) BT_INLINE { r[v] = reduced(r[v], rounded[v] - V(kRounder)); });
+  each([&](int v) BT_INLINE { p[v] = curve(r[v]); });
+  each([&](int v) BT_INLINE { p[v] = math::fma(p[v], r[v], V(1)); });
+  each([&](int v)
+           BT_INLINE { store(values + v * kLanes<float>, math::fma(p[v], r[v], V(1)) * power_of_two(rounded[v])); });
+}
+
+BT_FN void exponentiate(double* values) {
+  for (int i = 0; i < kAbreast * kLanes<double>; i += kLanes<double>) store(values + i, load(values + i).exp());
+}
+
 template <typename T>
 class Run {
  public:
   using A = Acc<T>;
-
-  // Shorter for many channels, whose neighbours should stay in L2.
-  static i64 longest(const ConvexParams& p) {
-    return round_up(greater<i64>(4096 / greater<i64>(p.channels, 4), 64), 16);
-  }
-  static i64 count(const ConvexParams& p) { return ceil_div(p.height * p.width, longest(p)); }
+  static constexpr i64 kPitch = kRun + 16;
 
   Run(const ConvexParams& p, i64 task)
       : p(p),
-        sample(task / count(p)),
-        first(task % count(p) * pitch),
-        length(lesser(pitch, pixels - first)),
-        split_(p.channels * p.factor * pitch),
-        joined_(pitch * p.factor + kLanes<A>) {}
+        sample(task / ceil_div(pixels, kRun)),
+        first(task % ceil_div(pixels, kRun) * kRun),
+        length(lesser(kRun, pixels - first)),
+        split_(p.channels * p.factor * kPitch),
+        joined_(kRun * p.factor + kLanes<A>) {}
 
   // Where the run starts in the weights of a subpixel's first neighbour, and in a channel's.
   BT_FN i64 weights_at(i64 row, i64 column) const {
@@ -33,41 +56,59 @@ class Run {
   BT_FN i64 neighbours_at(i64 channel) const { return (sample * p.channels + channel) * kNeighbours * pixels + first; }
 
   // One row of subpixels of the fine image, by channel and column.
-  BT_FN A* split(i64 channel, i64 column) const { return split_ + (channel * p.factor + column) * pitch; }
+  BT_FN A* split(i64 channel, i64 column) const { return split_ + (channel * p.factor + column) * kPitch; }
 
-  template <typename Count>
-  BT_FN void load_shares(const T* weights, Count count, Vec<A>* share) const {
-    BT_UNROLLED
+  // A neighbour's share is its odds times the pixel's scale.
+  void softmax(const T* weights) {
+    const i64 n = round_up(length, kLanes<A>), step = apart, next = pixels;
+    for_lanes<A>(length, [&](i64 i, auto count) BT_INLINE {
+      Vec<A> logits[kNeighbours], peak(-kInfinity<A>);
+      BT_UNROLLED
+      for (int k = 0; k < kNeighbours; ++k) peak = larger(peak, logits[k] = load(weights + k * step + i, count));
+      BT_UNROLLED
+      for (int k = 0; k < kNeighbours; ++k) store(odds[k] + i, logits[k] - peak);
+    });
     for (int k = 0; k < kNeighbours; ++k) {
-      share[k] = load(weights + k * apart, count);
-      __builtin_prefetch(weights + k * apart + pixels, 0, 2);  // the next subpixel
+      fill<A>(odds[k] + n, round_up(n, kAbreast * kLanes<A>) - n, 0);
+      for (i64 i = 0; i < n; i += kAbreast * kLanes<A>) {
+        for (size_t byte = 0; byte < kAbreast * kLanes<A> * sizeof(T); byte += 64)  // of the next subpixel
+          __builtin_prefetch(reinterpret_cast<const char*>(weights + k * step + next + i) + byte, 0, 2);
+        exponentiate(odds[k] + i);
+      }
     }
-    softmax_of_neighbours(share);
+    for (i64 i = 0; i < n; i += kLanes<A>) {
+      Vec<A> total = load(odds[0] + i);
+      BT_UNROLLED
+      for (int k = 1; k < kNeighbours; ++k) total = total + load(odds[k] + i);
+      store(scales + i, Vec<A>(1) / total);
+    }
   }
 
   void write(i64 row, void* fine) const {
     for_stretches(row, [&](i64 channel, i64 i, i64 n, i64 at) {
-      for (i64 column = 0, factor = p.factor; column < factor; ++column) {
-        const A* from = split(channel, column) + i;
-        for (i64 j = 0; j < n; ++j) joined_[j * factor + column] = from[j];
+      const i64 factor = p.factor;
+      A* joined = joined_;
+      if (factor % kLanes<A> == 0) {
+        read_block(Block{split(channel, 0) + i, DTypeOf<A>::value, 1, kPitch}, n, factor, joined, factor);
+      } else {
+        for (i64 column = 0; column < factor; ++column) {
+          const A* from = split(channel, column) + i;
+          for (i64 j = 0; j < n; ++j) joined[j * factor + column] = from[j];
+        }
       }
-      write_row<A>(joined_, n * p.factor, advance(fine, p.fine, at), p.fine);
+      write_row(joined, n * factor, advance(fine, p.fine, at), p.fine);
     });
   }
 
   void read(i64 row, const void* fine) const {
     for_stretches(row, [&](i64 channel, i64 i, i64 n, i64 at) {
-      const A* from = read_row<A>(advance(fine, p.fine, at), p.fine, 1, n * p.factor, joined_);
-      for (i64 column = 0, factor = p.factor; column < factor; ++column) {
-        A* to = split(channel, column) + i;
-        for (i64 j = 0; j < n; ++j) to[j] = from[j * factor + column];
-      }
+      read_block(Block{advance(fine, p.fine, at), p.fine, 1, p.factor}, p.factor, n, split(channel, 0) + i, kPitch);
     });
   }
 
   const ConvexParams& p;
-  const i64 pixels = p.height * p.width, apart = p.factor * p.factor * pixels, pitch = longest(p);
-  const i64 sample, first, length;
+  const i64 pixels = p.height * p.width, apart = p.factor * p.factor * pixels, sample, first, length;
+  alignas(64) A odds[kNeighbours][kPitch], scales[kPitch];
 
  private:
   // The parts of the run that lie in one row of the image, and where each is in the fine one.
@@ -88,32 +129,35 @@ class Run {
 
 template <typename Body>
 void for_runs(const ConvexParams& p, Body&& body) {
+  const i64 pixels = p.height * p.width;
   with_storage_type(p.weights, [&]<typename T>(T) {
-    parallel_tasks(p.batch * Run<T>::count(p),
-                   lesser(Run<T>::longest(p), p.height * p.width) * p.factor * p.factor * kNeighbours,
-                   [&](i64 task) { body(Run<T>(p, task)); });
+    parallel_tasks(p.batch * ceil_div(pixels, kRun), lesser(kRun, pixels) * p.factor * p.factor * kNeighbours,
+                   [&](i64 task) {
+                     Run<T> run(p, task);
+                     body(run);
+                   });
   });
 }
 
 }  // namespace
 
 void convex(const ConvexParams& p, const void* neighbours, const void* weights, void* fine) {
-  for_runs(p, [&]<typename T>(const Run<T>& run) {
+  for_runs(p, [&]<typename T>(Run<T>& run) {
     using A = Acc<T>;
     for (i64 row = 0; row < p.factor; ++row) {
       for (i64 column = 0; column < p.factor; ++column) {
-        const T* logits = static_cast<const T*>(weights) + run.weights_at(row, column);
-        for_lanes<A>(run.length, [&](i64 i, auto count) BT_INLINE {
-          Vec<A> share[kNeighbours];
-          run.load_shares(logits + i, count, share);
-          for (i64 channel = 0; channel < p.channels; ++channel) {
-            const A* around = static_cast<const A*>(neighbours) + run.neighbours_at(channel) + i;
-            Vec<A> sum(0);
-            BT_UNROLLED
-            for (int k = 0; k < kNeighbours; ++k) sum = math::fma(share[k], load(around + k * run.pixels, count), sum);
-            store(run.split(channel, column) + i, sum);
-          }
-        });
+        run.softmax(static_cast<const T*>(weights) + run.weights_at(row, column));
+        for (i64 channel = 0; channel < p.channels; ++channel) {
+          const A* around = static_cast<const A*>(neighbours) + run.neighbours_at(channel);
+          for_lanes<A>(
+              run.length, [&, to = run.split(channel, column), pixels = run.pixels](i64 i, auto count) BT_INLINE {
+                Vec<A> sums[3] = {Vec<A>(0), Vec<A>(0), Vec<A>(0)};
+                BT_UNROLLED
+                for (int k = 0; k < kNeighbours; ++k)
+                  sums[k % 3] = math::fma(load(run.odds[k] + i), load(around + k * pixels + i, count), sums[k % 3]);
+                store(to + i, (sums[0] + sums[1] + sums[2]) * load(run.scales + i));
+              });
+        }
       }
       run.write(row, fine);
     }
@@ -122,31 +166,32 @@ void convex(const ConvexParams& p, const void* neighbours, const void* weights, 
 
 void convex_backward(const ConvexParams& p, const void* neighbours, const void* weights, const void* grad,
                      void* grad_neighbours, void* grad_weights) {
-  for_runs(p, [&]<typename T>(const Run<T>& run) {
+  for_runs(p, [&]<typename T>(Run<T>& run) {
     using A = Acc<T>;
+    const i64 pixels = run.pixels, apart = run.apart, channels = p.channels, corner = run.neighbours_at(0);
+    const A* around = static_cast<const A*>(neighbours) + corner;
+    A* sums = static_cast<A*>(grad_neighbours) + corner;
     for (i64 row = 0; row < p.factor; ++row) {
       run.read(row, grad);
       for (i64 column = 0; column < p.factor; ++column) {
-        const i64 at = run.weights_at(row, column);
+        run.softmax(static_cast<const T*>(weights) + run.weights_at(row, column));
+        T* to = static_cast<T*>(grad_weights) + run.weights_at(row, column);
         for_lanes<A>(run.length, [&](i64 i, auto count) BT_INLINE {
           Vec<A> share[kNeighbours], pull[kNeighbours];
-          run.load_shares(static_cast<const T*>(weights) + at + i, count, share);
           BT_UNROLLED
-          for (int k = 0; k < kNeighbours; ++k) pull[k] = Vec<A>(0);
-          for (i64 channel = 0; channel < p.channels; ++channel) {
+          for (int k = 0; k < kNeighbours; ++k)
+            share[k] = load(run.odds[k] + i) * load(run.scales + i), pull[k] = Vec<A>(0);
+          for (i64 channel = 0, place = i; channel < channels; ++channel) {
             const Vec<A> g = load(run.split(channel, column) + i, count);
             BT_UNROLLED
-            for (int k = 0; k < kNeighbours; ++k) {
-              const i64 place = run.neighbours_at(channel) + k * run.pixels + i;
-              A* sum = static_cast<A*>(grad_neighbours) + place;
-              pull[k] = math::fma(g, load(static_cast<const A*>(neighbours) + place, count), pull[k]);
-              store(sum, math::fma(g, share[k], row + column ? load(sum, count) : Vec<A>(0)), count);
+            for (int k = 0; k < kNeighbours; ++k, place += pixels) {
+              pull[k] = math::fma(g, load(around + place, count), pull[k]);
+              store(sums + place, math::fma(g, share[k], row + column ? load(sums + place, count) : Vec<A>(0)), count);
             }
           }
           pull_through_softmax(share, pull);
           BT_UNROLLED
-          for (int k = 0; k < kNeighbours; ++k)
-            store(static_cast<T*>(grad_weights) + at + k * run.apart + i, pull[k], count);
+          for (int k = 0; k < kNeighbours; ++k) store(to + k * apart + i, pull[k], count);
         });
       }
     }

@@ -44,7 +44,14 @@ BT_FN void load_shares(BT_CONSTANT ConvexParams& p, BT_GLOBAL const void* weight
                        BT_LOCAL float* share) {
   BT_UNROLL
   for (int k = 0; k < kNeighbours; ++k) share[k] = load_one(weights, p.weights, weight_index(p, c, k, subpixel));
-  softmax_of_neighbours(share);
+  float peak = share[0], total = 0.0f;
+  BT_UNROLL
+  for (int k = 1; k < kNeighbours; ++k) peak = math::at_least(peak, share[k]);
+  BT_UNROLL
+  for (int k = 0; k < kNeighbours; ++k) total = total + (share[k] = math::exp_of_negative(share[k] - peak));
+  total = 1.0f / total;
+  BT_UNROLL
+  for (int k = 0; k < kNeighbours; ++k) share[k] = share[k] * total;
 }
 
 struct Convex {
