@@ -103,7 +103,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     f = _Factors(x, weight, styles, ctx.demodulate, ctx.eps)
     pull = grad if f.after is None else product(grad, _spread(f.after), grad.dtype)
     scaled = product(x, _spread(f.before), x.dtype) if needs_weight else x
-    geometry = [1], [ctx.padding], [1], 1, []
+    geometry: Any = [1], [ctx.padding], [1], 1, []
     grad_scaled, grad_filters = ops._conv_backward(
         pull, scaled, f.filters, None, *geometry, needs_x or needs_styles, needs_weight
     )

@@ -31,7 +31,7 @@ def deform_conv2d(
         along = torch.arange(taps[d], device=x.device)[:, None] * apart + torch.arange(size[d], device=x.device) * step
         starts.append(whole.select(5, d).long() - pad + (along[:, None, :, None] if d == 0 else along[:, None]))
 
-    planes, samples = wide(x).reshape(n, groups, channels // groups, height * width), 0
+    planes, samples = wide(x).reshape(n, groups, channels // groups, height * width), moves.new_zeros(())
     for down, right in product((0, 1), repeat=2):
         y, column = starts[0] + down, starts[1] + right
         inside = (y >= 0) & (y < height) & (column >= 0) & (column < width)
@@ -40,7 +40,6 @@ def deform_conv2d(
         samples = samples + values * (fractions[0] if down else 1 - fractions[0]) * (
             fractions[1] if right else 1 - fractions[1]
         )
-    assert isinstance(samples, Tensor)
     if mask is not None:
         samples = samples * wide(mask).reshape(n, groups, 1, *taps, *size)
 

@@ -45,5 +45,5 @@ def linear_entry(
     **options: Any,
 ) -> Entry:
     """Of an op that is linear in x, and keeps its layout."""
-    options = {"differentiable": ("x",), "twice_differentiable": True, "channels_last": True} | options
-    return Entry(name, samples, bad, benchmarks, **options)
+    usual: dict[str, Any] = {"differentiable": ("x",), "twice_differentiable": True, "channels_last": True}
+    return Entry(name, samples, bad, benchmarks, **usual | options)

@@ -34,8 +34,15 @@ def _call(
 
 def _calls(kind: str, axes: int, make: Make) -> Iterator[Sample]:
     size, taps, call = (4, 5, 7)[-axes:], (2, 3, 2)[:axes], partial(_call, make, kind)
-    steps = {"stride": [2, 1, 3][:axes], "padding": [1, 0, 2][:axes], "dilation": [1, 1, 2][-axes:], "groups": 2}
-    yield call((2, 4, *size), 6, taps, **steps, **({"output_padding": [1, 0][:axes]} if kind == "_transpose" else {}))
+    steps: Sample = {
+        "stride": [2, 1, 3][:axes],
+        "padding": [1, 0, 2][:axes],
+        "dilation": [1, 1, 2][-axes:],
+        "groups": 2,
+    }
+    if kind == "_transpose":
+        steps["output_padding"] = [1, 0][:axes]
+    yield call((2, 4, *size), 6, taps, **steps)
     yield call((2, 3, *size), 5, taps, last=True)
     yield call((0, 3, *size), 5, taps, last=True)
     yield call((1, 8, *size), 8, taps, groups=8, padding=[1]) | {"bias": None}

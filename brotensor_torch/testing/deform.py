@@ -18,12 +18,12 @@ def _call(
     moving: int = 1,
     groups: int = 1,
     last: bool = False,
-    **steps: list[int],
+    **steps: Any,
 ) -> Sample:
     """`moving` groups of channels have offsets of their own."""
     x, count = make.image(*shape, last=last), moving * taps[0] * taps[1]
     weight = make(outputs, shape[1] // groups, *taps, scale=(shape[1] * taps[0] * taps[1]) ** -0.5)
-    size = F.conv2d(torch.empty(1, 1, *shape[2:]), torch.empty(1, 1, *taps), None, **steps).shape[2:]  # type: ignore[arg-type]
+    size = F.conv2d(torch.empty(1, 1, *shape[2:]), torch.empty(1, 1, *taps), None, **steps).shape[2:]
     offset, mask = make(shape[0], 2 * count, *size, scale=1.5), make(shape[0], count, *size)
     return {"x": x, "offset": offset, "weight": weight, "bias": make(outputs), **steps, "mask": mask}
 

@@ -88,6 +88,15 @@ def _eager_bytes(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     return x.div_(255).sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
+def _timed_normalisation(last: bool) -> Benchmark:
+    def sample(make: Make) -> Sample:
+        return {"x": make.image(8, 3, 224, 224, last=last), **_statistics(make, 3)}
+
+    return Benchmark(
+        "8×3×224×224" + ", channels last" * last, "ImageNet", sample, reference.image_normalize, compiled=False
+    )
+
+
 ENTRIES = (
     linear_entry(
         "window_partition",
@@ -140,16 +149,8 @@ ENTRIES = (
         "image_normalize",
         _normalisations,
         lambda make: iter((*bad_image(make), *_bad_statistics(make))),
-        *(
-            Benchmark(
-                "8×3×224×224" + ", channels last" * last,
-                "ImageNet",
-                lambda make, last=last: {"x": make.image(8, 3, 224, 224, last=last), **_statistics(make, 3)},  # type: ignore[misc]
-                reference.image_normalize,
-                compiled=False,
-            )
-            for last in (False, True)
-        ),
+        _timed_normalisation(False),
+        _timed_normalisation(True),
         differentiable=("x", "mean", "std"),
     ),
     linear_entry(

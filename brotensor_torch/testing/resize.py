@@ -8,7 +8,7 @@ from torch import Tensor
 from ._entry import Bad, Benchmark, Entry, Make, Sample
 from ._images import LAYOUTS, bad_image, images, linear_entry, twins
 
-METHODS = (
+METHODS: tuple[Sample, ...] = (
     {"mode": "bicubic", "align_corners": True},
     {"mode": "bilinear"},
     {"mode": "nearest"},

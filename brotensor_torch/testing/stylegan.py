@@ -42,9 +42,9 @@ def _resamplings(make: Make) -> Iterator[Sample]:
     for last in LAYOUTS:
         yield {"x": make.image(2, 2, 1, 1, last=last), "f": _filter(make, 4), "up": [2], "padding": [2, 1, 2, 1]}
         yield {"x": make.image(1, 2, 9, 9, last=last), "f": make(1, 1), "up": [3, 1], "down": [1, 2], "padding": [-4]}
-    for channels, taps, up, down in ((72, (4, 3), [2], [1]), (19, (5,), [3, 1], [2]), (16, (1, 2), [3], [1, 2])):
+    for channels, taps, ups, downs in ((72, (4, 3), [2], [1]), (19, (5,), [3, 1], [2]), (16, (1, 2), [3], [1, 2])):
         x = make.image(2, channels, 4, 9, last=True)
-        yield {"x": x, "f": _filter(make, *taps), "up": up, "down": down, "padding": [7, -1, 1, 5]}
+        yield {"x": x, "f": _filter(make, *taps), "up": ups, "down": downs, "padding": [7, -1, 1, 5]}
     yield {"x": make(1, 1, 3, 3), "f": _filter(make, 2, 2), "padding": [-5, 9, 20, 0]}  # only padding is left
     yield {"x": make(1, 1, 0, 3), "f": _filter(make, 2, 2), "padding": [1]}
     yield {
@@ -149,7 +149,7 @@ def _derivatives(make: Make) -> Iterator[Sample]:
     for sample, transposed in zip(islice(_filterings(make), 2), (True, False), strict=True):
         like = reference.filtered_lrelu(**sample) if transposed else sample["x"]
         yield {"v": make(*like.shape), "transposed": transposed, **sample}
-    wide = [*_filterings(make)][-1] | {"gain": 1.0, "slope": 0.5, "flip_filter": False}
+    wide: Sample = [*_filterings(make)][-1] | {"gain": 1.0, "slope": 0.5, "flip_filter": False}
     yield {"v": make(*wide["x"].shape), "transposed": False, **wide}
 
 
