@@ -20,8 +20,9 @@ def case_name(case: Benchmark) -> str:
     return case.name + ", with backward" * case.backward
 
 
-def _bound(function: Callable[..., Any], sample: Sample, order: list[str]) -> Callable[[], Any]:
+def bound(entry: Entry, function: Callable[..., Any], sample: Sample) -> Callable[[], Any]:
     """Passes what it can by position, as a model would."""
+    order = [argument.name for argument in entry.op._schema.arguments if not argument.kwarg_only]
     count = next((i for i, name in enumerate(order) if name not in sample), len(order))
     return functools.partial(
         function,
@@ -52,11 +53,10 @@ def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Res
     functions = {OURS: entry.op, "eager": case.eager, **case.peers}
     if case.compiled:
         functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
-    order = [argument.name for argument in entry.op._schema.arguments if not argument.kwarg_only]
     leaves = entry.leaves(sample) if case.backward else []
 
     with torch.set_grad_enabled(case.backward):
-        calls = {name: _bound(function, sample, order) for name, function in functions.items()}
+        calls = {name: bound(entry, function, sample) for name, function in functions.items()}
         if case.backward:
             calls = {name: _with_backward(call, leaves, Make(case.dtype, device)) for name, call in calls.items()}
         if written_arguments(entry.op):

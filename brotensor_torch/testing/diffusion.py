@@ -1,7 +1,7 @@
 import functools
 import importlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def _gatings(make: Make) -> Iterator[Sample]:
 
 
 def _modulation_backwards(make: Make) -> Iterator[Sample]:
-    for sample, offset in zip(islice(_modulations(make), 2), (1.0, 0.0), strict=True):
+    for sample, offset in zip(islice(_modulations(make), 6), cycle((1.0, 0.0))):
         yield {"grad": make(*sample["x"].shape), "x": sample["x"], "scale": sample["scale"], "offset": offset}
 
 

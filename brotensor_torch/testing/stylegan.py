@@ -103,6 +103,7 @@ def _slopes(make: Make) -> Iterator[Sample]:
         for order, clamp in ((1, 1.25), (2, None)):
             options = {"dim": 1, "act": act, "alpha": None, "gain": None, "clamp": clamp, "order": order}
             yield {"grad": make(2, 3, 19), "x": make(2, 3, 19, scale=2), "bias": make(3), **options}
+    yield {"grad": make(4, 9), "x": make(4, 9), "bias": make(9), **options}
 
 
 def _filtered(

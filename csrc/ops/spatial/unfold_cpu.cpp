@@ -14,52 +14,73 @@ BT_FN void copy_bytes(char* to, const char* from, i64 n) {
   std::memcpy(to + n - kPiece, from + n - kPiece, kPiece);
 }
 
-// One row of one tap. T only has the elements' size.
-template <typename T>
-BT_FN void unfold_row(const WindowParams& p, const T* from, i64 tap, Interval inside, T* to) {
-  const i64 inner = p.image.inner, stride = p.x.stride;
-  const auto pad = [&](i64 first, i64 end) BT_INLINE {
-    for (i64 o = first; o < end; ++o) {
-      const i64 x = shown_at(p.x, p.border, o * stride + tap);
+// What the rows of one tap share: the windows for which it is inside the image, and the pixel, or -1, for each other
+// one.
+class TapColumns {
+ public:
+  explicit TapColumns(const WindowParams& p)
+      : p_(p),
+        edges_(lesser(p.x.count, greater<i64>(p.x.before, 0) + greater<i64>(p.x.padded - p.x.before - p.x.size, 0))) {}
+
+  void choose(i64 tap) {
+    const auto reaching = [&](i64 position) {
+      return lesser(greater<i64>(divided_up(position - tap, p_.x.stride), 0), p_.x.count);
+    };
+    inside_ = {reaching(p_.x.before), reaching(p_.x.before + p_.x.size)};
+    shift_ = tap - p_.x.before, count_ = 0;
+    for (const Interval side : {Interval{0, inside_.first}, Interval{inside_.end, p_.x.count}}) {
+      for (i64 o = side.first; o < side.end; ++o)
+        edges_[count_++] = {o, shown_at(p_.x, p_.border, o * p_.x.stride + tap)};
+    }
+  }
+
+  // T only has the elements' size.
+  template <typename T>
+  BT_FN void unfold(const T* from, T* to) const {
+    const i64 inner = p_.image.inner, stride = p_.x.stride, first = inside_.first, end = inside_.end, shift = shift_;
+    if (stride == 1 && end > first) {
+      copy_bytes(reinterpret_cast<char*>(to + first * inner),
+                 reinterpret_cast<const char*>(from + (first + shift) * inner), (end - first) * inner * sizeof(T));
+    } else if (stride == 2) {
+      for (i64 o = first; o < end; ++o) to[o] = from[2 * o + shift];
+    } else {
+      for (i64 o = first; o < end; ++o) to[o] = from[o * stride + shift];
+    }
+    for (const Edge *edge = edges_, *last = edge + count_; edge < last; ++edge) {
       if (inner == 1) {
-        to[o] = x < 0 ? T() : from[x];
-      } else if (x < 0) {
-        std::memset(to + o * inner, 0, inner * sizeof(T));
+        to[edge->window] = edge->pixel < 0 ? T() : from[edge->pixel];
+      } else if (edge->pixel < 0) {
+        std::memset(to + edge->window * inner, 0, inner * sizeof(T));
       } else {
-        std::memcpy(to + o * inner, from + x * inner, inner * sizeof(T));
+        std::memcpy(to + edge->window * inner, from + edge->pixel * inner, inner * sizeof(T));
       }
     }
-  };
-  pad(0, inside.first);
-  const i64 shift = tap - p.x.before, n = inside.end - inside.first;
-  if (stride == 1 && n > 0) {
-    copy_bytes(reinterpret_cast<char*>(to + inside.first * inner),
-               reinterpret_cast<const char*>(from + (inside.first + shift) * inner), n * inner * sizeof(T));
-  } else if (stride == 2) {
-    for (i64 o = inside.first; o < inside.end; ++o) to[o] = from[2 * o + shift];
-  } else {
-    for (i64 o = inside.first; o < inside.end; ++o) to[o] = from[o * stride + shift];
   }
-  pad(inside.end, p.x.count);
-}
+
+ private:
+  struct Edge {
+    i64 window, pixel;
+  };
+
+  const WindowParams& p_;
+  const Scratch<Edge> edges_;
+  Interval inside_ = {};
+  i64 shift_ = 0, count_ = 0;
+};
 
 template <typename T>
-void unfold_as(const WindowParams& params, const T* image, T* windows) {
-  const i64 row_size = params.x.count * params.image.inner;
-  parallel_for(params.image.planes * params.windows.height, row_size, [=](i64 row, i64 end) {
-    const WindowParams p = params;  // which no store can then be taken to change
-    while (row < end) {
-      const i64 plane = row / p.windows.height, tap = row % p.windows.height / p.y.count;
-      const i64 tap_y = tap / p.x.taps, tap_x = tap % p.x.taps;
-      const auto reaching = [&](i64 position) {
-        return lesser(greater<i64>(divided_up(position - tap_x, p.x.stride), 0), p.x.count);
-      };
-      const Interval inside = {reaching(p.x.before), reaching(p.x.before + p.x.size)};
-      for (i64 o = row % p.y.count; o < p.y.count && row < end; ++o, ++row) {
+void unfold_as(const WindowParams& p, const T* image, T* windows) {
+  const i64 row_size = p.x.count * p.image.inner;
+  parallel_for(p.image.planes * p.windows.height, row_size, [&](i64 row, i64 end) {
+    TapColumns columns(p);
+    for (i64 chosen = -1; row < end;) {
+      const i64 tap = row % p.windows.height / p.y.count, tap_y = tap / p.x.taps, image_row = p.x.size * p.image.inner;
+      if (tap != chosen) columns.choose((chosen = tap) % p.x.taps);
+      const T* plane = image + pixel_offset(p.image, row / p.windows.height, 0, 0);
+      T* to = windows + row * row_size;
+      for (i64 o = row % p.y.count; o < p.y.count && row < end; ++o, ++row, to += row_size) {
         const i64 y = shown_at(p.y, p.border, o * p.y.stride + tap_y);
-        T* to = windows + row * row_size;
-        y < 0 ? void(std::memset(to, 0, row_size * sizeof(T)))
-              : unfold_row(p, image + pixel_offset(p.image, plane, y, 0), tap_x, inside, to);
+        y < 0 ? void(std::memset(to, 0, row_size * sizeof(T))) : columns.unfold(plane + y * image_row, to);
       }
     }
   });
