@@ -115,10 +115,10 @@ def test_round_goes_to_even_and_passes_its_gradient(backend):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
-def test_clamp_has_torchs_gradient_on_its_bounds(backend, dtype):
+def test_clamp_passes_its_gradient_on_its_bounds(backend, dtype):
     x = torch.tensor([math.nan, -1, 0.1, 0.2, 0.3, 1], dtype=dtype, device=backend.device, requires_grad=True)
     upstream = torch.full_like(x, math.inf)
-    expected = torch.autograd.grad(x.clamp(0.1, 0.3), x, upstream)[0]
+    expected = torch.where(x.clamp(0.1, 0.3) == x, upstream, 0)
     assert torch.equal(torch.autograd.grad(bt.clamp(x, 0.1, 0.3), x, upstream)[0], expected)
     assert torch.equal(reference_of("_elementwise_backward")(upstream, x, "clamp", 1, 0.1, 0.3), expected)
 

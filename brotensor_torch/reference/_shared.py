@@ -19,6 +19,12 @@ def wide(t: Tensor) -> Tensor:
     return t if t.dtype == torch.float64 else t.float()
 
 
+def bounded(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    """`x.clamp`, whose gradient passes on a bound itself. torch's does so only up to 2.13."""
+    clamped = x.detach().clamp(low, high)
+    return torch.where(clamped == x, x, clamped)
+
+
 def require(condition: Tensor, message: str) -> None:
     """Raises unless it holds everywhere, without waiting for the device."""
     torch._assert_async(condition.all(), f"brotensor::{message}")

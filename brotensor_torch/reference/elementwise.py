@@ -4,7 +4,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._shared import wide
+from ._shared import bounded, wide
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
@@ -16,7 +16,7 @@ def scale_(x: Tensor, factor: float) -> None:
 
 
 def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
-    return wide(x).clamp(min, max)
+    return bounded(wide(x), min, max)
 
 
 def clamp_(x: Tensor, min: float | None = None, max: float | None = None) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import each, transposed_map, wide
+from ._shared import bounded, each, transposed_map, wide
 
 Sizes = Sequence[int]
 Curve = Callable[[Tensor], Tensor]
@@ -92,7 +92,7 @@ def bias_act(
     clamp: float | None = None,
 ) -> Tensor:
     y = _curves(act, alpha)[0](_biased(x, bias, dim)) * _gain(act, gain)
-    return y if clamp is None else y.clamp(-clamp, clamp)
+    return y if clamp is None else bounded(y, -clamp, clamp)
 
 
 def _bias_act_backward(
