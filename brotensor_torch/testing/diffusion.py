@@ -67,7 +67,7 @@ def _blocks(make: Make) -> Iterator[Sample]:
     yield _block(make, (1, 4, 4, 3), 4, 4, True, num_groups=2) | {"b1": None, "b2": None, "time_shift": None}
     yield _block(make, (0, 4, 3, 3), 4, 4, num_groups=2)
     yield _block(make, (2, 8, 1, 1), 8, 8, num_groups=1)
-    yield _block(make, (1, 32, 5, 4), 32, 32)
+    yield _block(make, (1, 64, 5, 4), 64, 64)
     if make.dtype != torch.float64:
         packed = _block(make, (2, 4, 3, 5), 6, 8, num_groups=2)
         for suffix in ("1", "2", "_skip"):

@@ -165,6 +165,7 @@ ENTRIES = (
             compiled=False,
         ),
         differentiable=("mean", "std"),
+        integers=(torch.uint8,),
         channels_last=False,
     ),
 )

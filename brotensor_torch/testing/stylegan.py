@@ -125,7 +125,7 @@ def _filterings(make: Make) -> Iterator[Sample]:
         yield _filtered(
             make, x, (5,), taps, 2, 2, [3, 2, 1, 4], gain=1.25, slope=0.3, clamp=1.5, flip_filter=len(taps) == 1
         )
-    yield _filtered(make, make(1, 2, 20, 45), (12,), (12,), 2, 2, [9, 8, 9, 8], clamp=2.0)
+    yield _filtered(make, make(1, 4, 20, 45), (12,), (12,), 2, 2, [9, 8, 9, 8], clamp=2.0)
     yield _filtered(make, make(1, 2, 16, 17), (24,), (12, 12), 4, 2, [-6, -9, -6, -9])
     yield _filtered(make, make(1, 2, 9, 11), (3, 4), (5,), 3, 2, [2])
     yield _filtered(make, make(1, 2, 9, 40), (4,), (6,), 2, 4, [2]) | {"bias": None}

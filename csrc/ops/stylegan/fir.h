@@ -1,5 +1,5 @@
-// Resampling filters, alone or around an activation. Everything between the input and the result exists only for one
-// tile of the result, and no zero that upsampling inserts is ever stored or multiplied.
+// Resampling filters, alone or around an activation. Everything between the input and the result exists only a tile or
+// a few rows at a time, and no zero that upsampling inserts is ever stored or multiplied.
 #pragma once
 #include "cpu/kernel.h"
 #include "math/images.h"
