@@ -19,6 +19,8 @@ def modulated_conv2d(
 ) -> Tensor:
     """StyleGAN2's convolution of sample n with `w = weight * styles[n, input channel]`. Twice differentiable.
 
+    When it demodulates, its backward reads the result, so add noise to that out of place.
+
     Args:
         x: `[N, C, H, W]`.
         weight: `[out, C, kH, kW]`.
