@@ -31,7 +31,7 @@ def summed_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return grad
     added = grad.dim() - len(shape)
     dims = [d for d in range(grad.dim()) if d < added or shape[d - added] == 1]
-    wide = grad.dtype if dtype == grad.dtype else torch.promote_types(grad.dtype, torch.float32)
+    wide = grad.dtype if dtype == grad.dtype else wide_dtype(grad)
     return grad.sum(dims, dtype=wide).reshape(shape)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._check import Check
 from .._library import ops
+from ._gradients import wide_dtype
 
 LARGEST_HEAD = 256  # of the fused kernels
 
@@ -75,7 +76,7 @@ def attend_with_weights(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """Attention by matrix products, for any head size, and its weights `[B, H, Lq, Lk]`, which are left wide."""
-    wide, group = torch.promote_types(q.dtype, torch.float32), q.shape[2] // k.shape[2]
+    wide, group = wide_dtype(q), q.shape[2] // k.shape[2]
     k, v = (t.to(wide).transpose(1, 2) for t in (k, v))
     if mask is not None:
         k, v = (t.masked_fill(~mask.mT, 0) for t in (k, v))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._arguments import as_operands
 from .._library import AUTOCAST, fusible, gradient, ops
-from ._gradients import summed_to
+from ._gradients import product, summed_to, wide_dtype
 
 __all__ = ["add", "add_", "div", "div_", "mul", "mul_", "sub", "sub_"]
 
@@ -143,7 +143,7 @@ def _monomial_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b, divisor), power, factor = ctx.saved_tensors, ctx.power, ctx.factor
     grad_divisor = None
     if ctx.needs_input_grad[2]:
-        rest = grad if b is None else ops._monomial(grad, b, None, 0, 1, torch.promote_types(grad.dtype, torch.float32))
+        rest = grad if b is None else product(grad, b, wide_dtype(grad))
         grad_divisor = _term(ctx, 2, a, rest, divisor, power + 1, -power * factor)
     grad_a, grad_b = _term(ctx, 0, grad, b, divisor, power, factor), _term(ctx, 1, grad, a, divisor, power, factor)
     return grad_a, grad_b, grad_divisor, None, None, None

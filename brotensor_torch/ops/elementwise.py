@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .._library import autocast, fusible, gradient, ops
-from ._gradients import derivatives_through, summed_to
+from ._gradients import derivatives_through, summed_to, wide_dtype
 
 __all__ = [
     "axpby",
@@ -123,7 +123,7 @@ def _save_terms(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _axpby_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     def term(shape: torch.Size, dtype: torch.dtype, factor: float) -> Tensor:
-        unrounded = dtype if grad.shape == shape else torch.promote_types(grad.dtype, torch.float32)
+        unrounded = dtype if grad.shape == shape else wide_dtype(grad)
         return summed_to(ops._monomial.default(grad, None, None, 0, factor, unrounded), shape, dtype)
 
     return *(term(*ctx.terms[i]) if ctx.needs_input_grad[i] else None for i in range(2)), None, None

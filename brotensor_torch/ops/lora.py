@@ -6,7 +6,7 @@ from torch import Tensor
 from .._check import Check
 from .._composed import opaque
 from .._library import autocast, gradient, ops
-from ._gradients import bias_gradient, summed_to, weight_gradient
+from ._gradients import bias_gradient, summed_to, weight_gradient, wide_dtype
 
 __all__ = ["lora_linear"]
 
@@ -85,7 +85,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_down:
         grad_down = weight_gradient(grad_narrow, x, down.dtype)
     if needs_gate:
-        wide = torch.promote_types(grad.dtype, torch.float32)
+        wide = wide_dtype(grad)
         grad_gate = summed_to(ops._monomial(pulled, narrow, None, 0, ctx.scale, wide), gate.shape, gate.dtype)
     grad_weight = weight_gradient(grad, x, weight.dtype) if needs_weight else None
     grad_bias = bias_gradient(grad, ctx.bias_dtype) if needs_bias else None

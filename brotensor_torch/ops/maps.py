@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._arguments import as_count
 from .._library import gradient, ops
+from ._gradients import wide_dtype
 
 __all__ = ["attention_token_moments", "build_causal_mask_row", "build_slot_mask"]
 
@@ -45,7 +46,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad_mass: Tensor, grad_centroid: Tensor) -> tuple[Tensor | None, ...]:
-    wide = torch.promote_types(grad_mass.dtype, torch.float32)
+    wide = wide_dtype(grad_mass)
     mass, centroid = (t.to(wide) for t in ctx.saved_tensors)
     # A centroid moves by (cell - centroid) / mass for each unit of attention from a cell.
     pull = grad_centroid / mass.masked_fill(mass == 0, torch.inf)[..., None]

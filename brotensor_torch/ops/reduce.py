@@ -1,9 +1,9 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._library import gradient, ops
+from ._gradients import wide_dtype
 
 __all__ = ["argmax_rows", "masked_mean_pool", "rows_count_above", "sum_cols", "sum_rows", "top_k_rows"]
 
@@ -50,7 +50,7 @@ def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return (grad / ctx.shape[-2]).unsqueeze(-2).expand(ctx.shape), *rest
     mask = mask.expand(ctx.shape[:-1])
     # A half type does not hold every count.
-    share = grad / mask.sum(-1, True, dtype=torch.promote_types(grad.dtype, torch.float32)).clamp(min=1)
+    share = grad / mask.sum(-1, True, dtype=wide_dtype(grad)).clamp(min=1)
     return share.to(grad.dtype).unsqueeze(-2).where(mask.unsqueeze(-1), 0), *rest
 
 

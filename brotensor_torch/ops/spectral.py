@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._library import autocast, gradient, ops, refuse_gradient
 from ..reference import spectral as reference
-from ._gradients import summed_to
+from ._gradients import summed_to, wide_dtype
 
 __all__ = [
     "complex_abs",
@@ -173,7 +173,7 @@ def _irfft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _unrounded(grad: Tensor, shape: torch.Size, *inputs: Tensor) -> Tensor:
     """In float32, if what is made from it will be summed, or is for an input of another dtype."""
     as_it_is = all(t.shape == shape and t.dtype == grad.dtype for t in inputs)
-    return grad if as_it_is else grad.to(torch.promote_types(grad.dtype, torch.float32))
+    return grad if as_it_is else grad.to(wide_dtype(grad))
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,11 +1,7 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ._shared import each, pull_backs, wide
-
-Sizes = Sequence[int]
+from ._shared import Sizes, each, pull_backs, wide
 
 
 def _convolve(

@@ -1,12 +1,9 @@
-from collections.abc import Sequence
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from ._shared import each, pull_backs, wide
-
-Sizes = Sequence[int]
+from ._shared import Sizes, each, pull_backs, wide
 
 
 def deform_conv2d(

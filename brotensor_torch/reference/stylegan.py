@@ -1,12 +1,11 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import bounded, each, transposed_map, wide
+from ._shared import Sizes, bounded, each, transposed_map, wide
 
-Sizes = Sequence[int]
 Curve = Callable[[Tensor], Tensor]
 
 

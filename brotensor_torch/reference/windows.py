@@ -1,11 +1,7 @@
-from collections.abc import Sequence
-
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import each, transposed_map, wide
-
-Sizes = Sequence[int]
+from ._shared import Sizes, each, transposed_map, wide
 
 
 def _pad(x: Tensor, padding: Sizes, mode: str) -> Tensor:

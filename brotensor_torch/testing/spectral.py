@@ -248,37 +248,15 @@ _Transform = partial(
     Entry, has_vendor_route=True, always_by_vendor=lambda sample: True, same_bits_for_any_strides=False
 )
 
+
+def _complex_transform(name: str, eager: Callable[[Tensor], Tensor]) -> Entry:
+    case = _twin("512 of 1024", VOCOS, lambda make: {"z": make(512, 1024, 2)}, lambda z: _real(eager(_complex(z))))
+    return _Transform(name, _spectra, _bad_spectra, (case,), differentiable=("z",), twice_differentiable=True)
+
+
 ENTRIES = (
-    _Transform(
-        "fft",
-        _spectra,
-        _bad_spectra,
-        (
-            _twin(
-                "512 of 1024",
-                VOCOS,
-                lambda make: {"z": make(512, 1024, 2)},
-                lambda z: _real(torch.fft.fft(_complex(z))),
-            ),
-        ),
-        differentiable=("z",),
-        twice_differentiable=True,
-    ),
-    _Transform(
-        "ifft",
-        _spectra,
-        _bad_spectra,
-        (
-            _twin(
-                "512 of 1024",
-                VOCOS,
-                lambda make: {"z": make(512, 1024, 2)},
-                lambda z: _real(torch.fft.ifft(_complex(z))),
-            ),
-        ),
-        differentiable=("z",),
-        twice_differentiable=True,
-    ),
+    _complex_transform("fft", torch.fft.fft),
+    _complex_transform("ifft", torch.fft.ifft),
     _Transform(
         "rfft",
         _signals,

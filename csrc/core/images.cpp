@@ -11,8 +11,9 @@ i64 extent(const Check& check, const char* name, i64 value, i64 least) {
 }
 
 Extents extents(const Check& check, const char* name, at::IntArrayRef values, size_t count, i64 least) {
-  check.that(values.size() == count || values.size() == 1, name, "must be one integer", count > 1 ? " or " : "",
-             count > 1 ? std::to_string(count).c_str() : "", ", got ", values.size());
+  if (count == 1) check.that(values.size() == 1, name, "must be one integer, got ", values.size());
+  check.that(values.size() == count || values.size() == 1, name, "must be one integer or ", count, ", got ",
+             values.size());
   Extents all;
   for (size_t i = 0; i < count; ++i) all.push_back(extent(check, name, values[values.size() > 1 ? i : 0], least));
   return all;
