@@ -15,6 +15,10 @@ from ._info import op_info as op_info
 from ._tracing import set_decompositions as set_decompositions
 from ._user_ops import BinaryOpConfig as BinaryOpConfig
 from ._user_ops import register_binary_op as register_binary_op
+from .integrations._gguf import load_gguf as load_gguf
+from .integrations._patch import PatchReport as PatchReport
+from .integrations._patch import patch as patch
+from .integrations._patch import unpatch as unpatch
 from .nn._quantize import quantize_ as quantize_
 from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403

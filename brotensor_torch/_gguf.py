@@ -51,9 +51,20 @@ class GGUFFile:
         return f"<GGUFFile with {len(self.metadata)} keys and {len(self.tensors)} tensors>"
 
 
+def _name_of(code: int) -> str:
+    try:
+        from gguf import GGMLQuantizationType
+
+        return str(GGMLQuantizationType(code).name)
+    except (ImportError, ValueError):
+        return str(code)
+
+
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path, self.at, self.reading = path, 0, "the header"
+    """`expanded` collects the names of the types that have no kernel. If it is None, they are refused."""
+
+    def __init__(self, path: Path, expanded: set[str] | None) -> None:
+        self.path, self.expanded, self.at, self.reading = path, expanded, 0, "the header"
         with open(path, "rb") as file:
             if (magic := file.read(4)) != b"GGUF":
                 pointer = magic + file.read(19) == b"version https://git-lfs"
@@ -114,13 +125,18 @@ class _Reader:
             )
         return self.view(start, [*shape[:-1], shape[-1] // values * size], torch.uint8)
 
-    def tensor(self, start: int, shape: list[int], code: int, expanded: set[str]) -> Tensor | PackedTensor:
+    def tensor(self, start: int, shape: list[int], code: int) -> Tensor | PackedTensor:
         if math.prod(max(size, 1) for size in shape) >= 2**60:
             raise self.error(f"{self.reading} has the impossible shape {shape}")
         if code in _PLAIN:
             return self.view(start, shape, _PLAIN[code])
         if qtype := _PACKED.get(code):
             return PackedTensor(self.blocks(start, shape, qtype, *BLOCK_FORMATS[qtype][1:]), qtype)
+        if self.expanded is None:
+            raise self.error(
+                f"{self.reading} has type {_name_of(code)}, which cannot stay packed; "
+                f"use a file whose types are among {', '.join(BLOCK_FORMATS)}, such as Q4_K_M"
+            )
         try:
             import gguf
         except ImportError:
@@ -131,13 +147,13 @@ class _Reader:
             raise self.error(f"{self.reading} has the unknown type {code}")
         kind = gguf.GGMLQuantizationType(code)
         blocks = self.blocks(start, shape, kind.name, *gguf.GGML_QUANT_SIZES[kind])
-        expanded.add(kind.name)
+        self.expanded.add(kind.name)
         try:
             return torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)) if blocks.numel() else torch.empty(shape)
         except NotImplementedError:
             raise self.error(f"{self.reading} has type {kind.name}, which the gguf package cannot expand") from None
 
-    def read(self, expanded: set[str]) -> GGUFFile:
+    def read(self) -> GGUFFile:
         _, version = self.scalars("I", 2)
         if version not in (2, 3):
             swapped = version and version % 2**24 == 0
@@ -176,11 +192,11 @@ class _Reader:
             self.reading = f"the tensor {name[:80]!r}"
             if offset % alignment:
                 raise self.error(f"{self.reading} is at offset {offset}, which is not aligned to {alignment}")
-            tensors[name] = self.tensor(data_start + offset, shape, code, expanded)
+            tensors[name] = self.tensor(data_start + offset, shape, code)
         return GGUFFile(metadata, tensors)
 
 
-def _join_shards(path: Path, given: GGUFFile, expanded: set[str]) -> GGUFFile:
+def _join_shards(path: Path, given: GGUFFile, expanded: set[str] | None) -> GGUFFile:
     count, name = given.metadata["split.count"], re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name, re.S)
     if not name or int(name[2]) != count:
         raise GGUFError(
@@ -191,7 +207,7 @@ def _join_shards(path: Path, given: GGUFFile, expanded: set[str]) -> GGUFFile:
         other = path.with_name(f"{name[1]}-{number + 1:05d}-of-{name[2]}.gguf")
         if not other.exists():
             raise GGUFError(f"{path}: shard {number + 1} of {count} is missing: {other.name}")
-        shard = given if other == path else _Reader(other).read(expanded)
+        shard = given if other == path else _Reader(other, expanded).read()
         if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (number, count):
             raise GGUFError(f"{other}: its metadata does not say that it is shard {number + 1} of {count}")
         if repeated := whole.tensors.keys() & shard.tensors.keys():
@@ -200,6 +216,11 @@ def _join_shards(path: Path, given: GGUFFile, expanded: set[str]) -> GGUFFile:
     if (promised := whole.metadata.get("split.tensors.count", len(whole.tensors))) != len(whole.tensors):
         raise GGUFError(f"{path}: the shards hold {len(whole.tensors)} tensors, not {promised!r:.80}")
     return whole
+
+
+def open_gguf(path: Path, expanded: set[str] | None) -> GGUFFile:
+    file = _Reader(path, expanded).read()
+    return file if file.metadata.get("split.count", 0) in (0, 1) else _join_shards(path, file, expanded)
 
 
 def read_gguf(path: str | os.PathLike[str]) -> GGUFFile:
@@ -213,9 +234,7 @@ def read_gguf(path: str | os.PathLike[str]) -> GGUFFile:
         GGUFError: for a file that is not GGUF, is truncated or damaged, or lacks a shard.
     """
     expanded: set[str] = set()
-    file = _Reader(Path(path)).read(expanded)
-    if file.metadata.get("split.count", 0) not in (0, 1):
-        file = _join_shards(Path(path), file, expanded)
+    file = open_gguf(Path(path), expanded)
     if expanded:
         warnings.warn(
             f"{path}: there is no kernel for {', '.join(sorted(expanded))}, so those tensors were expanded to float32",

@@ -18,12 +18,14 @@ def finish(writer):
 
 
 def write_model(path, model, qtype_of, tokenizer_folder=None):
-    """Packs a transformers Llama or Qwen2 into a file, and leaves it holding what the gguf package reads back."""
+    """Packs a transformers Llama, Qwen2 or Qwen3 into a file, and leaves it holding what the gguf package reads back."""
     config, kind = model.config, model.config.model_type
-    size = config.hidden_size // config.num_attention_heads
+    size = model.model.layers[0].self_attn.head_dim
     writer = gguf.GGUFWriter(path, kind)
     sizes = {"block_count": config.num_hidden_layers, "context_length": config.max_position_embeddings}
     sizes |= {"embedding_length": config.hidden_size, "attention.head_count": config.num_attention_heads}
+    sizes |= {"feed_forward_length": config.intermediate_size, "vocab_size": config.vocab_size}
+    sizes |= {"attention.key_length": size} if size * config.num_attention_heads != config.hidden_size else {}
     for key, value in (sizes | {"attention.head_count_kv": config.num_key_value_heads}).items():
         writer.add_uint32(f"{kind}.{key}", value)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
@@ -32,6 +34,10 @@ def write_model(path, model, qtype_of, tokenizer_folder=None):
         writer.add_tensor(
             "rope_freqs.weight", (theta ** (-torch.arange(0, size, 2) / size) / model.model.rotary_emb.inv_freq).numpy()
         )
+    if (rope := config.rope_parameters)["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 1))
     if tokenizer_folder:
         saved = json.loads((tokenizer_folder / "tokenizer.json").read_bytes())
         tokens, special = (

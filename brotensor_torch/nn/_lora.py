@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._library import ops
 from ._packed import PackedLinear
-from ._quantize import is_plain
+from ._plain import is_plain
 
 
 class LoRALinear(torch.nn.Module):

@@ -6,22 +6,14 @@ import torch
 
 from .._formats import FORMATS
 from ._packed import PackedLinear
+from ._plain import has_hooks, is_plain
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-def _has_hooks(layer: torch.nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-
-
-def is_plain(layer: torch.nn.Linear) -> bool:
-    """Whether calling it does nothing but the product."""
-    return type(layer).forward is torch.nn.Linear.forward and "forward" not in vars(layer) and not _has_hooks(layer)
-
-
 def _obstacle(layer: torch.nn.Linear, qtype: str) -> str | None:
     if not is_plain(layer):
-        return "hooks" if _has_hooks(layer) else "a forward of its own"
+        return "hooks" if has_hooks(layer) else "a forward of its own"
     if layer.weight.dtype == torch.float64:
         return "float64 weights"
     if layer.in_features % FORMATS[qtype].values:

@@ -1,0 +1,148 @@
+"""`attn_implementation="brotensor"`.
+
+Its masks are those of transformers' "sdpa": bool `[B, 1, Lq, Lk]`, or None where nothing is padded. Model code knows
+that form, and the kernels skip the tiles that it hides.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import as_rng
+from .._imports import after_import
+from .._library import ops
+from ._packing import numbers_from_offsets, sequence_numbers
+
+NAME = "brotensor"
+LARGEST_HEAD = 256
+_SAM = "transformers.models.sam.modeling_sam"
+
+
+def _with_weights(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    softcap: float,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    """In plain PyTorch, on `[B, H, L, D]`, for a caller who wants the weights that the kernels never form."""
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if bias is None else scores + bias
+    if mask is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
+    weights = torch.nn.functional.dropout(weights.to(q.dtype), dropout)
+    return (weights @ v).transpose(1, 2).contiguous(), weights
+
+
+def _within_sequences(arguments: dict[str, Any], batch: int, queries: int, keys: int) -> Tensor | None:
+    of_queries = sequence_numbers(arguments, batch, queries)
+    if of_queries is None:
+        return None
+    if (offsets := arguments.get("cu_seq_lens_k")) is not None:
+        of_queries = numbers_from_offsets(arguments["cu_seq_lens_q"], batch, queries)
+        of_keys = numbers_from_offsets(offsets, batch, keys)
+    elif keys == queries:
+        of_keys = of_queries
+    else:
+        raise ValueError(f"brotensor: packed input needs cu_seq_lens_k when {queries} queries have {keys} keys")
+    return of_queries[:, None, :, None] == of_keys[:, None, None, :]
+
+
+def attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes `[B, H, L, D]` and returns `[B, L, H, D]`. The mask already holds any sliding window."""
+    for name in ("s_aux", "sinks"):
+        if arguments.get(name) is not None:
+            raise NotImplementedError(
+                f'attn_implementation="{NAME}": {name} must be None, as it has no attention sinks'
+            )
+    (batch, _, queries, size), keys = query.shape, key.shape[2]
+    mask, bias, causal, softcap = attention_mask, position_bias, False, softcap or 0.0
+    if mask is None:
+        if queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+            causal = True
+    elif mask.shape[-1] > keys:
+        mask = mask[..., :keys]
+    if mask is not None and mask.dtype != torch.bool:
+        mask, bias = None, mask if bias is None else bias + mask
+    if bias is not None and bias.dtype != query.dtype:
+        bias = bias.to(torch.promote_types(query.dtype, torch.float32))
+    if key.dtype != value.dtype:  # under autocast, where only the keys went through a float32 norm
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    if key.shape[0] != batch:  # learned queries, say
+        batch = max(batch, key.shape[0])
+        query, key, value = (t.expand(batch, -1, -1, -1) for t in (query, key, value))
+    if (wanted := arguments.get("output_attentions")) is None:
+        wanted = getattr(getattr(module, "config", None), "_output_attentions", False)
+    if causal and keys > queries and not wanted and arguments.get("cu_seq_lens_k") is None:
+        # With no mask, causal means top-left: this is the first fill of a static cache.
+        keys, key, value = queries, key[:, :, :queries], value[:, :, :queries]
+        bias = None if bias is None else bias[..., :queries]
+
+    in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    rng = as_rng("flash_attention", None, None, q.device) if dropout and not in_torch else None
+
+    if arguments.get("seq_idx") is not None or arguments.get("cu_seq_lens_q") is not None:
+        packing = [arguments.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
+        if mask is None and bias is None and not in_torch and all(part is not None for part in packing):
+            q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            out = ops.flash_attention_varlen.default(q, k, v, *packing, causal, -1, -1, scaling, softcap, dropout, rng)
+            return out.unflatten(0, (batch, queries)), None
+        within = _within_sequences(arguments, batch, queries, keys)
+        mask = within if mask is None else mask & within
+    if causal and (in_torch or keys != queries):
+        earlier = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()
+        mask, causal = earlier if mask is None else mask & earlier, False
+    if in_torch:
+        out, weights = _with_weights(query, key, value, mask, bias, scaling, softcap, dropout)
+        return out, weights if wanted else None
+    return ops.flash_attention.default(q, k, v, mask, bias, causal, -1, -1, scaling, softcap, dropout, rng), None
+
+
+def is_supported() -> bool:
+    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
+
+
+def _register() -> None:
+    if is_supported():
+        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+        sys.modules["transformers.modeling_utils"].AttentionInterface.register(NAME, attention)
+        # For a name that has no mask function, transformers passes None and drops the padding.
+        AttentionMaskInterface.register(NAME, sdpa_mask)
+
+
+def _register_for_sam() -> None:
+    """Its image encoder looks the name up in a table of classes."""
+    table = getattr(sys.modules[_SAM], "SAM_VISION_ATTENTION_CLASSES", {})
+    if is_supported() and "sdpa" in table:
+        from . import _sam  # noqa: F401
+        from ._swap import patched_class
+
+        table[NAME] = patched_class(table["sdpa"])
+
+
+after_import("transformers.modeling_utils", _register)
+after_import(_SAM, _register_for_sam)

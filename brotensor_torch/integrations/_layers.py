@@ -1,0 +1,76 @@
+"""Swaps for torch's own layers. Each hands a call back to torch once the model has left the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .._library import ops
+from ._swap import replaces
+
+# A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
+ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
+NO_FASTER = "torch's kernel is as fast"
+
+
+def suits_us(x: Tensor, weight: Tensor | None) -> bool:
+    return x.is_cpu and type(x) in ORDINARY and (weight is None or type(weight) in ORDINARY) and not x.is_nested
+
+
+@replaces("torch.nn.modules.linear.Linear", reads="weight bias", ops="linear", cpu_only=True)
+def _linear(self: Any, input: Tensor) -> Tensor:
+    weight = self.weight
+    if not suits_us(input, weight):
+        return self._unpatched_forward(input)
+    return ops.linear.default(input, weight, self.bias)
+
+
+@replaces(
+    "torch.nn.modules.normalization.LayerNorm",
+    reads="normalized_shape weight bias eps",
+    ops="layer_norm",
+    obstacle=lambda layer: "it normalises several dimensions" if len(layer.normalized_shape) > 1 else None,
+    cpu_only=True,
+)
+def _layer_norm(self: Any, input: Tensor) -> Tensor:
+    weight = self.weight
+    if not suits_us(input, weight) or input.shape[-1:] != self.normalized_shape:
+        return self._unpatched_forward(input)
+    return ops.layer_norm.default(input, weight, self.bias, self.eps)
+
+
+@replaces(
+    "torch.nn.modules.normalization.GroupNorm", reads="num_groups weight bias eps", ops="group_norm", cpu_only=True
+)
+def _group_norm(self: Any, input: Tensor) -> Tensor:
+    if not suits_us(input, self.weight):
+        return self._unpatched_forward(input)
+    return ops.group_norm.default(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+def _convolution_obstacle(layer: Any) -> str | None:
+    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+        return "our convolutions pad only with a number of zeros"
+    by_winograd = (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    return None if by_winograd or layer.weight.element_size() == 2 else f"{NO_FASTER} in {layer.weight.dtype}"
+
+
+def _convolution(axes: int) -> None:
+    op = getattr(ops, f"conv{axes}d").default
+
+    @replaces(
+        f"torch.nn.modules.conv.Conv{axes}d",
+        reads="weight bias",
+        ops=f"conv{axes}d",
+        obstacle=_convolution_obstacle,
+        cpu_only=True,
+    )
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if not suits_us(input, self.weight) or input.dim() != axes + 2 or self.padding_mode != "zeros":
+            return self._unpatched_forward(input)
+        return op(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+for _axes in (1, 2, 3):
+    _convolution(_axes)

@@ -1,0 +1,78 @@
+"""Copies another library's function, with some of its globals replaced, and leaves the original alone.
+
+A model's own code then goes on handling its caches and arguments, however those change from one release to the next.
+"""
+
+import inspect
+import itertools
+import sys
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+_numbers = itertools.count()
+
+
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that its code mentions."""
+    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
+    if code is None:
+        return set()
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def module_like(original: dict[str, Any], replacements: dict[str, Any]) -> ModuleType:
+    """It is listed under a name of its own, because that is how torch.compile finds a function's globals."""
+    module = ModuleType(f"{__name__}_{next(_numbers)}")
+    vars(module).update(original | replacements | {"__name__": module.__name__})
+    sys.modules[module.__name__] = module
+    return module
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    return cell != CellType() and cell.cell_contents is value
+
+
+def _copy(function: Any, home: dict[str, Any], scope: dict[str, Any]) -> Any:
+    """With `scope` in the place of the globals `home`, under all its decorators."""
+    closure, inner = function.__closure__, getattr(function, "__wrapped__", None)
+    if inner is not None:
+        copied = _copy(inner, home, scope)
+        closure = tuple(CellType(copied) if _holds(cell, inner) else cell for cell in closure)
+    # torch.compile keeps its graphs on the code object, so that is copied too.
+    code, names = function.__code__.replace(), scope if function.__globals__ is home else function.__globals__
+    new = FunctionType(code, names, function.__name__, function.__defaults__, closure)
+    new.__kwdefaults__, new.__annotations__ = function.__kwdefaults__, function.__annotations__
+    vars(new).update(vars(function) | ({} if inner is None else {"__wrapped__": copied}))
+    return new
+
+
+def _can_copy(function: Any) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    inner = getattr(function, "__wrapped__", None)
+    return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and _can_copy(inner))
+
+
+def _function_in(value: Any, name: str) -> Any:
+    """The `kernels` package turns a function into a torch module, whose forward closes over it."""
+    cells = getattr(getattr(type(value), "forward", None), "__closure__", None) or ()
+    held = (cell.cell_contents for cell in cells if cell != CellType())
+    return next((inner for inner in held if isinstance(inner, FunctionType) and inner.__name__ == name), value)
+
+
+def rebind(function: Any, replacements: dict[str, Any]) -> tuple[Any, set[str]]:
+    """The copy, and which of the replacements it reaches, itself or through the functions of its module."""
+    if not _can_copy(function):
+        return function, set()
+    home = inspect.unwrap(function).__globals__
+    scope, seen = vars(module_like(home, replacements)), set[str]()
+
+    def follow(caller: Any) -> Any:
+        for name in names_in(inspect.unwrap(caller)) - seen:
+            seen.add(name)
+            callee = _function_in(home.get(name), name)
+            if name not in replacements and _can_copy(callee) and inspect.unwrap(callee).__globals__ is home:
+                scope[name] = follow(callee)
+        return _copy(caller, home, scope)
+
+    return follow(function), seen & home.keys() & replacements.keys()

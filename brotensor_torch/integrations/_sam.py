@@ -1,0 +1,51 @@
+"""Swaps for the image encoder of transformers' SAM."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._library import ops
+from ..nn._plain import has_hooks, is_plain
+from ._attention import LARGEST_HEAD
+from ._layers import suits_us
+from ._swap import SWAPS, Swap, replaces
+from ._transformers import classes
+
+
+@replaces(
+    *classes("VisionSdpaAttention", "Sam"),
+    reads="qkv proj num_attention_heads use_rel_pos rel_pos_h rel_pos_w",
+    ops="rel_pos_attention",
+    obstacle=lambda layer: None if layer.use_rel_pos else "it has no relative positions",
+)
+def _attention(self: Any, hidden_states: Tensor, output_attentions: bool = False) -> tuple[Tensor, None]:
+    batch, height, width, channels = hidden_states.shape
+    size = channels // self.num_attention_heads
+    fits = self.use_rel_pos and (len(self.rel_pos_h), len(self.rel_pos_w)) == (2 * height - 1, 2 * width - 1)
+    if output_attentions or not fits or size > LARGEST_HEAD:
+        return self._unpatched_forward(hidden_states, output_attentions)
+    q, k, v = self.qkv(hidden_states).view(batch, height * width, 3, self.num_attention_heads, size).unbind(2)
+    out = ops.rel_pos_attention.default(q, k, v, self.rel_pos_h, self.rel_pos_w, height, width)
+    return self.proj(out.view(batch, height, width, channels)), None
+
+
+_EAGER = Swap("", lambda own: own, obstacle=lambda layer: "it returns its weights; load the model with sdpa attention")
+SWAPS.update(dict.fromkeys(classes("VisionAttention", "Sam"), _EAGER))
+
+# By the class of an activation, its name in `linear`.
+_FUSED = {"GELUActivation": "gelu_exact", "ReLU": "relu"}
+
+
+@replaces(
+    *classes("MLPBlock", "Sam"),
+    reads="lin1 lin2 act",
+    ops="linear with its activation",
+    obstacle=lambda layer: None if type(layer.act).__name__ in _FUSED else "we cannot fuse its activation",
+    absorbs=("act",),
+    cpu_only=True,
+)
+def _mlp(self: Any, hidden_states: Tensor) -> Tensor:
+    first, activation = self.lin1, _FUSED.get(type(self.act).__name__)
+    if activation is None or has_hooks(self.act) or not is_plain(first) or not suits_us(hidden_states, first.weight):
+        return self._unpatched_forward(hidden_states)
+    return self.lin2(ops.linear.default(hidden_states, first.weight, first.bias, activation))
