@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._report import environment
 from brotensor_torch.testing import table
 
-from . import chain, models, ops
+from . import chain, models, ops, patched
 from .timing import OURS, Result
 
 HEADER = (
@@ -31,10 +31,12 @@ def cases() -> dict[str, Callable[[torch.device, int], Result]]:
             found[f"{entry.family} {entry.name} {ops.case_name(case)} {dtype}"] = functools.partial(
                 ops.run, entry, case
             )
-    return {**found, chain.NAME: chain.run, models.NAME: models.run}
+    return {**found, chain.NAME: chain.run, models.NAME: models.run, **patched.CASES}
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 

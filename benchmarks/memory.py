@@ -12,9 +12,10 @@ from brotensor_torch.testing._entry import Make
 from .ops import bound
 
 
-def peak_bytes(call: Callable[[], object]) -> int:
+def peak_bytes(call: Callable[[], object], warm: bool = True) -> int:
     """Beyond the arguments, as torch's allocator sees it. A kernel's scratch memory is not counted."""
-    call()
+    if warm:
+        call()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
     changes = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")

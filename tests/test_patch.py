@@ -5,6 +5,7 @@ import functools
 import pickle
 import types
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -132,6 +133,28 @@ def test_another_architecture_gets_torchs_layers_and_keeps_its_attention():
     report = bt.patch(ours := copy.deepcopy(theirs))
     assert set(report.swapped.values()) == {"linear"} and "untested" in report.left["<attention>"]
     assert_near(ours(IDS).logits, theirs(IDS).logits)
+
+
+def test_a_model_that_does_not_use_the_attention_interface_keeps_its_masks(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "_can_set_attn_implementation", lambda model: False)
+    assert "attention interface" in bt.patch(model := decoder("gemma2")).left["<attention>"]
+    assert model.config._attn_implementation == "eager"
+
+
+def test_offloaded_layers_are_left_to_accelerate():
+    theirs = decoder()
+    report = bt.patch(ours := accelerate.cpu_offload(copy.deepcopy(theirs), torch.device("cpu")))
+    assert "a forward of its own" in report.left["model.norm"]
+    assert_near(ours(IDS).logits, theirs(IDS).logits)
+    assert_near(accelerate.cpu_offload(patched(theirs), torch.device("cpu"))(IDS).logits, theirs(IDS).logits)
+
+
+def test_few_rows_under_autocast_do_not_cast_the_weight():
+    layer, x = patched(nn.Linear(64, 8)), torch.randn(2, 64).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "aten::_to_copy" not in ops_of(lambda: layer(x)) and layer(x.float()).dtype == torch.bfloat16
+        found = layer(x)
+    assert torch.equal(found, bt.linear(x, layer.weight, layer.bias))
 
 
 def test_an_attention_that_the_user_chose_stays():

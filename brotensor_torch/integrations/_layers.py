@@ -23,6 +23,11 @@ def _linear(self: Any, input: Tensor) -> Tensor:
     weight = self.weight
     if not suits_us(input, weight):
         return self._unpatched_forward(input)
+    if torch.is_autocast_enabled("cpu") and weight.dtype == torch.float32 and input.numel() < 32 * weight.shape[1]:
+        # For few rows, casting the weight at each call takes longer than the product. It is read as it is stored.
+        x = input.to(torch.get_autocast_dtype("cpu"))
+        with torch.autocast("cpu", enabled=False):
+            return ops.linear.default(x, weight, self.bias)
     return ops.linear.default(input, weight, self.bias)
 
 

@@ -117,7 +117,7 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
 
         swap = SWAPS.get(name_of(kind))
         if swap is None:
-            if not module._modules:
+            if not module._modules and kind.forward is not Module.forward:
                 report._note(name, kind.__name__, "", obstacle or "we have no faster op for it")
             continue
         if not obstacle and _is_wrapped(module):

@@ -23,6 +23,8 @@ def attention_obstacle(model: Any, on_cpu: bool) -> str | None:
         return "this needs transformers 5"
     if not is_covered(model):
         return f'its architecture is untested with ours; attn_implementation="{_attention.NAME}" asks for it'
+    if not model._can_set_attn_implementation():  # it would take our masks for its own kind
+        return "this version of it does not go through transformers' attention interface"
     if now not in ("eager", "sdpa", _attention.NAME):
         return f"it was set to {now}"
     return "torch's GPU kernel is not known to be slower" if now == "sdpa" and not on_cpu else None
