@@ -24,6 +24,7 @@ torch.compiler.config.cache_key_tag = hashlib.sha256(b"".join(path.read_bytes() 
 
 def pytest_addoption(parser):
     parser.addoption("--family", action="append", default=[], help="run only the tests of this family of ops")
+    parser.addoption("--calls", type=int, default=0, help="how many random calls each family gets, in test_properties")
 
 
 def pytest_collection_modifyitems(config, items):

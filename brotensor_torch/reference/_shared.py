@@ -4,6 +4,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 Sizes = Sequence[int]
 
@@ -19,6 +20,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def wide(t: Tensor) -> Tensor:
     return t if t.dtype == torch.float64 else t.float()
+
+
+def on_images(function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """For torch's functions that take a batch of no images, but refuse images of no channels."""
+    if x.shape[1] > 0:
+        return function(x)
+    return tree_map(lambda t: t.reshape(*x.shape[:2], *t.shape[2:]), function(x.reshape(0, 1, *x.shape[2:])))
 
 
 def bounded(x: Tensor, low: float | None, high: float | None) -> Tensor:

@@ -17,8 +17,12 @@ def _convolve(
     """It is transposed if there is an output padding."""
     x, axes = wide(x), x.dim() - 2
     steps = each(stride, axes), each(padding, axes), each(dilation, axes)
-    shift = None if bias is None else bias.to(x.dtype)
-    return torch.convolution(x, weight.to(x.dtype), shift, *steps, bool(extra), each(extra or 0, axes), groups)
+    shift, weight = None if bias is None else bias.to(x.dtype), weight.to(x.dtype)
+    if x.shape[1] == 0:  # torch would give no channels back, so each group gets one of zeros
+        x = torch.cat([x, x.new_zeros(len(x), groups, *x.shape[2:])], 1)
+        shape = (groups, *weight.shape[1:]) if extra else (len(weight), 1, *weight.shape[2:])
+        weight = torch.cat([weight, weight.new_zeros(shape)], 0 if extra else 1)
+    return torch.convolution(x, weight, shift, *steps, bool(extra), each(extra or 0, axes), groups)
 
 
 def _expanded(weight: Tensor, scales: Tensor | None) -> Tensor:

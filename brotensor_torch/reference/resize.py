@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import each, pull_backs, transposed_map, wide
+from ._shared import each, on_images, pull_backs, transposed_map, wide
 from .windows import unfold2d as _unfold2d
 
 
@@ -23,7 +23,9 @@ def interp2d(x: Tensor, size: Sequence[int], mode: str = "bilinear", align_corne
     height, width = each(size, 2)
     if mode.startswith("nearest"):
         return _nearest(_nearest(wide(x), 2, height, mode), 3, width, mode)
-    return F.interpolate(wide(x), (height, width), mode=mode, align_corners=align_corners or None)
+    return on_images(
+        lambda t: F.interpolate(t, (height, width), mode=mode, align_corners=align_corners or None), wide(x)
+    )
 
 
 def resample1d(x: Tensor, length: int, mode: str = "linear") -> Tensor:
@@ -39,14 +41,14 @@ def upsample_bilinear_2x(x: Tensor) -> Tensor:
 
 
 def downsample_avg_2x(x: Tensor) -> Tensor:
-    return F.avg_pool2d(wide(x), 2)
+    return on_images(lambda t: F.avg_pool2d(t, 2), wide(x))
 
 
 def adaptive_avg_pool2d(x: Tensor, size: Sequence[int]) -> Tensor:
     height, width = each(size, 2)
     if height * width == 0:  # torch cannot differentiate this
         return wide(x).new_zeros(*x.shape[:2], height, width)
-    return F.adaptive_avg_pool2d(wide(x), (height, width))
+    return on_images(lambda t: F.adaptive_avg_pool2d(t, (height, width)), wide(x))
 
 
 def _resize(x: Tensor, size: Sequence[int], mode: str, align_corners: bool, transposed: bool) -> Tensor:

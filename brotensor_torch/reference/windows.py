@@ -1,11 +1,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._shared import Sizes, each, transposed_map, wide
+from ._shared import Sizes, each, on_images, transposed_map, wide
 
 
 def _pad(x: Tensor, padding: Sizes, mode: str) -> Tensor:
-    return F.pad(wide(x), list(padding), "constant" if mode == "zeros" else mode)
+    return on_images(lambda t: F.pad(t, list(padding), "constant" if mode == "zeros" else mode), wide(x))
 
 
 def pad1d(x: Tensor, padding: Sizes, mode: str = "zeros") -> Tensor:
@@ -35,9 +35,8 @@ def _fold2d(
 
 
 def max_pool2d(x: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes = (0,)) -> tuple[Tensor, Tensor]:
-    return F.max_pool2d(
-        wide(x), each(kernel_size, 2), each(stride or kernel_size, 2), each(padding, 2), return_indices=True
-    )
+    sliding = each(kernel_size, 2), each(stride or kernel_size, 2), each(padding, 2)
+    return on_images(lambda t: F.max_pool2d(t, *sliding, return_indices=True), wide(x))
 
 
 def _max_pool2d_backward(

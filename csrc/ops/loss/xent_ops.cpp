@@ -76,6 +76,7 @@ class Call {
     check.that(!classes || !target_grad, "target_grad", "needs a target of probabilities, got ", target.scalar_type());
     const Tensor grad_logits = allocate(logits), grad_target = target_grad ? allocate(target) : nothing(logits);
     if (check.fake()) return {grad_logits, grad_target};
+    if (classes) vet_classes();
     if (offsets && offsets->back() - offsets->front() < logits.size(-1)) grad_logits.zero_(), grad_target.zero_();
     const LineKernels kernels[] = {lines_of<XentBackward<kOnlyClasses>>(), lines_of<XentBackward<kClasses>>(),
                                    lines_of<XentBackward<kProbabilities>>()};

@@ -172,6 +172,8 @@ Tensor max_pool2d_backward(const Tensor& grad, const Tensor& indices, SymInt hei
   const Tensor dense = dense_images(check, grad, channels_last);
   const Tensor places =
       indices.contiguous(channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+  if (const auto bad = check.outside(places.as_strided({places.numel()}, {1}), 0, grad_x.size(2) * grad_x.size(3) - 1))
+    check.fail("indices", "must name pixels, got ", *bad, " for ", height, " by ", width);
   const WindowParams p = sliding.params(grad_x, dense, channels_last);
   check.on_cpu() ? cpu::launch(cpu::max_unpool, p, dense, places, grad_x)
                  : gpu::launch<gpu::MaxUnpool>(gpu::pixel_blocks(p.image), p, dense, places, grad_x);

@@ -1,0 +1,47 @@
+"""Random calls of every op, the private ones too. `--calls` says how many each family gets."""
+
+import collections
+import itertools
+import math
+
+import pytest
+import torch
+from backends import guard_bands
+from calls import check_call, draw_call
+from test_table import ENTRIES, each
+
+import brotensor_torch as bt
+
+FAMILY_SIZES = collections.Counter(entry.family for entry in ENTRIES)
+
+
+@each(ENTRIES)
+@pytest.mark.parametrize("spoil", [False, True], ids=["varied", "spoiled"])
+def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, strict_backend, request):
+    count, on_gpu = request.config.getoption("calls"), strict_backend.on_gpu
+    count = math.ceil(count / 4 / FAMILY_SIZES[entry.family]) if count else 4 if on_gpu else 12
+    accepted = (check_call(entry, draw_call(entry, seed, on_gpu, spoil), on_gpu) for seed in range(20 * count))
+    with guard_bands():  # a varied call counts only if it is still valid
+        assert len(list(itertools.islice((valid for valid in accepted if valid or spoil), count))) == count
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bt.randn([2**62, 8]), "randn: size is too large, got a size of 4611686018427387904: .*overflow"),
+        (lambda: bt.irfft(torch.ones(3, 2), 2**50), "irfft: length is too large, got a size of 1125899906842624"),
+        (lambda: bt.relu(torch.ones(1).expand(2**50)), "relu: x is too large, .* can't allocate memory"),
+    ],
+)
+def test_a_size_that_cannot_be_allocated_is_refused(call, message):
+    with pytest.raises(RuntimeError, match=f"^brotensor::{message}"):
+        call()
+
+
+@each(ENTRIES)
+def test_none_is_refused_for_each_tensor_that_is_needed(entry):
+    sample = draw_call(entry, 0, False, spoil=False).sample
+    for name in [argument.name for argument in entry.op._schema.arguments if str(argument.type) == "Tensor"]:
+        if sum(isinstance(value, torch.Tensor) for value in sample.values()) > 1:  # or no device is left to go by
+            with pytest.raises(RuntimeError, match=r"^brotensor::\w+: \w+ must "):
+                entry.op(**sample | {name: None})
