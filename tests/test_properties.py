@@ -20,9 +20,14 @@ FAMILY_SIZES = collections.Counter(entry.family for entry in ENTRIES)
 def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, strict_backend, request):
     count, on_gpu = request.config.getoption("calls"), strict_backend.on_gpu
     count = math.ceil(count / 4 / FAMILY_SIZES[entry.family]) if count else 4 if on_gpu else 12
-    accepted = (check_call(entry, draw_call(entry, seed, on_gpu, spoil), on_gpu) for seed in range(20 * count))
-    with guard_bands():  # a varied call counts only if it is still valid
-        assert len(list(itertools.islice((valid for valid in accepted if valid or spoil), count))) == count
+    checked, faults = 0, []
+    with guard_bands():
+        for seed in itertools.takewhile(lambda _: checked < count, range(20 * count)):
+            try:  # a varied call counts only if it is still valid
+                checked += check_call(entry, draw_call(entry, seed, on_gpu, spoil), on_gpu) or spoil
+            except (AssertionError, RuntimeError) as fault:
+                checked, faults = checked + 1, [*faults, f"seed {seed}: {fault}"]
+    assert checked == count and not faults, "\n".join([f"{len(faults)} of {checked} calls failed", *faults[:20]])
 
 
 @pytest.mark.parametrize(
