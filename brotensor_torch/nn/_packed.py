@@ -76,9 +76,14 @@ class _Packed(torch.nn.Module):
     def _format(self) -> list[int]:
         return [STATE_VERSION, FORMATS[self.qtype].code, self._columns]
 
+    @property
+    def format(self) -> Tensor:
+        """As in the state dict. torch.distributed.checkpoint looks each key up as an attribute."""
+        return torch.tensor(self._format(), dtype=torch.int32, device="cpu")
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "format"] = torch.tensor(self._format(), dtype=torch.int32, device="cpu")
+        destination[prefix + "format"] = self.format
 
     def _load_from_state_dict(
         self,
@@ -95,9 +100,7 @@ class _Packed(torch.nn.Module):
         if stored is None and prefix + "packed" not in state:
             missing.append(prefix + "format")
         elif stored is None or stored.tolist() != self._format():
-            errors.append(
-                f"{prefix}packed is {_describe(stored)}, but the layer is {_describe(torch.tensor(self._format()))}"
-            )
+            errors.append(f"{prefix}packed is {_describe(stored)}, but the layer is {_describe(self.format)}")
             return
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         if self._like.device != self.packed.device:  # after assign=True
