@@ -19,6 +19,12 @@ def as_real(value: Tensor | float) -> Tensor:
     return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
+def unrecorded(t: Tensor) -> Tensor:
+    """For a write that autograd must not see. Under `torch.no_grad()` instead, it would make a block with no result,
+    which an exported program can be saved with but not loaded with."""
+    return t.detach() if isinstance(t, Tensor) and t.requires_grad else t
+
+
 def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, device: torch.device | None) -> Tensor:
     """The given stream, or a new one from the generator, or from the device's default generator."""
     if rng is not None and generator is not None:

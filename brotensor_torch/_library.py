@@ -101,13 +101,9 @@ def fusible(*names: str) -> None:
     It is for ops that make a single pass. Name their backward ops too, and write those references without autograd.
     """
     for name in names:
-        for op in overloads(name):
-            FUSIBLE.add(op)
-            if not written_arguments(op):
-                torch.library.register_torch_dispatch(op, FunctionalTensorMode, functionalise, lib=_library)
+        FUSIBLE.update(overloads(name))
 
 
 for _op in all_ops():
     _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
-    if written_arguments(_op):
-        torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functionalise, lib=_library)
+    torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functionalise, lib=_library)

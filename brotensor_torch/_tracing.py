@@ -1,10 +1,13 @@
 """What happens to an op while torch.compile functionalises a graph.
 
 Inductor fuses nothing into or across an op that it cannot see through, so a single-pass op gives way to its reference.
-A dispatch rule does that without importing the compiler, as registering a decomposition would.
+A dispatch rule does that without importing the compiler, as registering a decomposition would. So does a call that an
+AOTInductor package cannot hold.
 """
 
+import math
 import os
+import sys
 from typing import Any
 
 import torch
@@ -28,9 +31,9 @@ def mark_compiler_caches(mark: str, present: bool = True) -> None:
 
 
 class set_decompositions:
-    """Sets whether `torch.compile` replaces the single-pass ops by their formulas, which Inductor can fuse.
+    """Sets whether `torch.compile` and AOTInductor replace the single-pass ops by their formulas, which they can fuse.
 
-    It does by default; with False, compiled graphs call the pack's kernels. This holds for what is compiled afterwards,
+    They do by default; with False, compiled graphs call the pack's kernels. This holds for what is compiled afterwards,
     and as a context manager only within the block. `BROTENSOR_DECOMPOSE=0` starts a process with False.
     """
 
@@ -71,9 +74,24 @@ def _decompose(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         return None if promised is None else tree_map(_as_promised, promised, results)
 
 
-def _refuse_symbolic_offsets(op: OpOverload, args: Any, kwargs: Any) -> None:
+def _is_packaging() -> bool:
+    """Whether AOTInductor is compiling an exported program, which torch counts as exporting."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return inductor is not None and inductor.V.aot_compilation is True
+
+
+def _is_lost_in_a_package(argument: torch.Argument, given: dict[str, Any]) -> bool:
+    """It cannot store a symbolic Scalar or a number that is not finite, and turns an empty list into None."""
+    value = given.get(argument.name, argument.default_value)
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return isinstance(argument.type, torch.NumberType)
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return isinstance(value, list | tuple) and not value
+
+
+def _refuse_symbolic_offsets(op: OpOverload, given: dict[str, Any]) -> None:
     # Inductor sends an opaque op's write to a view whose offset is symbolic to offset 0.
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     for name in written_arguments(op):
         for tensor in tree_leaves(given[name]):
             if isinstance(offset := tensor.storage_offset(), torch.SymInt):
@@ -85,10 +103,14 @@ def _refuse_symbolic_offsets(op: OpOverload, args: Any, kwargs: Any) -> None:
 
 def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """The rule for FunctionalTensorMode. An exported program keeps its ops, and a tensor subclass sees them first."""
-    exporting = mode.export or torch.compiler.is_exporting()
-    if _decomposing and op in FUSIBLE and not exporting and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
+    packaging = _is_packaging()
+    exporting = (mode.export or torch.compiler.is_exporting()) and not packaging
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
+    gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
+    if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
         return _decompose(mode, op, args, kwargs)
-    _refuse_symbolic_offsets(op, args, kwargs)
+    _refuse_symbolic_offsets(op, given)
     return mode.__torch_dispatch__(op, types, args, kwargs)
 
 

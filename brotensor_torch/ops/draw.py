@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from .._arguments import as_rng
+from .._arguments import as_rng, unrecorded
 from .._library import ops
 
 __all__ = ["rand_bernoulli", "rand_uniform", "randn", "randn_truncated", "xavier_init"]
@@ -85,6 +85,5 @@ def xavier_init(
     weight: Tensor, rng: Tensor | None = None, gain: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     """Fills a weight `[out, in, ...]` from the distribution of `nn.init.xavier_uniform_`, and returns it."""
-    with torch.no_grad():
-        ops.xavier_init.default(weight, as_rng("xavier_init", rng, generator, weight.device), gain)
+    ops.xavier_init.default(unrecorded(weight), as_rng("xavier_init", rng, generator, weight.device), gain)
     return weight

@@ -1,15 +1,22 @@
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from .._arguments import as_real
+from .._arguments import as_real, unrecorded
 from .._library import ops
 
 __all__ = ["adam_step", "sgd_step"]
 
 
-@torch.no_grad()
+def _each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Anything but a list or a tuple is left for the op to refuse."""
+    return [unrecorded(t) for t in tensors] if isinstance(tensors, list | tuple) else tensors
+
+
+def _numbers(values: Sequence[Tensor | float]) -> list[Tensor]:
+    return [unrecorded(as_real(value)) for value in values]
+
+
 def sgd_step(
     params: Sequence[Tensor],
     grads: Sequence[Tensor],
@@ -26,10 +33,10 @@ def sgd_step(
         velocities: one for each parameter, which start as zeros; or none at all, with a momentum of 0.
         lr: like the momentum, a number, or a tensor of one that is on the CPU or the parameters' device.
     """
-    ops.sgd_step.default(params, grads, velocities, as_real(lr), as_real(momentum), weight_decay, nesterov, maximize)
+    tensors = *map(_each, (params, grads, velocities)), *_numbers((lr, momentum))
+    ops.sgd_step.default(*tensors, weight_decay, nesterov, maximize)
 
 
-@torch.no_grad()
 def adam_step(
     params: Sequence[Tensor],
     grads: Sequence[Tensor],
@@ -51,5 +58,5 @@ def adam_step(
         steps: the number of this update for each parameter, from 1. They are only read.
         lr: like the betas and the steps, a number, or a tensor of one that is on the CPU or the parameters' device.
     """
-    counts, rates = [as_real(step) for step in steps], (as_real(lr), as_real(beta1), as_real(beta2))
-    ops.adam_step.default(params, grads, exp_avgs, exp_avg_sqs, counts, *rates, eps, weight_decay, decoupled, maximize)
+    tensors = *map(_each, (params, grads, exp_avgs, exp_avg_sqs)), _numbers(steps), *_numbers((lr, beta1, beta2))
+    ops.adam_step.default(*tensors, eps, weight_decay, decoupled, maximize)

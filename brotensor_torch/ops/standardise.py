@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import unrecorded
 from .._check import Check
 from .._library import gradient, gradient_through, ops
 
@@ -57,10 +58,10 @@ def batch_norm(
     check.floating("running_var", running_var, mean.shape)
     check.that(count != 1, "x", "must have more than one value for each channel, got shape ", x.shape)
     if count > 0:
-        with torch.no_grad():
-            for running, found in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                if running is not None:
-                    running.add_((found - running) * momentum)
+        for running, found in ((running_mean, mean.detach()), (running_var, var.detach() * (count / (count - 1)))):
+            if running is not None:
+                running = unrecorded(running)
+                running.add_(unrecorded((found - running) * momentum))
     return y, mean, var
 
 

@@ -46,7 +46,8 @@ def max_pool2d(x: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes
     Returns:
         The values, and for each its int64 place `y * W + x`. The first of equals wins, and NaN beats any number.
     """
-    return ops.max_pool2d.default(x, kernel_size, stride, padding)
+    # An AOTInductor package cannot pass an empty list, and would hold the reference in the kernel's place.
+    return ops.max_pool2d.default(x, kernel_size, kernel_size if stride in ((), []) else stride, padding)
 
 
 def _unpad2d(grad: Tensor, shape: Any, padding: list[int], mode: str) -> Tensor:

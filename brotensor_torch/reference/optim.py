@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ._shared import wide
+from ._shared import require, wide
 
 Tensors = Sequence[Tensor]
 
@@ -21,6 +21,8 @@ def sgd_step(
     nesterov: bool = False,
     maximize: bool = False,
 ) -> None:
+    if params and not velocities:
+        require(momentum == 0, "sgd_step: momentum must be 0 when there are no velocities")
     for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
         move = grad = wide(-grad if maximize else grad) + weight_decay * wide(param)
         if velocities:
