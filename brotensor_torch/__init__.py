@@ -1,9 +1,10 @@
 """Fused PyTorch ops with CPU, CUDA and MPS kernels, gradients and torch.compile support.
 
-The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim` and the modules of `compat` export,
-less names with an underscore first.
+The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim`, `distributed` and the modules of
+`compat` export, less names with an underscore first.
 """
 
+from . import _dtensor, _library
 from . import nn as nn
 from . import optim as optim
 from ._gguf import GGUFError as GGUFError
@@ -55,5 +56,7 @@ from .ops.standardise import *  # noqa: F403
 from .ops.stylegan import *  # noqa: F403
 from .ops.vocoder import *  # noqa: F403
 from .ops.windows import *  # noqa: F403
+
+_dtensor.enrol(_library.all_ops())
 
 __version__ = "0.1.0"

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
+from ._dtensor import call_sharded, holds_dtensor
 from ._library import _library, gradient, ops, refuse_gradient
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,6 +33,8 @@ def _enlist(schema: str, function: Callable[..., Any]) -> tuple[str, Callable[..
     defaults = [argument.default_value for argument in parsed.arguments]
 
     def call(*args: Any) -> Any:
+        if holds_dtensor(args):
+            return call_sharded(getattr(ops, parsed.name).default, args, {})
         return function(*args, *defaults[len(args) :])
 
     COMPOSITIONS[f"brotensor::{parsed.name}"] = call

@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ._dtensor import Formulas
 from ._fallback import fallback
 from ._loader import load
 from ._tracing import FUSIBLE, functionalise
@@ -16,6 +17,7 @@ LOADED = load()
 
 ops = torch.ops.brotensor
 _library = torch.library.Library("brotensor", "FRAGMENT")
+_formulas = Formulas("brotensor", "FRAGMENT")
 
 # Of each op that a user has defined: its dtypes, and whether CUDA kernels could be compiled for it.
 USER_OPS: dict[str, tuple[tuple[torch.dtype, ...], bool]] = {}
@@ -44,7 +46,7 @@ def overloads(name: str) -> list[OpOverload]:
 
 def gradient(op: OpOverload, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
     """Registers an op's formula. The gate in front of it calls it only when a gradient is wanted."""
-    torch.library.register_autograd(op, backward, setup_context=setup, lib=_library)
+    torch.library.register_autograd(op, backward, setup_context=setup, lib=_formulas)
 
 
 def gradient_through(op: OpOverload, forward: Callable[..., Any]) -> None:
@@ -53,7 +55,7 @@ def gradient_through(op: OpOverload, forward: Callable[..., Any]) -> None:
     It calls a private op that has the formula, and that also returns what the backward needs.
     """
     defaults = [argument.default_value for argument in op._schema.arguments]
-    _library.impl(op, lambda *args: forward(*args, *defaults[len(args) :]), "Autograd")
+    _formulas.impl(op, lambda *args: forward(*args, *defaults[len(args) :]), "Autograd")
 
 
 def refuse_gradient(op: OpOverload, **tensors: torch.Tensor) -> None:

@@ -17,6 +17,7 @@ from ._arguments import as_operands
 from ._build import jit
 from ._build.formulas import ARITHMETIC, Expression, Formulas
 from ._composed import install_gate
+from ._dtensor import enrol
 from ._fallback import fallback
 from ._library import USER_OPS, has_kernels, ops, refuse_gradient
 from ._tracing import mark_compiler_caches
@@ -181,6 +182,7 @@ def _declare(config: BinaryOpConfig, dtypes: tuple[torch.dtype, ...]) -> None:
     _add_gradient(definition, config)
     _definitions.append(definition)
     install_gate(getattr(ops, name).default)
+    enrol([getattr(ops, name).default])
 
 
 def _function(config: BinaryOpConfig) -> Callable[[Tensor | float, Tensor | float], Tensor]:
