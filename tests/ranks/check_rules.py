@@ -331,6 +331,19 @@ def test_second_derivatives(places, line):
     assert_same(run(penalty, placed, names), run(penalty, plain, names))
 
 
+def test_placements_that_only_look_like_shards_and_sums(line):
+    x, table, indices = real(2, 8, 3), real(8, 3), torch.tensor([0, 7, 3])
+
+    def calls(x, table, indices):
+        norm, rows = torch.linalg.vector_norm(x, dim=1), torch.nn.functional.embedding(indices, table)
+        return bt.scale(norm, -2.0), bt.scale(rows, 2.0), bt.scale(x.amax(1), -1.0), bt.scale(x.mean(1), 3.0)
+
+    assert_same(calls(spread(x, line, S1), spread(table, line, S0), spread(indices, line, R)), calls(x, table, indices))
+    if torch.__version__ >= "2.13":  # which flattens a sharded inner dimension to a strided shard
+        plain, placed = both({"x": (x, S1), "other": (real(16, 3), S0)}, line)
+        assert_same(*(run(lambda x, other: bt.swiglu(x.flatten(0, 1), other), a, a) for a in (placed, plain)))
+
+
 def dropped(mesh, where, **options):
     """Which of the equal weights survive, for each token and head."""
     q, v = torch.zeros(3, 5, 4, 64), torch.eye(64).view(1, 64, 1, 64).expand(3, 64, 4, 64)

@@ -188,6 +188,7 @@ def test_a_compiled_block_and_step(line):
     torch.compile(optimisers[0].step, backend="aot_eager")()
     alone(x).sum().backward()
     optimisers[1].step()
+    assert f"on rank {line.get_rank()}]" in torch.compiler.config.cache_key_tag
     assert_same(list(block.parameters()), list(alone.parameters()))
 
 

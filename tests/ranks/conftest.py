@@ -3,6 +3,7 @@
 import datetime
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -17,3 +18,8 @@ def line():
 @pytest.fixture(scope="session")
 def grid(line):
     return init_device_mesh("cpu", (line.size() // 2, 2), mesh_dim_names=("data", "tensor"))
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_on_every_rank():
+    torch.manual_seed(0)
