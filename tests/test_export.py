@@ -92,6 +92,29 @@ def test_a_package_fuses_as_the_switch_says(decomposed, tmp_path):
     assert_run_elsewhere({path: model})
 
 
+class Steps(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = programs.weights((3, 4))
+
+    def forward(self, grad):
+        bt.xavier_init(self.weights[0], torch.tensor([1, 2]))
+        bt.sgd_step(self.weights, [grad], [], 0.5, 0.0)
+        return self.weights[0] * 1
+
+
+@pytest.mark.parametrize("how", ["export", "compile"])
+def test_writes_to_parameters_need_no_block_of_their_own(how):
+    model, grad = Steps(), torch.randn(3, 4)
+    if how == "export":
+        traced = reloaded(torch.export.export(copy.deepcopy(model), (grad,))).module()
+    else:
+        traced = torch.compile(copy.deepcopy(model), backend="aot_eager", fullgraph=True)
+    expected = bt.xavier_init(torch.empty(3, 4), torch.tensor([1, 2])) - 0.5 * grad
+    for each in (traced, model):
+        assert torch.equal(each(grad), expected) and torch.equal(next(each.parameters()), expected)
+
+
 def family_calls(family, function_of, count):
     cases = [(e, s) for e in PUBLIC if e.family == family for s in [*typical(e, Make(torch.float32))][:count]]
     return Calls([function_of(entry) for entry, _ in cases], [sample for _, sample in cases])

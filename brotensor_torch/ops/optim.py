@@ -9,8 +9,8 @@ __all__ = ["adam_step", "sgd_step"]
 
 
 def _each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Anything but a list or a tuple is left for the op to refuse."""
-    return [unrecorded(t) for t in tensors] if isinstance(tensors, list | tuple) else tensors
+    """What is no sequence of tensors is left for the op to refuse."""
+    return tensors if tensors is None or isinstance(tensors, Tensor) else [unrecorded(t) for t in tensors]
 
 
 def _numbers(values: Sequence[Tensor | float]) -> list[Tensor]:
