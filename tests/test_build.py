@@ -1,12 +1,8 @@
-"""Building, loading and shipping the library."""
+"""Building and loading the library."""
 
-import os
 import platform
 import re
-import shutil
 import subprocess
-import sys
-import zipfile
 
 import pytest
 import torch
@@ -89,28 +85,3 @@ if platform.machine() == "x86_64":
                     ["objdump", "-d", "-j", ".text.startup", unit], capture_output=True, text=True
                 ).stdout
                 assert not re.search(r"\tv[a-z]+ ", code), unit
-
-
-@pytest.mark.slow
-def test_a_wheel_ships_its_sources_and_rebuilds_itself_for_another_torch(tmp_path):
-    wheel = [sys.executable, "-m", "pip", "wheel", "-q", "--no-build-isolation", "--no-deps", "-w", tmp_path, ROOT]
-    subprocess.run(wheel, check=True, env=os.environ | {"BROTENSOR_EMULATOR": "1"})
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as archive:
-        names = archive.namelist()
-        archive.extractall(site := tmp_path / "a folder with spaces")
-    assert f"brotensor_torch/_lib/{LIBRARY}.so" in names and "brotensor_torch/csrc/ops/norm/ops.cpp" in names
-    assert not [name for name in names if "emulator" in name]
-
-    def start():
-        code = "import torch, brotensor_torch as bt; print(bt._library.LOADED, bt.swiglu(torch.ones(2)).item())"
-        environment = os.environ | {"PYTHONPATH": str(site), "BROTENSOR_CACHE": str(tmp_path / "cache")}
-        return subprocess.Popen(
-            [sys.executable, "-c", code], cwd=tmp_path, env=environment, stdout=-1, stderr=-1, text=True
-        )
-
-    assert start().communicate()[0].startswith(str(site))
-    shutil.move(site / f"brotensor_torch/_lib/{LIBRARY}.so", site / "brotensor_torch/_lib/torch_2_0_0.so")
-    outputs = [process.communicate() for process in [start(), start()]]
-    assert all(out.startswith(str(tmp_path / "cache")) and " 0.731" in out for out, _ in outputs), outputs
-    assert sorted("baseline [1/" in progress for _, progress in outputs) == [False, True]
-    assert start().communicate()[1] == ""

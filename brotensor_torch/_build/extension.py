@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,9 +15,9 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from . import cuda, sources
+from . import ccache, cuda, sources
 from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS, OPENMP
-from .layout import CSRC, EMULATOR, LIBRARY, library_path
+from .layout import CSRC, EMULATOR, LIBRARY, library_path, path_with_ninja
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
 
@@ -36,11 +38,13 @@ def precompile(command: list[str], headers: tuple[str, ...], folder: Path) -> li
 
     A compiler cache cannot hold what is built that way, so where there is one, it is used instead.
     """
-    if not headers or shutil.which("ccache") or shutil.which("sccache"):
+    if not headers or ccache.present():
         return []
     version = subprocess.run([command[0], "--version"], capture_output=True, check=True).stdout
     stamp = hashlib.sha256(version + repr(command).encode()).hexdigest()
-    header = sources.write_if_changed(folder / "common.h", f"// {stamp}\n" + "".join(f"#include <{name}>\n" for name in headers))
+    header = sources.write_if_changed(
+        folder / "common.h", f"// {stamp}\n" + "".join(f"#include <{name}>\n" for name in headers)
+    )
     compiled, partial = folder / "common.h.gch", folder / "common.partial"
     if not compiled.exists() or compiled.stat().st_mtime < header.stat().st_mtime:
         subprocess.run([*command, "-x", "c++-header", str(header), "-o", str(partial)], check=True)
@@ -58,12 +62,23 @@ def library_groups(generated: Path, with_cuda: bool) -> list[Group]:
         host += sources.find("*.cpp", back_end="cuda") + sources.units(sources.gpu_headers(), generated, ".cu")
     groups = [Group("host", host, OPENMP + defines, HOST_HEADERS)]
     for isa, flags in INSTRUCTION_SETS.items():
-        groups.append(Group(isa, sources.cpu(isa, generated), ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *flags], ("ATen/cpu/vec/vec.h",)))
+        groups.append(
+            Group(
+                isa,
+                sources.cpu(isa, generated),
+                ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *flags],
+                ("ATen/cpu/vec/vec.h",),
+            )
+        )
     return groups
 
 
 def emulator_groups(generated: Path) -> list[Group]:
-    host = [*sources.find("*.cpp", back_end="emulator"), CSRC / "gpu/entries.cpp", *sources.metal(generated, probes=True)]
+    host = [
+        *sources.find("*.cpp", back_end="emulator"),
+        CSRC / "gpu/entries.cpp",
+        *sources.metal(generated, probes=True),
+    ]
     kernels = sources.units(sources.gpu_headers(probes=True), generated, "_gpu.cpp")
     return [
         Group("emulator", host, ["-O1"], HOST_HEADERS, [CSRC / "gpu/emulator/mock"]),
@@ -79,6 +94,13 @@ def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
     extension.libraries = [library for library in extension.libraries if library != "torch_python"]
     extension.extra_link_args += ["-Wl,-undefined,dynamic_lookup"] if MACOS else ["-fopenmp"]
     return extension
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """Whenever the build is killed or the power fails, `path` is whole or absent. Half a library crashes its loader."""
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def setup_arguments(build: Path) -> dict[str, Any]:
@@ -100,40 +122,53 @@ def setup_arguments(build: Path) -> dict[str, Any]:
                 library_path(LIBRARY).parent.mkdir(exist_ok=True)
 
         def build_extension(self, extension: Any) -> None:
+            for path in (build, CSRC):
+                if awkward := re.search(r"[$:|\n]", str(path)):
+                    sys.exit(f"torch's build files cannot hold a path with {awkward[0]!r} in it, got {str(path)!r}")
             strict = os.environ.get("BROTENSOR_WERROR") == "1"
-            system = [f"-isystem{folder}" for folder in extension.include_dirs if folder != "/usr/include"]
+            csrc, headers = CSRC, [Path(folder) for folder in extension.include_dirs if folder != "/usr/include"]
+            if ccache.present():
+                os.environ["CCACHE_BASEDIR"] = str(build)
+                self.compiler.include_dirs = []  # Python's, which no source reads
+                csrc = ccache.link(build / "csrc", CSRC)
+                headers = [ccache.link(build / f"include{i}", folder) for i, folder in enumerate(headers)]
+            system = [f"-isystem{folder}" for folder in headers]
+
+            def located(paths: list[Path]) -> list[str]:
+                return [str(csrc / path.relative_to(CSRC) if path.is_relative_to(CSRC) else path) for path in paths]
+
             objects = []
             for group in extension.groups:
                 flags = FLAGS + system + group.flags + ["-Werror"] * strict
                 command = [*shlex.split(cpp_extension.get_cxx_compiler()), *self.compiler.compiler_so[1:], *flags]
                 flags += precompile(command, group.common, build / group.name)
                 objects += self.compiler.compile(
-                    [str(path) for path in group.files],
+                    located(group.files),
                     output_dir=str(build / group.name),
-                    include_dirs=[str(folder) for folder in (*group.includes, CSRC)],
-                    extra_postargs={
-                        "cxx": flags,
-                        "nvcc": NVCC_FLAGS + ["-Werror=all-warnings"] * strict,
-                    },
+                    include_dirs=located([*group.includes, CSRC]),
+                    extra_postargs={"cxx": flags, "nvcc": NVCC_FLAGS + ["-Werror=all-warnings"] * strict},
                 )
             self._link(extension, objects)
 
         def _link(self, extension: Any, objects: list[str]) -> None:
             target = Path(self.get_ext_fullpath(extension.name))
-            linked, listing = build / target.name, build / f"{target.name}.objects"
+            linked, partial, listing = (build / f"{target.name}{end}" for end in ("", ".partial", ".objects"))
             sources.write_if_changed(listing, ascii(objects))
-            if not linked.exists() or linked.stat().st_mtime < max(os.path.getmtime(path) for path in [*objects, str(listing)]):
+            if not linked.exists() or linked.stat().st_mtime < max(
+                os.path.getmtime(path) for path in [*objects, str(listing)]
+            ):
+                partial.unlink(missing_ok=True)  # or setuptools might find it up to date
                 self.compiler.link_shared_object(
                     objects,
-                    str(linked),
+                    str(partial),
                     libraries=extension.libraries,
                     library_dirs=extension.library_dirs,
                     extra_postargs=extension.extra_link_args,
                     target_lang="c++",
                 )
-            # By renaming, so that nobody ever loads half a file.
+                _publish(partial, linked)
             target.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(shutil.copy2(linked, target.with_suffix(".partial")), target)
+            _publish(Path(shutil.copy2(linked, target.with_suffix(".partial"))), target)
 
     toolkit = cuda.choose_toolkit()
     if isinstance(toolkit, str):
@@ -142,8 +177,10 @@ def setup_arguments(build: Path) -> dict[str, Any]:
         cpp_extension.CUDA_HOME = str(toolkit.home)
         if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
             os.environ["TORCH_CUDA_ARCH_LIST"] = cuda.DEFAULT_ARCHITECTURES
-    # The ninja that was installed with this package is not on the path unless its environment is active.
-    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    os.environ["PATH"] = path_with_ninja()
+    if MACOS:
+        # A universal Python would ask for both architectures, and torch has one.
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
     with_cuda = not isinstance(toolkit, str)
     library = _extension(LIBRARY, library_groups(build / "generated", with_cuda), with_cuda)
     return {"ext_modules": [library], "cmdclass": {"build_ext": Build}}

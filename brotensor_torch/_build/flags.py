@@ -9,7 +9,14 @@ FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inline
 OPENMP = ["-Xpreprocessor", "-fopenmp"] if MACOS else ["-fopenmp"]
 
 # Kernels read stored bits through several types, and say where they fuse a multiply-add.
-KERNEL_FLAGS = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-wrapv", "-Wno-psabi"]
+KERNEL_FLAGS = [
+    "-fno-strict-aliasing",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",
+    "-fno-wrapv",
+    "-Wno-psabi",
+]
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}

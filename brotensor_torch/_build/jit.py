@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import cuda
-from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, NVCC_FLAGS
-from .layout import CSRC, EMULATOR, LIBRARY, cache_root, library_path
+from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS
+from .layout import CSRC, EMULATOR, LIBRARY, cache_root, library_path, path_with_ninja
 
 
 class CompileError(RuntimeError):
@@ -47,9 +47,26 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def _linkable_torch(folder: Path) -> Iterator[None]:
+    """`load` gives torch's library folder to the shell unquoted. One that needs quotes is reached by a link."""
+    from torch.utils import cpp_extension
+
+    real = cpp_extension.TORCH_LIB_PATH
+    if shlex.quote(real) != real:
+        (folder / "torch_lib").symlink_to(real)
+        cpp_extension.TORCH_LIB_PATH = "torch_lib"
+    try:
+        yield
+    finally:
+        cpp_extension.TORCH_LIB_PATH = real
+
+
 def _diagnostics(log: str) -> str:
     """Without ninja's progress and commands."""
-    noise = re.compile(r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -DTORCH_EXTENSION_NAME=")
+    noise = re.compile(
+        r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -DTORCH_EXTENSION_NAME="
+    )
     return "\n".join(line for line in log.splitlines() if not noise.match(line))
 
 
@@ -71,8 +88,7 @@ class Unit:
 
         if not shutil.which((compiler := cpp_extension.get_cxx_compiler()).split()[0]):
             raise NoCompiler(f"the C++ compiler {compiler!r} was not found; install one, or set CXX")
-        # The ninja that was installed with this package is not on the path unless its environment is active.
-        environment = {"PATH": os.environ.get("PATH", os.defpath) + os.pathsep + str(Path(sys.executable).parent)}
+        environment = {"PATH": path_with_ninja()}
         if self.architectures:
             if (toolkit := cuda.find_toolkit()) is None:
                 raise NoCompiler("nvcc was not found; install the CUDA toolkit, or set CUDA_HOME")
@@ -80,7 +96,11 @@ class Unit:
             environment["TORCH_CUDA_ARCH_LIST"] = self.architectures
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as folder, _environment(environment):
+        with (
+            tempfile.TemporaryDirectory(dir=self.path.parent) as folder,
+            _environment(environment),
+            _linkable_torch(Path(folder)),
+        ):
             source = Path(folder, "op.cu" if self.architectures else "op.cpp")
             source.write_text(self.text, encoding="ascii")
             try:
@@ -113,4 +133,6 @@ def for_cuda(text: str) -> Unit:
 
 
 def for_emulator(text: str) -> Unit:
-    return Unit(text, (*FLAGS, "-O1", *KERNEL_FLAGS, "-fwrapv", "-DBT_EMULATOR"), (str(library_path(EMULATOR)),))
+    """On macOS the emulator is a bundle, which cannot be linked against: its symbols are found at load time."""
+    links = () if MACOS else (str(library_path(EMULATOR)),)
+    return Unit(text, (*FLAGS, "-O1", *KERNEL_FLAGS, "-fwrapv", "-DBT_EMULATOR"), links)

@@ -1,5 +1,7 @@
-"""Where the sources and the built libraries are."""
+"""Where the sources, the built libraries and the build's tools are."""
 
+import contextlib
+import importlib
 import os
 import re
 from pathlib import Path
@@ -22,5 +24,13 @@ def library_path(name: str, package: Path = PACKAGE) -> Path:
 
 def cache_root() -> Path:
     """For what is compiled after installation."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "brotensor_torch"
-    return Path(os.environ.get("BROTENSOR_CACHE") or default).resolve()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "brotensor_torch"
+    return Path(os.path.expanduser(os.environ.get("BROTENSOR_CACHE") or default)).resolve()
+
+
+def path_with_ninja() -> str:
+    """The ninja that was installed with this package is not on the path unless its environment is active."""
+    folders = [os.environ.get("PATH", os.defpath)]
+    with contextlib.suppress(ImportError, AttributeError):  # a system's own ninja has no module
+        folders.append(importlib.import_module("ninja").BIN_DIR)
+    return os.pathsep.join(filter(None, folders))

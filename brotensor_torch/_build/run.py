@@ -3,39 +3,77 @@
 As a script: `run.py` builds a checkout in place, and `run.py FOLDER` builds an installed package's sources there.
 """
 
+import errno
+import importlib
+import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any, TextIO
 
 
-def run(*arguments: str, cwd: Path | None = None) -> None:
+class BuildError(RuntimeError):
+    def __init__(self, status: int, log: list[str]) -> None:
+        self.killed = status < 0
+        self.disk_was_full = any(os.strerror(code) in line for code in (errno.ENOSPC, errno.EDQUOT) for line in log)
+        how = f"was stopped by signal {-status}" if self.killed else "failed"
+        starved = any(re.search(r"Killed signal terminated program|unable to execute command: Killed", x) for x in log)
+        hint = ", probably for lack of memory (MAX_JOBS=1 compiles one file at a time)" * starved
+        super().__init__(f"the build {how}{hint}:\n{''.join(log[:150])}")
+
+
+def run(*arguments: str, **options: Any) -> None:
     """Runs Python with these arguments, showing one short line for each file that ninja compiles."""
     log: list[str] = []
-    command = [sys.executable, *arguments]
-    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as build:
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen([sys.executable, *arguments], **options) as build:
         assert build.stdout
         for line in build.stdout:
-            if step := re.match(r"(\[\d+/\d+\]) .*? -o .*?/(host|baseline|avx\d+|emulat\w+)/.*?(\w+/\w+)\.o\b", line):
+            if step := re.match(
+                r"(\[\d+/\d+\]) .*? -o .*?/torch_\w+/(host|baseline|avx\d+|emulat\w+)/.*?(\w+/\w+)\.o\b", line
+            ):
                 print(f"  {step[2]} {step[1]} {step[3]}", file=sys.stderr, flush=True)
             elif line.startswith("brotensor_torch:"):
                 print(line, end="", file=sys.stderr, flush=True)
             elif " -MMD " not in line:
                 log.append(line)
     if build.returncode:
-        raise RuntimeError("the build failed:\n" + "".join(log[:150]))
+        raise BuildError(build.returncode, log)
+
+
+def run_into(folder: Path, lock: TextIO) -> None:
+    """Builds against the torch that this process sees, however it came by its path. The build holds `lock` open."""
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    run(__file__, str(folder), cwd=folder, stdin=lock, env=os.environ | {"PYTHONPATH": path})
+
+
+def _hand_stdin_to_compilers(folder: Path) -> None:
+    """torch starts ninja with only the standard streams, and ninja replaces those, but passes on any others."""
+    if ninja := shutil.which("ninja"):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "ninja").write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.quote(ninja)} "$@" 9<&0\n'))
+        (folder / "ninja").chmod(0o755)
+        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def build_into(folder: Path) -> None:
     """Leaves the library in `folder`/brotensor_torch/_lib."""
-    # -I would drop the user's site-packages, so take only this folder off the path: its modules are not top-level.
-    sys.path[0] = str(Path(__file__).resolve().parent.parent)
-    import importlib
+    # Importing brotensor_torch itself would need the library that is about to be built.
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    importlib.import_module("_build")
+    # Neither the package's modules nor this folder's are top-level.
+    sys.path[:] = [entry for entry in sys.path[1:] if Path(entry) != Path(__file__).resolve().parent]
 
     import setuptools
 
     arguments = importlib.import_module("_build.extension").setup_arguments(folder / "objects")
-    setuptools.setup(name="brotensor_torch", packages=[], script_args=["-q", "build_ext", "-b", str(folder)], **arguments)
+    _hand_stdin_to_compilers(folder / "objects/bin")
+    setuptools.setup(
+        name="brotensor_torch", packages=[], script_args=["-q", "build_ext", "-b", str(folder)], **arguments
+    )
 
 
 if __name__ == "__main__":
@@ -44,5 +82,5 @@ if __name__ == "__main__":
     else:
         try:
             run("setup.py", "-q", "build_ext", "--inplace", cwd=Path(__file__).resolve().parents[2])
-        except RuntimeError as error:
+        except BuildError as error:
             sys.exit(str(error))
