@@ -40,6 +40,7 @@ format: $(VENV)/.linters
 
 docs: build
 	$(BIN)/python -m tools.support_matrix
+	$(BIN)/python -m tools.op_reference
 
 # Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
 check-kernels: build

@@ -1,3 +1,5 @@
+"""Activations and gated units."""
+
 from functools import partial
 from typing import Any
 
@@ -43,7 +45,7 @@ def silu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """The **tanh** form of GELU, `F.gelu(x, approximate="tanh")`. What `F.gelu` does by default is `gelu_exact`."""
+    """The tanh form of GELU, `F.gelu(x, approximate="tanh")`. What `F.gelu` does by default is `gelu_exact`."""
     return ops.gelu.default(x)
 
 
@@ -78,7 +80,7 @@ def swiglu(x: Tensor, other: Tensor | None = None) -> Tensor:
 
 
 def geglu(x: Tensor, other: Tensor | None = None) -> Tensor:
-    """`gelu(x) * other`, or with one tensor `a * gelu(b)`: unlike in `swiglu`, its **second** half is activated.
+    """`gelu(x) * other`, or with one tensor `a * gelu(b)`: unlike in `swiglu`, its second half is activated.
 
     The GELU is the tanh form, and the shapes are as for `swiglu`.
     """

@@ -1,3 +1,5 @@
+"""Attention over sequences."""
+
 from typing import Any
 
 import torch

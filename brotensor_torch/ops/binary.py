@@ -1,3 +1,5 @@
+"""Arithmetic on two operands."""
+
 from functools import partial
 from typing import Any
 

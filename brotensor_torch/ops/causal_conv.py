@@ -1,3 +1,5 @@
+"""Causal convolution."""
+
 from typing import Any
 
 from torch import Tensor

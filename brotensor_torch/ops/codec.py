@@ -1,3 +1,5 @@
+"""Codecs' quantisers."""
+
 from collections.abc import Sequence
 from typing import Any
 

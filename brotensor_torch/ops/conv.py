@@ -1,4 +1,8 @@
-"""Convolutions, by the vendor's library. On a CPU without half arithmetic, half types are computed in float32."""
+"""Convolutions.
+
+Most run in the vendor's library. On a CPU without half arithmetic, half types are computed in float32. A stride,
+padding or dilation is one integer, or one for each axis.
+"""
 
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Copies, joins and splits."""
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -25,7 +27,7 @@ def concat_nchw_channels(parts: Sequence[Tensor]) -> Tensor:
 
 
 def split_rows(x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """`x.split(sizes)`, as copies."""
+    """`x.split(sizes)` along dimension 0, as copies. The sizes add up to its length."""
     return ops.split_rows.default(x, sizes)
 
 

@@ -1,3 +1,5 @@
+"""Attention over a cache."""
+
 from torch import Tensor
 
 from .._arguments import as_count

@@ -1,3 +1,5 @@
+"""Deformable convolution."""
+
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +30,9 @@ def deform_conv2d(
         offset: `[N, 2 * G * kH * kW, rows, columns]`, a (y, x) pair for each tap of each of G equal groups of channels.
         weight: `[out, C / groups, kH, kW]`.
         mask: `[N, G * kH * kW, rows, columns]`, which multiplies the samples.
+
+    Returns:
+        `[N, out, rows, columns]`, of the size that `conv2d` would give.
     """
     return ops.deform_conv2d.default(x, offset, weight, bias, stride, padding, dilation, mask)
 

@@ -1,3 +1,5 @@
+"""The gated delta rule."""
+
 from typing import Any
 
 import torch

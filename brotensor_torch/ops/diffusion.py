@@ -1,4 +1,4 @@
-"""What diffusion models are conditioned with, and their U-Nets' block."""
+"""Diffusion models' conditioning and blocks."""
 
 import math
 from typing import Any

@@ -1,3 +1,5 @@
+"""Random numbers."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +37,7 @@ def rand_uniform(
     Args:
         rng: int64 `[key, counter]` on the device to draw on. It is only read, so use a new key for each draw. It may be
             left out, as in `rand_uniform((2, 3))`: then a key is drawn from `generator`.
+        size: the result's shape.
         dtype: float32 by default, or a half type.
         generator: torch's default one for the device if None. Passing one breaks a compiled graph.
         device: where to draw without an rng.
@@ -63,7 +66,10 @@ def rand_bernoulli(
     generator: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """1 where `rand_uniform` in float32 is below p, and else 0. The dtype may also be bool or an integer one."""
+    """1 where `rand_uniform` in float32 is below p, and else 0. The dtype may also be bool or an integer one.
+
+    The other arguments are as there. With no rng, pass p and the dtype by keyword: `rand_bernoulli((2, 3), p=0.1)`.
+    """
     return _draw("rand_bernoulli", rng, size, generator, device, p, dtype)
 
 
@@ -77,13 +83,19 @@ def randn_truncated(
     generator: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """`randn` given that it lies from low to high. A bound may be infinite, and the nearer one up to 10,000 from 0."""
+    """`randn` given that it lies from low to high. A bound may be infinite, and the nearer one up to 10,000 from 0.
+
+    The other arguments are as for `rand_uniform`. With no rng, pass the bounds by keyword.
+    """
     return _draw("randn_truncated", rng, size, generator, device, low, high, dtype)
 
 
 def xavier_init(
     weight: Tensor, rng: Tensor | None = None, gain: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fills a weight `[out, in, ...]` from the distribution of `nn.init.xavier_uniform_`, and returns it."""
+    """Fills a weight `[out, in, ...]` from the distribution of `nn.init.xavier_uniform_`, and returns it.
+
+    `gain` multiplies the bounds. `rng` and `generator` are as for `rand_uniform`.
+    """
     ops.xavier_init.default(unrecorded(weight), as_rng("xavier_init", rng, generator, weight.device), gain)
     return weight

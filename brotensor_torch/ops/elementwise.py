@@ -1,3 +1,5 @@
+"""Elementwise functions."""
+
 from functools import partial
 from typing import Any
 

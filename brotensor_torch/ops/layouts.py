@@ -1,4 +1,7 @@
-"""Between images, windows and sequences, and from pixels to a model's input."""
+"""Image layouts.
+
+These go between images, windows and sequences, and from pixels to a model's input.
+"""
 
 from typing import Any
 

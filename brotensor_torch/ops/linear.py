@@ -1,3 +1,5 @@
+"""Matrix products."""
+
 from typing import Any
 
 import torch

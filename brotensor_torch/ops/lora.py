@@ -1,3 +1,5 @@
+"""Low-rank adapters."""
+
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ def lora_linear(
         bias: `[out]`, or None.
         down: `[r, in]`.
         up: `[out, r]`.
+        scale: of the update; LoRA's `alpha / r`.
         gate: `[r]`, or with x's leading dimensions `[..., r]`, where a size of 1 broadcasts.
     """
     return ops.lora_linear.default(x, weight, bias, down, up, scale, gate)

@@ -1,3 +1,8 @@
+"""Softmax and losses.
+
+A row lies along the last dimension. A mask is bool, True to keep, and broadcasts to the logits.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +33,9 @@ def softmax_xent(
             and the smoothing, and a row with nothing kept gives 0.
         ignore_index: a row of this class gives 0.
         label_smoothing: the share of the target that is spread evenly.
+
+    Returns:
+        `[...]`. For `F.cross_entropy`'s mean, divide the sum by the number of rows that count.
     """
     return ops.softmax_xent.default(logits, target, mask, ignore_index, label_smoothing)
 
@@ -36,6 +44,14 @@ def softmax_xent_segments(logits: Tensor, target: Tensor, offsets: Sequence[int]
     """The sum over i of `softmax_xent` on the columns `offsets[i]:offsets[i + 1]`, against probabilities.
 
     Columns outside all segments count for nothing.
+
+    Args:
+        logits: `[..., V]`.
+        target: of the same shape, with a distribution in each segment.
+        offsets: rising, from 0 to V.
+
+    Returns:
+        `[...]`, in float32.
     """
     return ops.softmax_xent_segments.default(logits, target, offsets, mask)
 
@@ -50,7 +66,16 @@ def mse(prediction: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
 
 
 def bce_with_logits(logits: Tensor, target: Tensor, mask: Tensor | None = None, pos_weight: float = 1.0) -> Tensor:
-    """`F.binary_cross_entropy_with_logits`, summed in float32 over the entries of each row that a bool mask keeps."""
+    """`F.binary_cross_entropy_with_logits`, summed in float32 over the entries of each row that a bool mask keeps.
+
+    Args:
+        logits: `[..., V]`.
+        target: probabilities, of the same shape.
+        pos_weight: multiplies the term of the positive class.
+
+    Returns:
+        `[...]`, not reduced further.
+    """
     return ops.bce_with_logits.default(logits, target, mask, pos_weight)
 
 

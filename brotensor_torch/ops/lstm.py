@@ -1,3 +1,5 @@
+"""Long short-term memory."""
+
 from typing import Any
 
 import torch

@@ -1,3 +1,5 @@
+"""Attention maps and masks."""
+
 from typing import Any
 
 import torch

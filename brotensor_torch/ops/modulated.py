@@ -1,4 +1,7 @@
-"""A convolution whose filters differ by sample, as one convolution between two scalings of the channels."""
+"""Modulated convolution.
+
+Filters that differ by sample become one convolution between two scalings of the channels.
+"""
 
 import math
 from typing import Any
@@ -26,6 +29,7 @@ def modulated_conv2d(
         weight: `[out, C, kH, kW]`.
         styles: `[N, C]`.
         demodulate: whether each output's filter is then multiplied by `rsqrt(sum(w ** 2) + eps)`.
+        padding: how many zeros go on each side. `kH // 2` keeps the size.
     """
     return ops.modulated_conv2d.default(x, weight, styles, demodulate, padding, eps)
 

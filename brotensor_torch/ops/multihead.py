@@ -1,4 +1,7 @@
-"""Whole attention layers: the projections, the attention and the output projection."""
+"""Attention layers.
+
+A layer is the projections, the attention and the output projection.
+"""
 
 from torch import Tensor
 
@@ -167,7 +170,7 @@ def self_attention_decomposed_rel_pos(
 def flash_attention_windowed(q: Tensor, k: Tensor, v: Tensor, window: int, key_mask: Tensor | None = None) -> Tensor:
     """Causal `flash_attention` in which a query sees the last `window` keys, its own included; 0 for all.
 
-    `key_mask` is bool `[B, Lk]`, True to keep.
+    q, k and v are `[B, L, H, D]`, as there. `key_mask` is bool `[B, Lk]`, True to keep.
     """
     return ops.flash_attention_windowed.default(q, k, v, window, key_mask)
 
@@ -216,7 +219,7 @@ def flash_attention_project_kv(
 ) -> tuple[Tensor, Tensor]:
     """The first half of `flash_attention_qkvo`, for a context that is attended to many times.
 
-    `num_heads` is the number of key heads, Hk.
+    `num_heads` is the number of key heads, Hk. The other arguments are as there.
 
     Returns:
         k `[B, Lk, Hk, D]` and v `[B, Lk, Hk, Dv]`.
@@ -237,7 +240,10 @@ def flash_attention_q_with_kv_cached(
     sq: Tensor | None = None,
     so: Tensor | None = None,
 ) -> Tensor:
-    """The rest of `flash_attention_qkvo`, with the same bits, given k and v from `flash_attention_project_kv`."""
+    """The rest of `flash_attention_qkvo`, with the same bits, given k and v from `flash_attention_project_kv`.
+
+    The number of query heads follows from the shapes of wq and k. The other arguments are as there.
+    """
     return ops.flash_attention_q_with_kv_cached.default(x, k, v, wq, wo, bq, bo, key_mask, causal, sq, so)
 
 

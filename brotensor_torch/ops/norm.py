@@ -1,3 +1,5 @@
+"""Norms of rows."""
+
 from typing import Any
 
 import torch

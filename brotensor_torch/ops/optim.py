@@ -1,3 +1,5 @@
+"""Optimiser steps."""
+
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -54,7 +56,9 @@ def adam_step(
     """One update of `torch.optim.Adam`, or if `decoupled` of `AdamW`, on all the parameters, in place.
 
     Args:
-        exp_avgs: like exp_avg_sqs, one for each parameter. They may be float32 beside a half one.
+        grads: one for each parameter, of its shape.
+        exp_avgs: like exp_avg_sqs, one for each parameter. They start as zeros, are updated in place, and may be
+            float32 beside a half parameter.
         steps: the number of this update for each parameter, from 1. They are only read.
         lr: like the betas and the steps, a number, or a tensor of one that is on the CPU or the parameters' device.
     """

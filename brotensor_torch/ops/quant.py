@@ -1,3 +1,5 @@
+"""Quantised weights."""
+
 from typing import Any
 
 import torch

@@ -1,3 +1,8 @@
+"""Reductions and selection.
+
+A row lies along the last dimension, and there may be any number of dimensions before it.
+"""
+
 from typing import Any
 
 from torch import Tensor
@@ -19,12 +24,16 @@ def sum_cols(x: Tensor) -> Tensor:
 
 
 def argmax_rows(x: Tensor) -> Tensor:
-    """Where each row is largest. NaN is above everything, and ties go to the lower index."""
+    """Where each row is largest, as int64 `[...]`. NaN is above everything, and ties go to the lower index."""
     return ops.argmax_rows.default(x)
 
 
 def top_k_rows(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest values of each row, from the largest down, and their indices. The order is `argmax_rows`'s."""
+    """The k largest values of each row, from the largest down, in the order of `argmax_rows`.
+
+    Returns:
+        The values `[..., k]`, and their int64 indices.
+    """
     return ops.top_k_rows.default(x, k)
 
 
@@ -34,7 +43,10 @@ def rows_count_above(x: Tensor, low: float, high: float) -> Tensor:
 
 
 def masked_mean_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The mean of the rows of `[..., L, D]` that a bool mask `[..., L]` keeps, or zeros. The others may hold NaN."""
+    """The mean `[..., D]` of the rows of `[..., L, D]` that a bool mask `[..., L]` keeps. The others may hold NaN.
+
+    With no mask all rows count. Where none is kept, the result is zeros.
+    """
     return ops.masked_mean_pool.default(x, mask)
 
 

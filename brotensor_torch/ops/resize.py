@@ -1,3 +1,5 @@
+"""Resizing and average pooling."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +47,7 @@ def upsample_nearest_2x(x: Tensor) -> Tensor:
 
 
 def upsample_bilinear_2x(x: Tensor) -> Tensor:
-    """`interp2d` to twice the height and the width."""
+    """Bilinear `interp2d` of `[N, C, H, W]` to twice the height and the width, with corners not aligned."""
     return ops.upsample_bilinear_2x.default(x)
 
 

@@ -1,3 +1,5 @@
+"""Rotary position embedding."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +46,7 @@ def rope_apply_mrope(
     """Multimodal `rope_apply`: a token has a position on each of three axes, and each pair takes one of them.
 
     Args:
+        x: `[B, L, H, D]`.
         cos: `[positions, R/2]`, like sin.
         positions: int32 or int64 `[3, B, L]`, rows of the tables. A batch of 1 broadcasts.
         sections: how many pairs each axis has. They follow one another, as in Qwen2-VL, and add up to R/2.

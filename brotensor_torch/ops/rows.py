@@ -1,3 +1,8 @@
+"""Gathering and scattering rows.
+
+Here a row is an entry of dimension 0, and indices are int32 or int64.
+"""
+
 from typing import Any
 
 import torch
@@ -24,7 +29,7 @@ def embedding_lookup(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def gather_rows(x: Tensor, indices: Tensor) -> Tensor:
-    """`x.index_select(0, indices)`, with `embedding_lookup`'s gradient."""
+    """`x.index_select(0, indices)`, for a vector of indices, with `embedding_lookup`'s gradient."""
     return ops.gather_rows.default(x, indices)
 
 

@@ -1,3 +1,5 @@
+"""Sampling tokens."""
+
 import torch
 from torch import Tensor
 

@@ -1,6 +1,7 @@
-"""The steps of diffusers' schedulers, for a model that predicts the noise, and without clipping.
+"""Diffusion steps.
 
-A schedule value is a number, a 0-d tensor or `[B]`, of any floating dtype. It has no gradient.
+These are the steps of diffusers' schedulers, without clipping, for a model that predicts the noise: `eps` is its
+output. A schedule value is a number, a 0-d tensor or `[B]`, of any floating dtype. It has no gradient.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,3 +1,5 @@
+"""Spectra and complex numbers."""
+
 from functools import partial
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The norms that subtract a mean, and the unit length of channels."""
+"""Norms of layers, groups, batches and channels."""
 
 import math
 from typing import Any

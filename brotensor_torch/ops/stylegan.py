@@ -1,4 +1,7 @@
-"""StyleGAN's filters and activations. All are twice differentiable, as its R1 and path-length penalties need."""
+"""StyleGAN's filters and activations.
+
+All are twice differentiable, as its R1 and path-length penalties need.
+"""
 
 from typing import Any
 
@@ -45,9 +48,11 @@ def bias_act(
     """Adds a bias along `dim`, activates, multiplies by `gain`, and clamps to ±`clamp`.
 
     Args:
+        bias: `[x.shape[dim]]`, or None.
         act: linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus or swish.
         alpha: lrelu's slope, 0.2 by default. No other activation takes one.
         gain: by default √2 for relu, lrelu and swish, and else 1.
+        clamp: None for no bounds.
     """
     return ops.bias_act.default(x, bias, dim, act, alpha, gain, clamp)
 
@@ -69,6 +74,12 @@ def filtered_lrelu(
 
     It adds the bias `[C]`, and then runs `upfirdn2d(fu, up, padding, gain=up ** 2)`,
     `bias_act("lrelu", slope, gain, clamp)` and `upfirdn2d(fd, down)`. A missing filter is the identity.
+
+    Args:
+        x: `[N, C, H, W]`.
+        fu: like fd, `[y taps, x taps]`, or `[taps]` for both axes.
+        padding: (left, right, top, bottom) of the upsampled image, or one number for all. A negative one crops.
+        flip_filter: whether to correlate with both filters, and not convolve.
     """
     return ops.filtered_lrelu.default(x, fu, fd, bias, up, down, padding, gain, slope, clamp, flip_filter)
 

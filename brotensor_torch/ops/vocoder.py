@@ -1,3 +1,5 @@
+"""Vocoders' activations."""
+
 from typing import Any
 
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Padding, cropping, and windows that slide over an image."""
+"""Padding, cropping and sliding windows."""
 
 from typing import Any
 
