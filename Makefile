@@ -7,7 +7,7 @@ CUDA_VENV := .venv-cuda
 SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow bench build lint format docs check-kernels check-cuda gpu-report clean
+.PHONY: demo test test-slow bench build lint format docs check-kernels check-cuda check-install gpu-report clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python brotensor_torch/_build/run.py
@@ -50,6 +50,10 @@ check-cuda: $(CUDA_VENV)/.installed
 	BROTENSOR_CUDA=1 BROTENSOR_WERROR=1 $(CUDA_VENV)/bin/python brotensor_torch/_build/run.py
 	$(CUDA_VENV)/bin/python -m tools.check_cuda
 	$(CUDA_VENV)/bin/python -m pytest -q --noconftest tests/beside_torchvision.py
+
+# A wheel, an sdist and a git URL, each in a new environment, and then a torch upgrade. Much quicker with ccache.
+check-install:
+	$(PYTHON) -m tools.check_install $(ARGS)
 
 # With the torch that $(PYTHON) already has, and no network.
 gpu-report:
