@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ ctypes.CDLL(str(LOADED), ctypes.RTLD_GLOBAL)  # the emulator links against it
 if not library_path(EMULATOR).exists():
     raise ImportError("the tests need the emulator's library: run `make build`")
 torch.ops.load_library(str(library_path(EMULATOR)))
+if sys.platform == "darwin":  # where users' emulated ops look for its symbols as they load
+    ctypes.CDLL(str(library_path(EMULATOR)), ctypes.RTLD_GLOBAL)
 
 internal = torch.ops._brotensor
 
