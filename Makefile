@@ -41,6 +41,7 @@ format: $(VENV)/.linters
 docs: build
 	$(BIN)/python -m tools.support_matrix
 	$(BIN)/python -m tools.op_reference
+	$(BIN)/python -m tools.charts
 
 # Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
 check-kernels: build
@@ -75,5 +76,5 @@ $(VENV)/.linters: $(VENV)/.installed
 
 $(CUDA_VENV)/.installed: Makefile
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 numpy ninja pytest tqdm 'setuptools>=69'
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 numpy ninja pytest tqdm 'setuptools>=70.1'
 	touch $@

@@ -6,17 +6,16 @@ formula or its composition. One that wants no gradient is met where torch would 
 
 import sys
 from collections.abc import Callable, Iterable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from ._imports import after_import
+
 _MODULE = "torch.distributed.tensor"
 
 _library = torch.library.Library("brotensor", "FRAGMENT")
-_waiting: list[OpOverload] = []
 _dtensor: type | None = None
 
 
@@ -37,36 +36,15 @@ def _below_autograd(cls: type, op: OpOverload, types: Any, args: Any, kwargs: An
 
 def enrol(ops: Iterable[OpOverload]) -> None:
     """From now on, or from when DTensor is imported, these ops follow their rules, or refuse for lack of one."""
-    global _dtensor
-    _waiting.extend(ops)
-    _dtensor = getattr(sys.modules.get(_MODULE), "DTensor", None)
-    if _dtensor is None and _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    while _dtensor and _waiting:
-        torch.library.register_torch_dispatch(_waiting.pop(), _dtensor, _below_autograd, lib=_library)
+    waiting = list(ops)
 
+    def register() -> None:
+        global _dtensor
+        _dtensor = sys.modules[_MODULE].DTensor
+        for op in waiting:
+            torch.library.register_torch_dispatch(op, _dtensor, _below_autograd, lib=_library)
 
-class _Watcher:
-    """An import finder that lets the others find DTensor's module, and enrols the ops once it has run."""
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))), None)
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                run(module)
-                enrol(())
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-
-# It stays on the list: removing it would make an import in another thread skip a finder.
-_watcher = _Watcher()
+    after_import(_MODULE, register)
 
 
 class Formulas(torch.library.Library):

@@ -22,7 +22,7 @@ class _Loader:
         assert self.loader
         module.__loader__ = self.spec.loader = self.loader
         self.loader.exec_module(module)
-        for action in _waiting[self.spec.name]:
+        for action in _waiting.pop(self.spec.name, []):
             action()
 
 
@@ -38,11 +38,15 @@ class _Finder:
         return None
 
 
+# It stays on the list: removing it would make an import in another thread skip a finder.
+_finder = _Finder()
+
+
 def after_import(name: str, action: Callable[[], object]) -> None:
     """Calls `action` when the module has been imported, or now if it already is."""
     if name in sys.modules:
         action()
         return
-    if not _waiting:
-        sys.meta_path.insert(0, _Finder())
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
     _waiting.setdefault(name, []).append(action)

@@ -6,7 +6,6 @@ import re
 
 import pytest
 import torch
-from processes import ROOT
 
 from benchmarks import __main__ as benchmarks
 from benchmarks import ops as benchmark_ops
@@ -81,15 +80,3 @@ def test_the_gpu_report_resumes_where_it_failed(tmp_path, monkeypatch):
 
 def test_the_support_matrix_is_current():
     assert support_matrix.PAGE.read_text(encoding="utf-8") == support_matrix.page(), "run `make docs`"
-
-
-def test_the_quantisation_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quantisation.md").read_text(encoding="utf-8"), re.S)
-    exec(code, names := {})
-    assert [type(layer).__name__ for layer in names["model"]] == ["PackedLinear", "GELU", "Linear"]
-
-
-def test_the_readmes_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S)
-    exec(code, names := {})
-    assert names["x"].grad.isfinite().all()

@@ -1,7 +1,6 @@
 """Random calls of every op, the private ones too. `--calls` says how many each family gets."""
 
 import collections
-import itertools
 import math
 
 import pytest
@@ -22,7 +21,9 @@ def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, stric
     count = math.ceil(count / 4 / FAMILY_SIZES[entry.family]) if count else 4 if on_gpu else 12
     checked, faults = 0, []
     with guard_bands():
-        for seed in itertools.takewhile(lambda _: checked < count, range(20 * count)):
+        for seed in range(20 * count):
+            if checked == count:
+                break
             try:  # a varied call counts only if it is still valid
                 checked += check_call(entry, draw_call(entry, seed, on_gpu, spoil), on_gpu) or spoil
             except (AssertionError, RuntimeError) as fault:

@@ -79,13 +79,13 @@ def attention(
             )
     (batch, _, queries, size), keys = query.shape, key.shape[2]
     mask, bias, causal, softcap = attention_mask, position_bias, False, softcap or 0.0
-    if mask is None:
-        if queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-            causal = True
-    elif mask.shape[-1] > keys:
-        mask = mask[..., :keys]
-    if mask is not None and mask.dtype != torch.bool:
-        mask, bias = None, mask if bias is None else bias + mask
+    if mask is not None:
+        mask = mask[..., :keys] if mask.shape[-1] > keys else mask
+        if mask.dtype != torch.bool:
+            bias = mask if bias is None else bias + mask
+            mask = None
+    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        causal = True  # and not a symbolic comparison
     if bias is not None and bias.dtype != query.dtype:
         bias = bias.to(torch.promote_types(query.dtype, torch.float32))
     if key.dtype != value.dtype:  # under autocast, where only the keys went through a float32 norm
@@ -104,13 +104,12 @@ def attention(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     rng = as_rng("flash_attention", None, None, q.device) if dropout and not in_torch else None
 
-    if arguments.get("seq_idx") is not None or arguments.get("cu_seq_lens_q") is not None:
-        packing = [arguments.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
-        if mask is None and bias is None and not in_torch and all(part is not None for part in packing):
-            q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-            out = ops.flash_attention_varlen.default(q, k, v, *packing, causal, -1, -1, scaling, softcap, dropout, rng)
-            return out.unflatten(0, (batch, queries)), None
-        within = _within_sequences(arguments, batch, queries, keys)
+    packing = [arguments.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
+    if all(part is not None for part in packing) and mask is None and bias is None and not in_torch:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        out = ops.flash_attention_varlen.default(q, k, v, *packing, causal, -1, -1, scaling, softcap, dropout, rng)
+        return out.unflatten(0, (batch, queries)), None
+    if (within := _within_sequences(arguments, batch, queries, keys)) is not None:
         mask = within if mask is None else mask & within
     if causal and (in_torch or keys != queries):
         earlier = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()

@@ -182,10 +182,9 @@ def _fill(model: Any, file: GGUFFile, dtype: torch.dtype, device: torch.device, 
         if "weight" not in layer._parameters:
             continue
         stored = _stored_name(name)
-        weight, bias = take(f"{stored}.weight", layer.weight.shape), None
+        weight = take(f"{stored}.weight", layer.weight.shape)
         if isinstance(layer, torch.nn.Linear):
-            if f"{stored}.bias" in file.tensors:
-                bias = take(f"{stored}.bias", layer.weight.shape[:1])
+            bias: Any = take(f"{stored}.bias", layer.weight.shape[:1]) if f"{stored}.bias" in file.tensors else None
             layer.bias = bias
         if not isinstance(weight, PackedTensor):
             layer.weight = weight

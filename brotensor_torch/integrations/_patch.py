@@ -100,7 +100,8 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
     report, absorbed, attending = PatchReport(), set[str](), []
     home = next((t.device for t in model.parameters()), torch.device("cpu"))
     for name, module in modules.items():
-        kind, prefix = type(module), f"{name}." * bool(name)
+        kind: Any = type(module)
+        prefix = f"{name}." * bool(name)
         if name in absorbed or kind.__module__.startswith("brotensor_torch."):
             continue
         on_cpu, obstacle = _placement(module, home)

@@ -73,7 +73,7 @@ def redirects(*classes: str, calls: dict[str, Any], around: Callable[[Any], Any]
     SWAPS.update(dict.fromkeys(classes, Swap(forward=lambda own: around(rebound(own)[0]), mismatch=mismatch, **swap)))
 
 
-def _new_patched(kind: type[Module]) -> Module:
+def _new_patched(kind: Any) -> Module:
     """Pickles of patched layers name this function."""
     from . import _rules  # noqa: F401
 

@@ -18,15 +18,18 @@ def _convolve(
     x, axes = wide(x), x.dim() - 2
     steps = each(stride, axes), each(padding, axes), each(dilation, axes)
     shift, weight = None if bias is None else bias.to(x.dtype), weight.to(x.dtype)
-    if x.shape[1] == 0:  # torch would give no channels back, so each group gets one of zeros
-        x = torch.cat([x, x.new_zeros(len(x), groups, *x.shape[2:])], 1)
-        shape = (groups, *weight.shape[1:]) if extra else (len(weight), 1, *weight.shape[2:])
-        weight = torch.cat([weight, weight.new_zeros(shape)], 0 if extra else 1)
-    return torch.convolution(x, weight, shift, *steps, bool(extra), each(extra or 0, axes), groups)
+    geometry = *steps, bool(extra), each(extra or 0, axes)
+    if weight.numel() > 0:
+        return torch.convolution(x, weight, shift, *geometry, groups)
+    # torch mishandles a weight with no channels in or out. One filter of zeros gives the size, and the sums the graph.
+    nothing = weight.new_zeros(1, 1, *weight.shape[2:]) + weight.sum()
+    y = torch.convolution(x.sum(1, keepdim=True), nothing, None, *geometry, 1)
+    y = y.expand(-1, weight.shape[1] * groups if extra else len(weight), *[-1] * axes)
+    return y if shift is None else y + shift.view(-1, *[1] * axes)
 
 
 def _expanded(weight: Tensor, scales: Tensor | None) -> Tensor:
-    return weight if scales is None else weight * wide(scales).view(-1, *[1] * (weight.dim() - 1))
+    return weight if scales is None else weight * wide(scales).view(len(scales), *[1] * (weight.dim() - 1))
 
 
 def conv2d(
