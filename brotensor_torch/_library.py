@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ._autograd import needs_torchs_kernel, recording_kernel
 from ._dtensor import Formulas
 from ._fallback import fallback
 from ._loader import load
@@ -46,7 +47,10 @@ def overloads(name: str) -> list[OpOverload]:
 
 def gradient(op: OpOverload, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
     """Registers an op's formula. The gate in front of it calls it only when a gradient is wanted."""
-    torch.library.register_autograd(op, backward, setup_context=setup, lib=_formulas)
+    if needs_torchs_kernel(op):
+        torch.library.register_autograd(op, backward, setup_context=setup, lib=_formulas)
+    else:
+        _formulas.impl(op, recording_kernel(op, setup, backward), "Autograd", with_keyset=True)
 
 
 def gradient_through(op: OpOverload, forward: Callable[..., Any]) -> None:

@@ -149,13 +149,14 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     out, statistics, remainder, *tensors = ctx.saved_tensors
     kept, *inputs = [other if t is None else t for t, other in zip(tensors, ctx.others, strict=True)]
     bias_grad = any(ctx.needs_input_grad[_NAMES.index("bias") :])
-    found = ops._attention_backward(grad, out, statistics, remainder if kept else None, bias_grad, *inputs)
+    found = ops._attention_backward.default(grad, out, statistics, remainder if kept else None, bias_grad, *inputs)
     by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
     return tuple(by_place.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad))
 
 
 def _share_formula(op: Any) -> None:
     names = [argument.name for argument in op._schema.arguments]
+    defaults = {argument.name: argument.default_value for argument in ops._attention_forward.default._schema.arguments}
 
     def forward(*args: Any) -> Tensor:
         named = dict(zip(names, args, strict=True))
@@ -164,7 +165,8 @@ def _share_formula(op: Any) -> None:
         # torch's CUDA kernel, which takes the plain calls, has no use for a remainder.
         plain = not any(isinstance(value, Tensor) for value in args[3:])
         for_torch = named["q"].is_cuda and plain and not named["softcap"] and named["window_left"] < 0
-        return ops._attention_forward(named["q"].element_size() == 2 and not for_torch, **named)[0]
+        kept = {_NAMES[0]: named["q"].element_size() == 2 and not for_torch}
+        return ops._attention_forward.default(*(defaults | named | kept).values())[0]
 
     gradient_through(op, forward)
     autocast(op, lower=("q", "k", "v"))

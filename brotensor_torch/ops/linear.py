@@ -96,5 +96,5 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
 gradient(ops.matmul.default, _save_factors, _matmul_backward)
 autocast(ops.matmul.default, lower=("a", "b"))
 gradient(ops._linear_forward.default, _save, _backward)
-gradient_through(ops.linear.default, lambda *args: ops._linear_forward(*args)[0])
+gradient_through(ops.linear.default, lambda *args: ops._linear_forward.default(*args)[0])
 autocast(ops.linear.default, lower=("x", "weight", "bias"))

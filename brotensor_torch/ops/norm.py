@@ -94,9 +94,9 @@ def _l2_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
 
 
 gradient(ops._l2_norm_forward.default, _save_l2, _l2_backward)
-gradient_through(ops.l2_norm.default, lambda *args: ops._l2_norm_forward(*args)[0])
+gradient_through(ops.l2_norm.default, lambda *args: ops._l2_norm_forward.default(*args)[0])
 gradient(ops._rms_norm_forward.default, _save, _backward)
-gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward(x, None, *rest)[0])
-gradient_through(ops.pixel_norm.default, lambda x, eps: ops._rms_norm_forward(x, None, None, eps, 0.0, True)[0])
-gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward(*args)[:2])
+gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward.default(x, None, *rest)[0])
+gradient_through(ops.pixel_norm.default, lambda x, eps: ops._rms_norm_forward.default(x, None, None, eps, 0.0, True)[0])
+gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward.default(*args)[:2])
 autocast(ops.add_rms_norm.default, promote=("x", "residual"))
