@@ -52,11 +52,19 @@ def _resized(t, axis, size):
 
 
 def _vary_a_size(draw, sample):
-    """Dimensions of one size probably mean the same thing."""
-    sizes = sorted({size for t in tree_leaves(sample) if isinstance(t, Tensor) for size in t.shape})
-    if not sizes:
+    if not (sizes := sizes_in(sample)):
         return sample
-    old, new = draw.choice(sizes), draw.choice(SMALL_EDGES if draw.random() < 0.4 else (1, 2, 3, 4, 5, 6))
+    return with_size(
+        sample, draw.choice(sizes), draw.choice(SMALL_EDGES if draw.random() < 0.4 else (1, 2, 3, 4, 5, 6))
+    )
+
+
+def sizes_in(sample):
+    return sorted({size for t in tree_leaves(sample) if isinstance(t, Tensor) for size in t.shape})
+
+
+def with_size(sample, old, new):
+    """Dimensions of one size probably mean the same thing."""
 
     def resize(t):
         for axis in (axis for axis, size in enumerate(t.shape) if size == old):
@@ -163,32 +171,32 @@ def _copy(sample):
     return tree_map_only(Tensor, torch.clone, sample)
 
 
-def _is_merely_large(entry, sample):
-    """A valid call whose results would fit in some machine's memory, and take too long to check."""
+def _promised(entry, sample):
+    """The fake kernel's results, or None if it refuses: it knows all but the tensors' values."""
     try:
-        promised = results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
+        return results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
     except RuntimeError:
-        return False
-    return 10**6 < max((t.numel() for t in promised), default=0) < 2**38
+        return None
 
 
 def _has_a_reference(entry, sample, returned):
     """Float64 is no judge of a float64 tensor that was computed from narrower ones, nor of a very large angle."""
     dtypes = {t.dtype for t in tree_leaves([sample, returned]) if isinstance(t, Tensor) and t.is_floating_point()}
-    far = entry.name == "rope" and sample["offset"] is not None and (sample["offset"].double().abs() > 1e7).any()
+    far = entry.name == "rope" and sample.get("offset") is not None and (sample["offset"].double().abs() > 1e7).any()
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)
 
 
 def check_call(entry, call, on_gpu):
     """Whether it was accepted."""
     trial, tensors = _copy(call.sample), [t for t in tree_leaves(call.sample) if isinstance(t, Tensor)]
-    if _is_merely_large(entry, trial):
-        return True
+    promised = _promised(entry, trial)
+    if 10**6 < max((t.numel() for t in promised or ()), default=0) < 2**38:
+        return True  # it would fit in some machine's memory, and take too long to check
     try:
         returned = entry.op(**trial)
     except RuntimeError as error:
         assert re.match(r"brotensor::\w+: \w+ ", str(error)), f"{call}: refused in other words than ours: {error}"
-        if on_gpu and "(value" in call.spoiled:
+        if on_gpu and promised is not None:
             return False  # a GPU kernel skips a bad index, does the rest, and reports it late
         for ours, before in zip(tree_leaves(trial), tree_leaves(call.sample), strict=True):
             assert getattr(ours, "is_meta", False) or is_unchanged(ours, before), f"{call}: refused, but written"

@@ -6,10 +6,12 @@ import math
 import pytest
 import torch
 from backends import guard_bands
-from calls import check_call, draw_call
-from test_table import ENTRIES, each
+from calls import Call, check_call, draw_call, sizes_in, with_size
+from test_table import ENTRIES, PUBLIC, copy_of, each
 
 import brotensor_torch as bt
+from brotensor_torch.testing._compare import typical
+from brotensor_torch.testing._entry import Make
 
 FAMILY_SIZES = collections.Counter(entry.family for entry in ENTRIES)
 
@@ -29,6 +31,13 @@ def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, stric
             except (AssertionError, RuntimeError) as fault:
                 checked, faults = checked + 1, [*faults, f"seed {seed}: {fault}"]
     assert checked == count and not faults, "\n".join([f"{len(faults)} of {checked} calls failed", *faults[:20]])
+
+
+@each(PUBLIC)
+def test_each_size_may_be_zero_or_is_refused(entry):
+    for sample in typical(entry, Make(torch.float32)):
+        for size in sizes_in(sample):
+            check_call(entry, Call(copy_of(with_size(sample, size, 0)), torch.float32), on_gpu=False)
 
 
 @pytest.mark.parametrize(

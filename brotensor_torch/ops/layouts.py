@@ -95,7 +95,12 @@ def _bytes_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, *_statistics_backward(ctx, grad, x, mean, std), None
 
 
-linear_map(ops.window_partition.default, lambda grad, shape, window: ops.window_reverse(grad, window, *shape[2:]))
+def _windows_back(grad: Tensor, shape: torch.Size, window: int) -> Tensor:
+    """Images of no pixels have no windows, from which `window_reverse` could not tell how many there were."""
+    return ops.window_reverse(grad, window, *shape[2:]) if shape[2] and shape[3] else grad.reshape(shape)
+
+
+linear_map(ops.window_partition.default, _windows_back)
 linear_map(ops.window_reverse.default, lambda grad, shape, window, *size: ops.window_partition(grad, window))
 linear_map(ops.spatial_merge.default, lambda grad, shape, order: ops._spatial_split(grad, order))
 linear_map(ops._spatial_split.default, lambda grad, shape, order: ops.spatial_merge(grad, order))

@@ -62,7 +62,8 @@ def _resize(x: Tensor, size: Sequence[int], mode: str, align_corners: bool, tran
 
 def convex_upsample(x: Tensor, weights: Tensor, factor: int, mode: str = "zeros") -> Tensor:
     shares = wide(weights).unflatten(1, (9, factor, factor)).softmax(1)
-    fine = torch.einsum("nkijhw,nckhw->nchiwj", shares, _unfold2d(x, (3,), (1,), (1,), mode))
+    neighbours = _unfold2d(x, (3,), (1,), (1,), mode) if x.numel() else wide(x).unsqueeze(2).expand(-1, -1, 9, -1, -1)
+    fine = torch.einsum("nkijhw,nckhw->nchiwj", shares, neighbours)
     return fine.flatten(4).flatten(2, 3)
 
 

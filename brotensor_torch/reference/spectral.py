@@ -117,7 +117,8 @@ def _stft_backward(
     grad: Tensor, window: Tensor, n_fft: int, hop_length: int, center: bool, normalized: bool, length: int
 ) -> Tensor:
     x = wide(grad).new_zeros(*grad.shape[:-3], length)
-    return pull_back(lambda x: stft(x, window.clone(), n_fft, hop_length, center, normalized), x, wide(grad))
+    pairs = wide(grad).clone(memory_format=torch.contiguous_format)  # torch views them as complex numbers
+    return pull_back(lambda x: stft(x, window.clone(), n_fft, hop_length, center, normalized), x, pairs)
 
 
 def _istft_backward(

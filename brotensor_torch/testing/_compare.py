@@ -64,7 +64,8 @@ def assert_close(
         share += times * torch.finfo(rounded_as).eps
     size = expected.nan_to_num(0, 0, 0).abs()
     allowed = info.eps / 2 * size + share * size.max().clamp(min=1)
-    agree = (found == expected) | (found.isnan() & expected.isnan())
+    overflowed = found.isinf() & (found == expected.to(actual.dtype))
+    agree = (found == expected) | overflowed | (found.isnan() & expected.isnan())
     excess = torch.where(agree, 0, (found - expected).abs() / allowed).nan_to_num(torch.inf).flatten()
     worst = int(excess.argmax())
     assert excess[worst] <= 1, (

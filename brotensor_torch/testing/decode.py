@@ -167,6 +167,12 @@ def _decode_benchmark(
     return Benchmark(name, model, sample, _sdpa, dtype, compiled=False, flops=flops)
 
 
+def _is_tiled(sample: Sample) -> bool:
+    """Whether a GPU takes the kernel that rounds its weights."""
+    _, queries, heads, _ = sample["q"].shape
+    return queries > 1 and queries * heads >= 16 * sample["k_cache"].shape[2]
+
+
 ENTRIES = (
     Entry("kv_cache_append", _appends, _bad_appends, (_append_benchmark(1), _append_benchmark(512))),
     Entry(
@@ -181,6 +187,6 @@ ENTRIES = (
             _decode_benchmark("Llama-3.2-1B", 1024, 1024, (32, 8), 64, torch.float32),
             _decode_benchmark("Llama-3.2-1B", 1024, 1024, (32, 8), 64, torch.bfloat16),
         ),
-        rounds_on_gpu=lambda sample: sample["q"].shape[1] > 3,  # the tiled kernel's weights
+        rounds_on_gpu=_is_tiled,
     ),
 )

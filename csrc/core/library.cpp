@@ -26,7 +26,7 @@ void refuse_none(const c10::FunctionSchema& schema, Arguments values) {
 void blame_a_size(const c10::FunctionSchema& schema, Arguments values, const c10::Error& error) {
   const std::string_view cause = error.what_without_backtrace();
   if (cause.starts_with("brotensor::")) return;
-  if (cause.find("DefaultCPUAllocator") == cause.npos && cause.find("overflow") == cause.npos) return;
+  if (cause.find("alloc_cpu") == cause.npos && cause.find("overflow") == cause.npos) return;
   size_t blamed = 0;
   i64 largest = -1;
   for (size_t i = 0; i < values.size(); ++i) {
