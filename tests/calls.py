@@ -33,6 +33,11 @@ SPREAD_NAN = {"elu", "leaky_relu", "scale", "scale_", "clamp", "clamp_", "axpby"
 SPREAD_NAN |= {"_activation_backward", "_elementwise_backward", "_modulate_backward"}
 
 
+# These take what their forward worked out from the other arguments, so no one of those can change alone. Their valid
+# calls are varied through the public ops' gradients.
+TAKE_RESULTS = {"_attention_backward", "_max_pool2d_backward", "_xent_backward"}
+
+
 @dataclass
 class Call:
     sample: dict
@@ -149,7 +154,7 @@ def draw_call(entry, seed, on_gpu, spoil):
     dtype = draw.choice(entry.dtypes(on_gpu))
     sample = _copy(draw.choice(_typical(entry.name, dtype)))
     sample = {a.name: a.default_value for a in arguments if a.has_default_value()} | sample
-    if not spoil:
+    if not spoil and entry.name not in TAKE_RESULTS:
         for _ in range(draw.randint(0, 2)):
             sample = _vary_a_size(draw, sample)
         for argument in draw.sample(arguments, draw.randint(0, min(2, len(arguments)))):
@@ -202,6 +207,8 @@ def check_call(entry, call, on_gpu):
             assert getattr(ours, "is_meta", False) or is_unchanged(ours, before), f"{call}: refused, but written"
         return False
     assert not call.must_be_refused, f"{call}: accepted"
+    if call.spoiled and entry.name in TAKE_RESULTS:
+        return True
     if not any(t.is_meta for t in tensors) and _has_a_reference(entry, call.sample, returned):
         halves = [t.dtype for t in tensors if t.is_floating_point() and t.element_size() == 2]
         check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)

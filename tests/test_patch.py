@@ -12,9 +12,10 @@ import transformers
 from models import assert_near, decoder, ops_of, patched, shaken, unet
 from processes import python
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import brotensor_torch as bt
-from brotensor_torch.integrations import _rebind
+from brotensor_torch.integrations import _patch, _rebind
 
 IDS = torch.arange(1, 13).view(2, 6)
 
@@ -190,6 +191,22 @@ def test_torchs_layers(layer, shape, op):
 def test_a_model_that_leaves_the_cpu_goes_back_to_torchs_single_kernels():
     model = patched(nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Linear(3, 3), nn.LayerNorm(3))).to("meta")
     assert not ours_in(lambda: model(torch.empty(1, 2, 5, 5, device="meta")))
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_on_a_gpu_only_what_takes_torch_several_kernels_is_swapped(built, monkeypatch):
+    monkeypatch.setattr(_patch, "has_kernels", lambda key: built)
+    model = decoder()
+    with FakeTensorMode():
+        for module in model.modules():
+            for name, t in module.named_parameters(recurse=False):
+                setattr(module, name, nn.Parameter(torch.empty(t.shape, device="cuda")))
+    report = bt.patch(model)
+    assert {*report.swapped.values()} == (
+        {"rms_norm", "rope_apply", "a gated unit", "softmax_xent"} if built else set()
+    )
+    reason = "torch's GPU kernel is not known to be slower" if built else "this build has no kernels for cuda"
+    assert report.left["lm_head"] == report.left["<attention>"] == reason
 
 
 class Marked(torch.Tensor):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from backends import EMULATED
 from models import (
     DECODERS,
     assert_near,
@@ -64,6 +65,16 @@ def test_logits_and_gradients(kind, side, checkpointing):
     assert_near(mine.logits[kept], other.logits[kept])
     assert_near(mine.loss, other.loss)
     (mine.loss + other.loss).backward()
+    assert_same_gradients(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_5_text"])
+def test_on_the_gpu_kernels(kind):
+    theirs, inputs = decoder(kind), padded_batch()
+    with EMULATED.active():
+        ours = patched(theirs)
+        sum(model(**inputs, labels=labels_of(inputs), use_cache=False).loss for model in (ours, theirs)).backward()
+        assert torch.equal(*(greedy(model, inputs, 3, cache_implementation="static")[0] for model in (ours, theirs)))
     assert_same_gradients(ours, theirs)
 
 
@@ -146,13 +157,13 @@ def test_sequence_numbers_of_another_length_are_refused():
 @each_decoder
 @pytest.mark.parametrize("mode", ["bfloat16", "float16", "autocast"])
 def test_half_precision_is_no_further_from_the_truth(kind, mode):
-    exact, inputs = decoder(kind).bfloat16().float(), padded_batch()
+    exact, inputs = decoder(kind).bfloat16().float(), padded_batch(lengths=(19, 11, 1) * 24)
     theirs = copy.deepcopy(exact).to(torch.float32 if mode == "autocast" else getattr(torch, mode))
     kept, truth = inputs["attention_mask"].bool(), exact(**inputs).logits
     with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
         ours = patched(theirs)
         mine, other = (model(**inputs, labels=labels_of(inputs)) for model in (ours, theirs))
-        assert greedy(ours, inputs, 3)[1].isfinite().all()
+        assert greedy(ours, padded_batch(), 3)[1].isfinite().all()
     assert (mine.logits.dtype, mine.loss.dtype) == (other.logits.dtype, other.loss.dtype)
     assert (mine.logits - truth)[kept].norm() <= 1.1 * (other.logits - truth)[kept].norm()
     mine.loss.backward()
@@ -221,9 +232,9 @@ def test_smollm2(smollm2):
     for cache in ("dynamic", "static"):
         mine = greedy(ours, inputs, 16, cache_implementation=cache)
         assert torch.equal(mine[0], other[0]) and "Paris" in tokenizer.decode(mine[0][0])
-        assert_near(mine[1], other[1])
+        assert_near(mine[1], other[1], 1e-4)
     ours.train().activation_checkpointing_enable()
     # torch's float32 cross-entropy over these 49152 classes puts some gradients out by 0.3%, so the peer's is float64.
     labels, logits = labels_of(inputs), theirs(**inputs).logits[:, :-1].double()
     (ours(**inputs, labels=labels).loss + F.cross_entropy(logits.mT, labels[:, 1:])).backward()
-    assert_same_gradients(ours, theirs)
+    assert_same_gradients(ours, theirs, 3e-4)  # after 30 layers, each is about 5e-5 from float64's

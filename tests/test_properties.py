@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from backends import guard_bands
+from backends import EMULATED, INSTRUCTION_SETS, guard_bands, route
 from calls import Call, check_call, draw_call, sizes_in, with_size
 from test_table import ENTRIES, PUBLIC, copy_of, each
 
@@ -14,15 +14,18 @@ from brotensor_torch.testing._compare import typical
 from brotensor_torch.testing._entry import Make
 
 FAMILY_SIZES = collections.Counter(entry.family for entry in ENTRIES)
+# AVX2 where there is any, so that a seed gives the same bits on every such machine.
+COMMON = INSTRUCTION_SETS[:2][-1]
 
 
 @each(ENTRIES)
 @pytest.mark.parametrize("spoil", [False, True], ids=["varied", "spoiled"])
-def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, strict_backend, request):
-    count, on_gpu = request.config.getoption("calls"), strict_backend.on_gpu
+@pytest.mark.parametrize("on", [COMMON, EMULATED], ids=str)
+def test_a_call_equals_the_reference_or_is_refused_untouched(entry, spoil, on, request):
+    count, on_gpu = request.config.getoption("calls"), on.on_gpu
     count = math.ceil(count / 4 / FAMILY_SIZES[entry.family]) if count else 4 if on_gpu else 12
     checked, faults = 0, []
-    with guard_bands():
+    with on.active(), route("own"), guard_bands():
         for seed in range(20 * count):
             if checked == count:
                 break
