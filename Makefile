@@ -7,7 +7,7 @@ CUDA_VENV := .venv-cuda
 SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow bench build lint format docs check-kernels check-cuda check-install gpu-report clean
+.PHONY: demo test test-slow sanitize bench build lint format docs check-kernels check-cuda check-install gpu-report clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python brotensor_torch/_build/run.py
@@ -19,6 +19,16 @@ test: build
 
 test-slow: build
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+# The op table under GCC's AddressSanitizer and UBSan, in a library of its own. Python and torch are not instrumented,
+# so the runtime is loaded first, with the C++ library whose exceptions it intercepts.
+sanitize: export BROTENSOR_SANITIZE = 1
+sanitize: export BROTENSOR_WERROR = 0
+sanitize: build
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=PASSIVE \
+	$(BIN)/python -m pytest -q --capture=sys $(SIDE_BY_SIDE) tests/test_table.py tests/test_properties.py \
+	-k "values_and_gradients or any_strides or other_routes or bad_input or test_properties" $(ARGS)
 
 # make bench ARGS="linear --json out.json"
 bench: build

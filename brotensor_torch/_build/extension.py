@@ -16,8 +16,8 @@ import torch
 from torch.utils import cpp_extension
 
 from . import ccache, cuda, sources
-from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS, OPENMP
-from .layout import CSRC, EMULATOR, LIBRARY, library_path, path_with_ninja
+from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS, OPENMP, SANITIZE_FLAGS, SANITIZERS
+from .layout import CSRC, EMULATOR, LIBRARY, SANITIZE, library_path, path_with_ninja
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
 
@@ -93,6 +93,11 @@ def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
     extension.groups = groups
     extension.libraries = [library for library in extension.libraries if library != "torch_python"]
     extension.extra_link_args += ["-Wl,-undefined,dynamic_lookup"] if MACOS else ["-fopenmp"]
+    if SANITIZE:
+        extension.extra_link_args += SANITIZERS
+        for group in groups:  # instrumenting what this processor cannot run would only take time
+            runs = group.name != "avx512" or torch.backends.cpu.get_cpu_capability() == "AVX512"
+            group.flags += SANITIZE_FLAGS if runs else ["-O1"]
     return extension
 
 

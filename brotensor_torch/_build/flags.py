@@ -28,4 +28,8 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", *AVX2]
     INSTRUCTION_SETS["avx512"] = ["-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512", *AVX512]
 
+# The vptr check would need torch's own classes to be built with it.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
+SANITIZE_FLAGS = [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DBT_SANITIZE"]
+
 NVCC_FLAGS = ["-std=c++20", "-O3", "-Xcompiler=-fvisibility=hidden"]

@@ -15,6 +15,8 @@ CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "cs
 
 # A library works only with the torch release that built it, so its name says which that was.
 LIBRARY = "torch_" + re.sub(r"\W", "_", torch.__version__)
+if SANITIZE := os.environ.get("BROTENSOR_SANITIZE") == "1":
+    LIBRARY += "_sanitized"
 EMULATOR = LIBRARY + "_emulator"
 
 

@@ -7,6 +7,8 @@
 #include <memory>
 #include <vector>
 
+#include "core/poison.h"
+
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
 #error "Without the OpenMP flag, at::parallel_for is silently serial."
 #endif
@@ -54,6 +56,8 @@ ScratchBytes::ScratchBytes(i64 bytes) {
     buffer.bytes = bytes;
   }
   data_ = buffer.data.get();
+  poison(data_, buffer.bytes);
+  unpoison(data_, bytes);
   ++arena.depth;
 }
 

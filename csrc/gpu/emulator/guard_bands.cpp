@@ -8,6 +8,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/poison.h"
+
 namespace bt {
 namespace {
 
@@ -21,6 +23,7 @@ class Guarded final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     char* data = static_cast<char*>(c10::alloc_cpu(bytes + 2 * kBand)) + kBand;
     std::memset(data - kBand, kPoison, bytes + 2 * kBand);
+    for (char* band : {data - kBand, data + bytes}) poison(band, kBand);
     const std::lock_guard lock(mutex_);
     live_[data] = bytes;
     return {data, data, release, c10::Device(c10::DeviceType::CPU)};
@@ -50,8 +53,10 @@ class Guarded final : public c10::Allocator {
 
   void inspect(char* data, size_t bytes) {
     for (char* band : {data - kBand, data + bytes}) {
+      unpoison(band, kBand);
       breaches_ += std::count(band, band + kBand, kPoison) != kBand;
       std::memset(band, kPoison, kBand);
+      poison(band, kBand);
     }
   }
 

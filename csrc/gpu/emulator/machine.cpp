@@ -8,6 +8,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "core/poison.h"
 #include "gpu/emulator/entry.h"
 #include "gpu/emulator/fiber.h"
 
@@ -60,6 +61,7 @@ void suspend(Wait wait, int line) {
 }
 
 [[noreturn]] void fail(const std::string& what) {
+  if (machine.stacks) unpoison(machine.stacks.get(), kMostThreads * kStackBytes);  // of the frames that never return
   throw std::runtime_error(std::string("emulator: ") + machine.grid->kernel + ", block " +
                            std::to_string(machine.block) + ": " + what);
 }
@@ -183,6 +185,8 @@ void emulator::run(const Grid& grid) {
     fail("launched with " + std::to_string(grid.threads) + " threads a block");
   machine.launched.insert(grid.kernel);
   machine.reported.clear();
+  poison(machine.shared, sizeof machine.shared);
+  unpoison(machine.shared, machine.kernel->shared_bytes);
   machine.addresses.clear();
   for (const Buffer& buffer : grid.buffers) machine.addresses.push_back(buffer.address);
   if (!machine.stacks) machine.stacks.reset(new char[kMostThreads * kStackBytes]);
