@@ -13,11 +13,17 @@ from torch import Tensor
 from .._arguments import as_rng
 from .._imports import after_import
 from .._library import ops
+from ..ops._gradients import wide_dtype
 from ._packing import numbers_from_offsets, sequence_numbers
 
 NAME = "brotensor"
 LARGEST_HEAD = 256
 _SAM = "transformers.models.sam.modeling_sam"
+
+
+def beside(query: Tensor, bias: Tensor | None) -> Tensor | None:
+    """A bias in a dtype that the kernels take with these queries."""
+    return bias if bias is None or bias.dtype == query.dtype else bias.to(wide_dtype(query))
 
 
 def _with_weights(
@@ -32,7 +38,7 @@ def _with_weights(
 ) -> tuple[Tensor, Tensor]:
     """In plain PyTorch, on `[B, H, L, D]`, for a caller who wants the weights that the kernels never form."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
+    scores = (q @ k.mT).to(wide_dtype(q))
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     scores = scores if bias is None else scores + bias
@@ -86,8 +92,7 @@ def attention(
             mask = None
     elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         causal = True  # and not a symbolic comparison
-    if bias is not None and bias.dtype != query.dtype:
-        bias = bias.to(torch.promote_types(query.dtype, torch.float32))
+    bias = beside(query, bias)
     if key.dtype != value.dtype:  # under autocast, where only the keys went through a float32 norm
         key, value = key.to(query.dtype), value.to(query.dtype)
     if key.shape[0] != batch:  # learned queries, say

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._library import ops
 from ..nn._plain import is_plain
-from ._attention import LARGEST_HEAD
+from ._attention import LARGEST_HEAD, beside
 from ._layers import suits_us
 from ._rebind import module_like, rebind
 from ._swap import SWAPS, Swap, name_of, redirects, replaces
@@ -22,10 +22,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None 
     if not plain or not suits_us(query, None):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
-    if bias is not None and bias.dtype != query.dtype:
-        bias = bias.to(torch.promote_types(query.dtype, torch.float32))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return ops.flash_attention.default(q, k, v, mask, bias).transpose(1, 2)
+    return ops.flash_attention.default(q, k, v, mask, beside(query, bias)).transpose(1, 2)
 
 
 def _interpolate(input: Tensor, *args: Any, **options: Any) -> Tensor:

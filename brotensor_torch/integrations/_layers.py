@@ -11,7 +11,6 @@ from ._swap import replaces
 
 # A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
-NO_FASTER = "torch's kernel is as fast"
 
 
 def suits_us(x: Tensor, weight: Tensor | None) -> bool:
@@ -58,7 +57,11 @@ def _convolution_obstacle(layer: Any) -> str | None:
     if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return "our convolutions pad only with a number of zeros"
     by_winograd = (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return None if by_winograd or layer.weight.element_size() == 2 else f"{NO_FASTER} in {layer.weight.dtype}"
+    return (
+        None
+        if by_winograd or layer.weight.element_size() == 2
+        else f"torch's kernel is as fast in {layer.weight.dtype}"
+    )
 
 
 def _convolution(axes: int) -> None:

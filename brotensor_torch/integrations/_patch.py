@@ -124,7 +124,7 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
         if not obstacle and _is_wrapped(module):
             obstacle = "it has a forward of its own, as offloading gives it"
         if not obstacle and swap.cpu_only and not on_cpu:
-            obstacle = "torch's GPU kernel is not known to be slower"
+            obstacle = _settings.UNTIMED
         obstacle = obstacle or swap.mismatch(module) or swap.obstacle(module)
         report._note(name, kind.__name__, swap.ops, obstacle)
         if not obstacle:

@@ -9,6 +9,7 @@ from torch.nn import Module
 from . import _attention
 from ._transformers import causal_lm_loss, is_covered
 
+UNTIMED = "torch's GPU kernel is not known to be slower"
 _BEFORE = "_attention_before_patch"
 
 
@@ -27,7 +28,7 @@ def attention_obstacle(model: Any, on_cpu: bool) -> str | None:
         return "this version of it does not go through transformers' attention interface"
     if now not in ("eager", "sdpa", _attention.NAME):
         return f"it was set to {now}"
-    return "torch's GPU kernel is not known to be slower" if now == "sdpa" and not on_cpu else None
+    return UNTIMED if now == "sdpa" and not on_cpu else None
 
 
 def switch_attention(root: Module, models: list[Any]) -> None:

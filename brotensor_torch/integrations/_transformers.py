@@ -33,7 +33,7 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     weight = self.weight
     if weight.dtype != hidden_states.dtype:
-        hidden_states = in_dtype(hidden_states, torch.promote_types(weight.dtype, hidden_states.dtype))
+        hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
     return ops.rms_norm.default(hidden_states, weight, self.variance_epsilon)
 
 
@@ -45,9 +45,7 @@ def _zero_centred_rms_norm(self: Any, x: Tensor) -> Tensor:
 @replaces(*classes("LayerNorm", "T5"), reads="weight variance_epsilon", ops="rms_norm")
 def _t5_norm(self: Any, hidden_states: Tensor) -> Tensor:
     """A float16 T5 has a float32 residual stream, which this narrows."""
-    weight = self.weight
-    wide = in_dtype(hidden_states, torch.promote_types(weight.dtype, hidden_states.dtype))
-    return in_dtype(ops.rms_norm.default(wide, weight, self.variance_epsilon), weight.dtype)
+    return in_dtype(_rms_norm(self, hidden_states), self.weight.dtype)
 
 
 @replaces("transformers.activations.NewGELUActivation", ops="gelu")

@@ -48,8 +48,7 @@ class Served final : public c10::OperatorKernel {
     const c10::FunctionSchema& schema = op.schema();
     refuse_none(schema, torch::jit::last(stack, schema.arguments().size()));
     try {
-      device_ != c10::DeviceType::CUDA&& gpu::has_backend(device_) ? call_or_fall_back(op, keys, stack)
-                                                                   : host_.callBoxed(op, keys, stack);
+      call_or_fall_back(op, keys, stack);
     } catch (const c10::Error& error) {
       if (stack->size() >= schema.arguments().size())
         blame_a_size(schema, torch::jit::last(stack, schema.arguments().size()), error);
@@ -61,6 +60,7 @@ class Served final : public c10::OperatorKernel {
   // Metal builds a kernel at its first launch, and may refuse it. The op's reference, which Python registers as
   // the kernel of last resort, then takes the call.
   void call_or_fall_back(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (device_ == c10::DeviceType::CUDA || !gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
     torch::jit::Stack arguments = *stack;
     try {
       host_.callBoxed(op, keys, stack);
