@@ -81,6 +81,16 @@ def test_skipping_an_attention_layer_keeps_the_models_attention():
     assert "flash_attention" not in ours_in(lambda: model(IDS))
 
 
+def test_a_skipped_module_is_not_bypassed_by_its_parent():
+    block, x, time = unet().mid_block.resnets[0], torch.randn(1, 64, 4, 4), torch.randn(1, 192)
+    report = bt.patch(block, skip=["norm1", "norm2"])
+    assert report.left[""] == "skip holds a module whose work it would take over"
+    assert report.left["norm1"] == "it is in skip" and ours_in(lambda: block(x, time)) == {"conv2d", "linear"}
+
+    mlp = transformers.models.sam.modeling_sam.SamMLPBlock(transformers.SamVisionConfig(hidden_size=8, mlp_dim=8))
+    assert bt.patch(mlp, skip="lin1").swapped == {"lin2": "linear"}
+
+
 def test_bad_arguments_change_nothing():
     model = patched(decoder())
     with pytest.raises(ValueError, match=r"brotensor::patch: skip must name modules of the model, got 'head'"):

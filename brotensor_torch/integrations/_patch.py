@@ -125,6 +125,8 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
             obstacle = "it has a forward of its own, as offloading gives it"
         if not obstacle and swap.cpu_only and not on_cpu:
             obstacle = _settings.UNTIMED
+        if not obstacle and any(module._modules.get(child) in spared for child in swap.absorbs):
+            obstacle = "skip holds a module whose work it would take over"
         obstacle = obstacle or swap.mismatch(module) or swap.obstacle(module)
         report._note(name, kind.__name__, swap.ops, obstacle)
         if not obstacle:

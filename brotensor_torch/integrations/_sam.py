@@ -41,7 +41,7 @@ _FUSED = {"GELUActivation": "gelu_exact", "ReLU": "relu"}
     reads="lin1 lin2 act",
     ops="linear with its activation",
     obstacle=lambda layer: None if type(layer.act).__name__ in _FUSED else "we cannot fuse its activation",
-    absorbs=("act",),
+    absorbs=("lin1", "act"),
     cpu_only=True,
 )
 def _mlp(self: Any, hidden_states: Tensor) -> Tensor:
