@@ -1,7 +1,6 @@
 """`python -m benchmarks.gguf_quality FILE [--source F16_FILE]`: what a GGUF file costs in memory and accuracy."""
 
 import argparse
-import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -12,13 +11,14 @@ import torch.nn.functional as F
 import brotensor_torch as bt
 
 from . import models  # noqa: F401  (puts examples/ on the path)
+from .resident import resident_bytes
 
 CPU = torch.device("cpu")
 
 
 def resident(field: str) -> float:
-    """In MB, from Linux's own count."""
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    """In MB."""
+    return resident_bytes(field) / 1e6
 
 
 @torch.inference_mode()

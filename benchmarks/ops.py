@@ -1,7 +1,8 @@
 """Runs one benchmark of the op table."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from brotensor_torch.testing._entry import Benchmark, Entry, Make, Sample
 
 from .roofline import least_seconds
 from .timing import OURS, Result, interleave, summarise
+
+Calls = dict[str, Callable[[], Any]]
 
 
 def case_name(case: Benchmark) -> str:
@@ -31,50 +34,66 @@ def bound(entry: Entry, function: Callable[..., Any], sample: Sample) -> Callabl
     )
 
 
-def _with_backward(call: Callable[[], Any], leaves: list[Tensor], make: Make) -> Callable[[], Any]:
-    def outputs() -> list[Tensor]:
-        return [t for t in tree_leaves(call()) if t.requires_grad]
+def with_backward(calls: Calls, leaves: list[Tensor], make: Make) -> Calls:
+    """Gradients arrive for the results that have one in every contender."""
+    chosen = [
+        all(t.requires_grad for t in same)
+        for same in zip(*(tree_leaves(call()) for call in calls.values()), strict=True)
+    ]
 
-    upstream = [make(*t.shape) for t in outputs()]
-    return lambda: torch.autograd.grad(outputs(), leaves, upstream)
+    def outputs(call: Callable[[], Any]) -> list[Tensor]:
+        returned = call()
+        return [returned] if isinstance(returned, Tensor) else list(itertools.compress(returned, chosen))
+
+    def backward(call: Callable[[], Any]) -> Any:
+        return torch.autograd.grad(outputs(call), leaves, upstream)
+
+    make(7)  # so that no upstream gradient repeats an input
+    upstream = [make(*t.shape, dtype=t.dtype) for t in outputs(calls[OURS])]
+    return {name: functools.partial(backward, call) for name, call in calls.items()}
 
 
-def _require_agreement(what: str, ours: list[Tensor], theirs: list[Tensor], dtype: torch.dtype) -> None:
-    tolerance = 1e-4 if dtype.itemsize > 2 else 4 * torch.finfo(dtype).eps
+def _require_agreement(what: str, ours: list[Tensor], theirs: list[Tensor], case: Benchmark) -> None:
+    tolerance = 1e-4 if case.dtype.itemsize > 2 else case.drift * torch.finfo(case.dtype).eps
     for a, b in zip(ours, theirs, strict=True):
         if not (error := (a.float() - b.float()).abs().max() / b.float().abs().max()) <= tolerance:
             raise AssertionError(f"{what} disagrees with ours by {error:.2g} of the largest value")
 
 
+def contenders(
+    entry: Entry, case: Benchmark, sample: Sample, peers: Mapping[str, Callable[..., Any]], device: torch.device
+) -> Calls:
+    """Our call and those of the peers, which have been seen to agree with it."""
+    functions = {OURS: entry.op, **peers}
+    calls: Calls = {name: bound(entry, function, sample) for name, function in functions.items()}
+    if case.backward:
+        leaves = entry.leaves({name: value for name, value in sample.items() if name not in case.constant})
+        calls = with_backward(calls, leaves, Make(case.dtype, device))
+    if written_arguments(entry.op):
+        outputs = {name: results(entry, f, tree_map_only(Tensor, torch.clone, sample)) for name, f in functions.items()}
+    else:
+        outputs = {name: tree_leaves(call()) for name, call in calls.items()}
+    for name in peers:
+        if not case.agree:
+            _require_agreement(f"{entry.name} {case_name(case)}: {name}", outputs[OURS], outputs[name], case)
+        elif not all(case.agree(sample, a, b) for a, b in zip(outputs[OURS], outputs[name], strict=True)):
+            raise AssertionError(f"{entry.name} {case_name(case)}: {name} disagrees with ours")
+    return calls
+
+
 def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Result:
     torch.compiler.reset()
-    make = Make(case.dtype, device)
-    sample = case.sample(make)
-    functions = {OURS: entry.op, "eager": case.eager, **case.peers}
+    sample = case.sample(Make(case.dtype, device))
+    peers = {"eager": case.eager, **case.peers}
     if case.compiled:
-        functions["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
-    leaves = entry.leaves(sample) if case.backward else []
+        peers["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
 
     with torch.set_grad_enabled(case.backward):
-        calls = {name: bound(entry, function, sample) for name, function in functions.items()}
-        if case.backward:
-            calls = {name: _with_backward(call, leaves, Make(case.dtype, device)) for name, call in calls.items()}
-        if written_arguments(entry.op):
-            outputs = {
-                name: results(entry, f, tree_map_only(Tensor, torch.clone, sample)) for name, f in functions.items()
-            }
-        else:
-            outputs = {name: tree_leaves(call()) for name, call in calls.items()}
-        for name, theirs in outputs.items():
-            if not case.agree:
-                _require_agreement(f"{entry.name} {case_name(case)}: {name}", outputs[OURS], theirs, case.dtype)
-            elif not all(case.agree(sample, a, b) for a, b in zip(outputs[OURS], theirs, strict=True)):
-                raise AssertionError(f"{entry.name} {case_name(case)}: {name} disagrees with ours")
-
+        calls = contenders(entry, case, sample, peers, device)
         # Each argument and result moves once; a backward reads about as much again, and writes the gradients.
         moved = sum(t.nbytes for t in tree_leaves([sample, results(entry, entry.op, sample)]) if isinstance(t, Tensor))
-        traffic = case.traffic or (2 * moved + sum(t.nbytes for t in leaves) if case.backward else moved)
-        del outputs
+        gradients = sum(t.nbytes for _, t in entry.wanting_gradients(sample))
+        traffic = case.traffic or (2 * moved + gradients if case.backward else moved)
         times = interleave(calls, device, rounds)
     return summarise(
         entry.name,

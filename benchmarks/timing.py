@@ -40,15 +40,16 @@ def seconds_per_call(function: Callable[[], object], calls: int, device: torch.d
 def interleave(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, list[float]]:
-    """A turn is about 20 ms of calls, after one that warms the caches."""
-    calls = {}
+    """A turn is about 20 ms of calls, after one that warms the caches. A call that takes a second needs no warming."""
+    calls, slow = {}, {}
     for name, function in contenders.items():
-        seconds_per_call(function, 2, device)
-        calls[name] = max(1, round(0.02 / seconds_per_call(function, 3, device)))
+        slow[name] = seconds_per_call(function, 1, device) > 1
+        calls[name] = 1 if slow[name] else max(1, round(0.02 / seconds_per_call(function, 3, device)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            contenders[name]()
+            if not slow[name]:
+                contenders[name]()
             times[name].append(seconds_per_call(contenders[name], calls[name], device))
     return times
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.resident import resident_bytes
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -25,4 +27,4 @@ def peak_bytes():
     """This process's peak memory. On Linux `ru_maxrss` starts at the parent's, which would hide any smaller peak."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resident_bytes("VmHWM")

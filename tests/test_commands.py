@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import __main__ as benchmarks
 from benchmarks import ops as benchmark_ops
+from benchmarks import sweep
 from brotensor_torch import __main__ as command
 from brotensor_torch.testing import _compare, table
 from tools import gpu_report, support_matrix
@@ -61,6 +62,31 @@ def test_a_benchmark_refuses_a_peer_that_disagrees():
     case = dataclasses.replace(entry.benchmarks[0], eager=lambda x: x.chunk(2, -1)[0], compiled=False)
     with pytest.raises(AssertionError, match="eager disagrees"):
         benchmark_ops.run(entry, case, torch.device("cpu"), 2)
+
+
+@pytest.mark.parametrize("entry", sweep.swept(), ids=lambda entry: entry.name)
+def test_the_sweeps_peers_agree_at_the_small_size(entry):
+    for call in (call for call in sweep.CALLS if call.size == "small"):
+        found = sweep.prepare(entry, call, compiled=False)
+        assert set(found) == {"brotensor", "eager"} or (call.backward and not found)
+
+
+def test_the_sweep_tells_fused_ops_from_those_that_pytorch_has():
+    fused = {name: sweep.is_fused(table()[name]) for name in ("swiglu", "gguf_embedding", "batch_norm", "adam_step")}
+    assert fused == {"swiglu": True, "gguf_embedding": True, "batch_norm": False, "adam_step": False}
+
+
+def test_the_sweep_prints_a_row_for_each_op_and_the_means(capsys):
+    threads = str(torch.get_num_threads())
+    sweep.main(["clamp_", "swiglu", "--size", "small", "--rounds", "1", "--threads", threads])
+    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
+    filled = {name.strip(): sum(bool(cell.strip()) for cell in cells) for name, *cells in rows}
+    assert filled == {
+        "swiglu †": 4,
+        "clamp_": 2,
+        "geometric mean of 1 fused (†) ops": 4,
+        "geometric mean of 1 other ops": 2,
+    }
 
 
 def test_the_gpu_report_resumes_where_it_failed(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .._composed import COMPOSITIONS
 Sample = dict[str, Any]
 # Changes to a sample, each with the name of the argument that it gets refused for.
 Bad = Iterator[tuple[str, Sample]]
+Size = Literal["usual", "small", "large", "tenfold"]
 
 GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -24,10 +25,13 @@ EDGES = (*SMALL_EDGES, 63, 64, 65, 127, 128, 129, 255, 256, 257)
 
 
 class Make:
-    """Makes seeded tensors that hold the same values on every device."""
+    """Makes seeded tensors that hold the same values on every device.
 
-    def __init__(self, dtype: torch.dtype, device: str | torch.device = "cpu") -> None:
-        self.dtype, self.device = dtype, torch.device(device)
+    An op's first benchmark can be made at each `size`, through `count` and `extent`. The usual one is its model's.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: str | torch.device = "cpu", size: Size = "usual") -> None:
+        self.dtype, self.device, self.size = dtype, torch.device(device), size
         self._generator = torch.Generator().manual_seed(0)
         # Another dtype that an operand may have beside activations of this one, and the one that sums are kept in.
         self.mixed = {torch.float32: torch.bfloat16, torch.float64: torch.float64}.get(dtype, torch.float32)
@@ -35,6 +39,15 @@ class Make:
 
     def __call__(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(dtype or self.dtype).to(self.device)
+
+    def count(self, usual: int, small: int | None = None, large: int | None = None) -> int:
+        """An extent that the work is proportional to."""
+        large = large or usual
+        return {"usual": usual, "small": small or usual, "large": large, "tenfold": 10 * large}[self.size]
+
+    def extent(self, usual: int, small: int) -> int:
+        """Any other that the small size changes."""
+        return small if self.size == "small" else usual
 
     def image(self, *shape: int, last: bool = False, scale: float = 1.0) -> Tensor:
         """`[N, C, ...]`, with its channels last or not."""
@@ -59,6 +72,8 @@ class Benchmark:
     compiled: bool = True  # whether torch.compile(eager) is a peer too
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     backward: bool = False  # time the gradient as well
+    constant: tuple[str, ...] = ()  # arguments whose gradient the peers cannot take
+    drift: float = 4  # by how many units of a half dtype a peer may differ, as it rounds between its steps
     flops: float = 0
     arithmetic: torch.dtype | None = None  # whose peak rate limits those, if not the dtype's
     traffic: float | None = None  # in bytes, if not those of the arguments and results

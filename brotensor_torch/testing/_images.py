@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from ._entry import Bad, Benchmark, Entry, Make, Sample
 
 LAYOUTS = (False, True)
@@ -22,6 +24,11 @@ def bad_image(make: Make) -> Bad:
     yield "x", {"x": make.below(9, 2, 3, 6, 8)}
 
 
+def sized_image(make: Make, batch: int, channels: int, *rest: int, last: bool = False) -> Tensor:
+    """For a benchmark."""
+    return make.image(make.count(batch, 1), make.extent(channels, 2), *rest, last=last)
+
+
 def twins(
     name: str, model: str, shape: tuple[int, ...], eager: Callable[..., Any], backward: bool = False, **arguments: Any
 ) -> tuple[Benchmark, ...]:
@@ -29,7 +36,7 @@ def twins(
 
     def case(last: bool, backward: bool = False) -> Benchmark:
         def sample(make: Make) -> Sample:
-            return {"x": make.image(*shape, last=last), **arguments}
+            return {"x": sized_image(make, *shape, last=last), **arguments}
 
         title = "×".join(map(str, shape)) + f", {name}" * bool(name) + ", channels last" * last
         return Benchmark(title, model, sample, eager, compiled=False, backward=backward)

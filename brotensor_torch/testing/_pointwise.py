@@ -21,6 +21,10 @@ def bad_unary(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "x", {"x": make.below(9, 2, 3, 19)}
 
 
+def square(make: Make, scale: float = 1.0) -> Tensor:
+    return make(make.count(1024, 4), 1024, scale=scale)
+
+
 def twin(
     eager: Callable[..., Any],
     sample: Callable[[Make], Sample],
@@ -36,6 +40,6 @@ def unary_twins(
     eager: Callable[..., Any], prepare: Callable[[Tensor], Tensor] = lambda x: x, **arguments: Any
 ) -> tuple[Benchmark, ...]:
     def sample(make: Make) -> Sample:
-        return {"x": prepare(make(1024, 1024)), **arguments}
+        return {"x": prepare(square(make)), **arguments}
 
     return twin(eager, sample), twin(eager, sample, dtype=torch.bfloat16)

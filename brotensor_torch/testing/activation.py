@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..reference._shared import ACTIVATIONS
 from ._entry import EDGES, Benchmark, Entry, Make, Sample
-from ._pointwise import bad_unary, twin, unary, unary_twins
+from ._pointwise import bad_unary, square, twin, unary, unary_twins
 
 
 def _gated(make: Make) -> Iterator[Sample]:
@@ -79,7 +79,7 @@ def _eager(x: Tensor) -> Tensor:
 
 
 def _wide(make: Make) -> Sample:
-    return {"x": make(256, 16384)}
+    return {"x": make(make.count(256, 1), 16384)}
 
 
 def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = False, **parameter: Any) -> Entry:
@@ -90,7 +90,7 @@ def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = Fa
     def peer(x: Tensor) -> Tensor:
         return eager(x)
 
-    training = twin(peer, lambda make: {"x": make(1024, 1024)}, backward=True)
+    training = twin(peer, lambda make: {"x": square(make)}, backward=True)
     return Entry(
         name,
         samples,
@@ -109,7 +109,9 @@ def _geglu(name: str, approximate: str) -> Entry:
         a, b = x.chunk(2, -1)
         return a * F.gelu(b, approximate=approximate)
 
-    case: Any = partial(Benchmark, "1024×5120", "Stable Diffusion 1.5", lambda make: {"x": make(1024, 5120)}, eager)
+    case: Any = partial(
+        Benchmark, "1024×5120", "Stable Diffusion 1.5", lambda make: {"x": make(make.count(1024, 1), 5120)}, eager
+    )
     benchmarks = (case(), case(torch.bfloat16), case(backward=True))
     return Entry(name, _gated, _bad_gated, benchmarks, differentiable=("x", "other"))
 

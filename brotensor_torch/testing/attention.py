@@ -263,7 +263,8 @@ def _dense_benchmark(
     }[what]
 
     def sample(make: Make) -> Sample:
-        call = _dense(make, length, length, (heads, heads), (64, 64))
+        tokens, count = make.extent(length, 32), make.count(heads, 4)
+        call = _dense(make, tokens, tokens, (count, count), (64, 64))
         if what == "bias":
             return call | {"bias": make(1, heads, length, length)}
         return call | {"causal": what != "dense"} | ({"window_left": 255} if what == "window 256" else {})
@@ -276,13 +277,20 @@ def _dense_benchmark(
 _LENGTHS = [16 + i * 37 % 64 * 496 // 63 for i in range(64)]
 
 
-def _looped(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return torch.cat([sdpa(*parts)[0] for parts in zip(*(t[None].split(_LENGTHS, 1) for t in (q, k, v)), strict=True)])
+def _sequences(make: Make) -> Sample:
+    lengths, heads = [16, 23, 9] if make.size == "small" else _LENGTHS, make.count(12, 4, 4)
+    return _packed(make, lengths, lengths, (heads, heads), (64, 64))
+
+
+def _looped(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *_: Any) -> Tensor:
+    lengths = offsets.diff().tolist()
+    return torch.cat([sdpa(*parts)[0] for parts in zip(*(t[None].split(lengths, 1) for t in (q, k, v)), strict=True)])
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    present = torch.arange(max(_LENGTHS), device=q.device) < offsets.diff()[:, None]
-    q, k, v = (torch.nn.utils.rnn.pad_sequence(list(t.split(_LENGTHS)), batch_first=True) for t in (q, k, v))
+    lengths = offsets.diff().tolist()
+    present = torch.arange(max(lengths), device=q.device) < offsets.diff()[:, None]
+    q, k, v = (torch.nn.utils.rnn.pad_sequence(list(t.split(lengths)), batch_first=True) for t in (q, k, v))
     return sdpa(q, k, v, present[:, None, None])[present]
 
 
@@ -290,7 +298,7 @@ def _varlen_benchmark(backward: bool) -> Benchmark:
     return Benchmark(
         "64 sequences of 16 to 512 tokens, 12 heads of 64",
         "BERT-base",
-        lambda make: _packed(make, _LENGTHS, _LENGTHS, (12, 12), (64, 64)),
+        _sequences,
         _looped,
         compiled=False,
         peers={"padded": _padded},
@@ -313,7 +321,9 @@ def _grid_benchmark(side: int, heads: int, batch: int, backward: bool = False) -
     return Benchmark(
         f"{batch} of {side}×{side}, {heads} heads of 64",
         "SAM ViT-B",
-        lambda make: _grid(make, side, side, (heads, heads), (64, 64), batch),
+        lambda make: _grid(
+            make, make.extent(side, 7), make.extent(side, 7), (heads, heads), (64, 64), make.count(batch)
+        ),
         sdpa_on_grid,
         compiled=False,
         backward=backward,

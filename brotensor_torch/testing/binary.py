@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._entry import EDGES, Benchmark, Entry, Make, Sample
-from ._pointwise import twin
+from ._pointwise import square, twin
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -111,8 +111,10 @@ def _bad_monomials(make: Make) -> Iterator[tuple[str, Sample]]:
 
 def _square(other: tuple[int, ...] | float, make: Make, out: bool = False) -> Sample:
     # Only signs, so that no number of calls in place reaches a subnormal or an infinity.
-    sample = {"self": make(1024, 1024), "other": make(*other).sign() if isinstance(other, tuple) else other}
-    return sample | ({"out": make(1024, 1024)} if out else {})
+    sample: Sample = {"self": (x := square(make)), "other": other}
+    if isinstance(other, tuple):
+        sample["other"] = make(*(x.shape if other == (1024, 1024) else other)).sign()
+    return sample | ({"out": square(make)} if out else {})
 
 
 def _aten(function: Callable[..., Tensor], returns: bool = True) -> Callable[..., Any]:

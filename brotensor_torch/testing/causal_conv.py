@@ -134,7 +134,12 @@ def _eager_update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, activa
 def _prefill(last: bool, dtype: torch.dtype = torch.float32, backward: bool = False) -> Benchmark:
     name = f"4096 channels {'last' if last else 'first'}, 1024 tokens, 4 taps and SiLU"
     return Benchmark(
-        name, "Mamba-1.4B", lambda make: _conv(make, 4096, 1024, batch=1, last=last), _eager, dtype, backward=backward
+        name,
+        "Mamba-1.4B",
+        lambda make: _conv(make, make.extent(4096, 512), make.count(1024, 8), batch=1, last=last),
+        _eager,
+        dtype,
+        backward=backward,
     )
 
 
@@ -161,7 +166,7 @@ ENTRIES = (
             Benchmark(
                 "4096 channels, 4 taps and SiLU",
                 "Mamba-1.4B",
-                lambda make: _update(make, 4096, None, batch=1),
+                lambda make: _update(make, 4096, None, batch=make.count(1, large=64)),
                 _eager_update,
             ),
         ),

@@ -67,20 +67,22 @@ def _bad_grad(make: Make) -> Bad:
 
 
 def _eager_vq(x: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
-    indices = torch.addmm(codebook.square().sum(1), x, codebook.T, alpha=-2).argmin(1)
-    return codebook[indices], indices
+    codes = codebook.float()  # in half, near distances tie
+    indices = torch.addmm(codes.square().sum(1), x.float(), codes.T, alpha=-2).argmin(1)
+    nearest = codebook[indices]
+    return (x + (nearest - x).detach() if x.requires_grad else nearest), indices
 
 
 def _mostly_equal(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     """Rounding decides a few near ties."""
-    return bool((ours.sub(theirs).abs() > 1e-5).float().mean() < 1e-3)
+    return bool((ours.sub(theirs).abs() > (0.02 if ours.dtype.itemsize == 2 else 1e-5)).float().mean() < 1e-3)
 
 
 def _vq_case(model: str, rows: int, codes: int, depth: int) -> Benchmark:
     return Benchmark(
         f"{rows} vectors, {codes} codes of {depth}",
         model,
-        lambda make: _vq(make, rows, codes, depth),
+        lambda make: _vq(make, make.count(rows, 4), codes, depth),
         _eager_vq,
         compiled=False,
         flops=2 * rows * codes * depth,
@@ -91,8 +93,9 @@ def _vq_case(model: str, rows: int, codes: int, depth: int) -> Benchmark:
 def _eager_fsq(x: Tensor, levels: Sequence[int]) -> tuple[Tensor, Tensor]:
     counts = torch.tensor(levels, device=x.device)
     span, offset, half = (counts - 1) * 0.4995, (1 - counts % 2) / 2, counts // 2
-    rounded = (span * torch.tanh(x + torch.tan(offset / span)) - offset).round()
-    return rounded / half, ((rounded + half).long() * (counts.cumprod(0) // counts)).sum(-1)
+    bounded = span * torch.tanh(x + torch.tan(offset / span)) - offset
+    rounded = bounded + (bounded.round() - bounded).detach() if x.requires_grad else bounded.round()
+    return (rounded / half).to(x.dtype), ((rounded + half).long() * (counts.cumprod(0) // counts)).sum(-1)
 
 
 ENTRIES = (
@@ -113,7 +116,7 @@ ENTRIES = (
             Benchmark(
                 "16 of 5160×4",
                 "NanoCodec, 30 s",
-                lambda make: {"x": make(16, 5160, 4), "levels": [8, 7, 6, 6]},
+                lambda make: {"x": make(make.count(16, 1), make.extent(5160, 86), 4), "levels": [8, 7, 6, 6]},
                 _eager_fsq,
                 agree=_mostly_equal,
             ),

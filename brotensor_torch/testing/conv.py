@@ -86,7 +86,7 @@ def _backwards(make: Make) -> Iterator[Sample]:
 
 def _expanding(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor, **options: Any) -> Tensor:
     values = weight * scales.view(-1, *[1] * (x.dim() - 1))
-    return getattr(F, f"conv{x.dim() - 2}d")(x, values, bias, **options)
+    return getattr(F, f"conv{x.dim() - 2}d")(x, values.to(x.dtype), bias, **options)
 
 
 def _benchmarks(kind: str, axes: int) -> Iterator[Benchmark]:
@@ -101,11 +101,23 @@ def _benchmarks(kind: str, axes: int) -> Iterator[Benchmark]:
     twin = _expanding if kind == "_int8w" else getattr(F, f"conv{kind}{axes}d")
     flops = 2 * math.prod((*shape, shape[1], *taps))
 
+    def sample(make: Make, last: bool) -> Sample:
+        channels = make.extent(shape[1], 16)
+        return _call(
+            make,
+            kind,
+            (make.count(1), channels, *(make.extent(n, 8) for n in shape[2:])),
+            channels,
+            taps,
+            last,
+            **options,
+        )
+
     def case(last: bool = False, backward: bool = False, dtype: torch.dtype = torch.float32) -> Benchmark:
         return Benchmark(
             f"{'×'.join(map(str, shape))}, {'×'.join(map(str, taps))} taps" + ", channels last" * last,
             model,
-            lambda make: _call(make, kind, shape, shape[1], taps, last, **options),
+            partial(sample, last=last),
             twin,
             dtype,
             compiled=False,

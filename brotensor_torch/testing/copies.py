@@ -40,7 +40,7 @@ def _concat(name: str, dim: int, model: str, shape: tuple[int, ...]) -> Entry:
             yield "parts", {"parts": wrong}
 
     def timed(make: Make) -> Sample:
-        return {"parts": [make(*shape), make(*shape)]}
+        return {"parts": [make(make.count(shape[0], 1), make.extent(shape[1], 8), *shape[2:]) for _ in range(2)]}
 
     case = Benchmark(
         "two of " + "×".join(map(str, shape)), model, timed, lambda parts: torch.cat(parts, dim), compiled=False
@@ -81,6 +81,17 @@ def _bad_strideds(make: Make) -> Bad:
     yield "height", {"height": -1}
 
 
+def _timed_flat(make: Make) -> Sample:
+    count = make.count(2**20, 4096)
+    return {"src": make(count), "src_offset": 0, "dst": make(2 * count), "dst_offset": 64, "count": count}
+
+
+def _timed_strided(make: Make) -> Sample:
+    rows = make.count(1024, 4)
+    source = {"src": make(rows, 768), "src_offset": 0, "src_pitch": 768}
+    return source | {"dst": make(rows, 2304), "dst_offset": 768, "dst_pitch": 2304, "width": 768, "height": rows}
+
+
 def _eager_flat(src: Tensor, src_offset: int, dst: Tensor, dst_offset: int, count: int) -> None:
     dst[dst_offset : dst_offset + count].copy_(src[src_offset : src_offset + count])
 
@@ -102,7 +113,7 @@ ENTRIES = (
         Benchmark(
             "2304×768 in three",
             "GPT-2",
-            lambda make: {"x": make(2304, 768), "sizes": [768] * 3},
+            lambda make: {"x": make(2304, make.count(768, 2)), "sizes": [768] * 3},
             torch.split_with_sizes_copy,
             compiled=False,
         ),
@@ -112,14 +123,7 @@ ENTRIES = (
         "copy_d2d",
         _flats,
         lambda make: [*_bad_flats(make), ("count", {"count": -1})],
-        Benchmark(
-            "a million elements",
-            "a flat buffer",
-            lambda make: {"src": make(2**20), "src_offset": 0, "dst": make(2**21), "dst_offset": 64, "count": 2**20},
-            _eager_flat,
-            compiled=False,
-            traffic=2**23,
-        ),
+        Benchmark("a million elements", "a flat buffer", _timed_flat, _eager_flat, compiled=False, traffic=2**23),
     ),
     _entry(
         "copy_d2d_strided",
@@ -128,10 +132,7 @@ ENTRIES = (
         Benchmark(
             "1024 rows of 768 into rows of 2304",
             "GPT-2",
-            lambda make: (
-                {"src": make(1024, 768), "src_offset": 0, "src_pitch": 768, "dst": make(1024, 2304)}
-                | {"dst_offset": 768, "dst_pitch": 2304, "width": 768, "height": 1024}
-            ),
+            _timed_strided,
             _eager_strided,
             compiled=False,
             traffic=8 * 1024 * 768,

@@ -136,8 +136,13 @@ def _eager_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start:
 
 def _append_benchmark(length: int) -> Benchmark:
     def sample(make: Make) -> Sample:
-        fresh = {name: make(1, length, 8, 128) for name in ("k", "v")}
-        return fresh | {name: make(1, 2048, 8, 128) for name in ("k_cache", "v_cache")} | {"start": make.exact([100])}
+        rows = make.count(length, large=512)
+        fresh = {name: make(1, rows, 8, 128) for name in ("k", "v")}
+        return (
+            fresh
+            | {name: make(1, max(2048, 2 * rows), 8, 128) for name in ("k_cache", "v_cache")}
+            | {"start": make.exact([100])}
+        )
 
     return Benchmark(
         f"{length} of 2048 rows, 8 heads of 128", "Llama-3-8B", sample, _eager_append, traffic=16 * length * 1024
@@ -159,7 +164,7 @@ def _decode_benchmark(
     heads_outer: bool = False,
 ) -> Benchmark:
     def sample(make: Make) -> Sample:
-        call = _decode(make, [keys], queries, heads, (size, size), spare=0)
+        call = _decode(make, [make.count(keys, 32)], queries, heads, (size, size), spare=0)
         return call | {name: heads_first(call[name]) for name in ("k_cache", "v_cache") if heads_outer}
 
     name = f"{queries} on {keys} keys, {heads[0]} heads on {heads[1]} of {size}" + ", stored by head" * heads_outer

@@ -72,11 +72,11 @@ def _by_grid_sample(
     """For 3×3 taps on a square that keeps its size."""
     n, channels, size, _ = x.shape
     places, taps = torch.arange(size, device=x.device), torch.arange(9, device=x.device)[:, None, None]
-    moves = offset.view(n, 9, 2, size, size)
+    moves = offset.float().view(n, 9, 2, size, size)
     grid = torch.stack(
         [moves[:, :, 1] + (taps % 3 - 1 + places), moves[:, :, 0] + (taps // 3 - 1 + places[:, None])], -1
     )
-    samples = F.grid_sample(x, grid.flatten(1, 2) * (2 / (size - 1)) - 1, align_corners=True)
+    samples = F.grid_sample(x.float(), grid.flatten(1, 2) * (2 / (size - 1)) - 1, align_corners=True).to(x.dtype)
     return F.conv2d(
         (samples.view(n, channels, 9, size, size) * mask[:, None]).flatten(1, 2),
         weight.flatten(1)[..., None, None],
@@ -89,9 +89,10 @@ def _torchvision(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _timed(make: Make) -> Sample:
-    sample = _call(make, (1, 64, 64, 64), 64, (3, 3), padding=[1])
+    channels, side = make.extent(64, 16), make.extent(64, 8)
+    sample = _call(make, (make.count(1), channels, side, side), channels, (3, 3), padding=[1])
     # The slope jumps at a whole pixel, and peers round positions, so none may be close to one.
-    return sample | {"offset": (sample["offset"] * 64).round() / 64 + 1 / 128}
+    return sample | {"offset": (sample["offset"] * 8).round() / 8 + 1 / 16}
 
 
 ENTRIES = (

@@ -115,16 +115,16 @@ def _recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
     return o
 
 
-def _qwen(make: Make, length: int) -> Sample:
-    sample = tokens(make, length, (16, 16), (128, 128), l2norm_qk=True)
-    return sample | {"g": -0.1 * F.softplus(make(1, length, 16, dtype=make.wide))}
+def _qwen(make: Make, length: int, heads: int = 16) -> Sample:
+    sample = tokens(make, length, (heads, heads), (128, 128), l2norm_qk=True)
+    return sample | {"g": -0.1 * F.softplus(make(1, length, heads, dtype=make.wide))}
 
 
 def _prefill(dtype: torch.dtype, backward: bool) -> Benchmark:
     return Benchmark(
         "1024 tokens, 16 heads of 128",
         "Qwen3.5-2B",
-        lambda make: _qwen(make, 1024),
+        lambda make: _qwen(make, make.count(1024, 4), make.extent(16, 2)),
         _chunked,
         dtype,
         compiled=False,
@@ -150,7 +150,7 @@ ENTRIES = (
             Benchmark(
                 "1 token, 16 heads of 128",
                 "Qwen3.5-2B",
-                lambda make: _with_state(make, _qwen(make, 1), "state"),
+                lambda make: _with_state(make, _qwen(make, 1, make.count(16, 2, 128)), "state"),
                 _recurrent,
                 compiled=False,
             ),

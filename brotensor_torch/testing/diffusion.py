@@ -111,7 +111,7 @@ def _eager_embedding(timesteps: Tensor, dim: int) -> Tensor:
 
 def _on_tokens(eager: Any, *names: str) -> tuple[Benchmark, ...]:
     def sample(make: Make) -> Sample:
-        return {"x": make(2, 1024, 1152), **{name: make(2, 1152) for name in names}}
+        return {"x": make(2, make.count(1024, 2), 1152), **{name: make(2, 1152) for name in names}}
 
     return tuple(
         Benchmark("2×1024×1152", "DiT-XL", sample, eager, compiled=False, backward=backward)
@@ -147,7 +147,7 @@ ENTRIES = (
             Benchmark(
                 "2 of 320",
                 "Stable Diffusion",
-                lambda make: {"timesteps": make.exact([981, 981]), "dim": 320},
+                lambda make: {"timesteps": make.exact([981] * make.count(2, large=1024)), "dim": 320},
                 _eager_embedding,
                 compiled=False,
             ),

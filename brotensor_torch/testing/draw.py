@@ -11,7 +11,7 @@ _KEY = [-7, -3]  # the counter's lower half wraps around
 
 def _alike(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     """Another generator agrees in its mean and spread."""
-    return all(abs(f(ours.float()) - f(theirs.float())) < 0.01 for f in (torch.mean, torch.std))
+    return all(abs(f(ours.float()) - f(theirs.float())) < 6 / ours.numel() ** 0.5 for f in (torch.mean, torch.std))
 
 
 def _entry(
@@ -30,11 +30,13 @@ def _entry(
         yield "dtype", {"dtype": torch.complex64}
         yield from bad
 
-    def peer(rng: Tensor, size: list[int], *rest: Any) -> Tensor:
-        return eager(torch.empty(size, device=rng.device), *rest)
+    def peer(rng: Tensor, size: list[int], *rest: Any, dtype: torch.dtype | None = None) -> Tensor:
+        if rest and isinstance(rest[-1], torch.dtype):
+            *rest, dtype = rest  # type: ignore[assignment]
+        return eager(torch.empty(size, dtype=dtype, device=rng.device), *rest)
 
     def timed(make: Make) -> Sample:
-        return {"rng": make.exact(_KEY), "size": [2**22]} | variants[0]
+        return {"rng": make.exact(_KEY), "size": [make.count(2**22, 4096)]} | variants[0] | {"dtype": make.dtype}
 
     case = Benchmark("4M values", "a batch of latents", timed, peer, compiled=False, agree=_alike)
     return Entry(name, samples, bads, (case,), typical=1, float64=False)
@@ -98,7 +100,7 @@ ENTRIES = (
             Benchmark(
                 "3072×768",
                 "GPT-2",
-                lambda make: {"weight": make(3072, 768), "rng": make.exact(_KEY)},
+                lambda make: {"weight": make(make.count(3072, 8), 768), "rng": make.exact(_KEY)},
                 _eager_xavier,
                 compiled=False,
                 agree=_alike,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._entry import SMALL_EDGES, Benchmark, Entry, Make, Sample
-from ._pointwise import bad_unary, twin, unary, unary_twins
+from ._pointwise import bad_unary, square, twin, unary, unary_twins
 from .binary import INTEGERS
 
 
@@ -85,8 +85,12 @@ def _entry(name: str, samples: Any, benchmarks: tuple[Benchmark, ...], bad: Any 
     )
 
 
+def _rounded(x: Tensor) -> Tensor:
+    return x + (x.round() - x).detach() if x.requires_grad else x.round()
+
+
 def _function(name: str, prepare: Callable[[Tensor], Tensor] = lambda x: x, **fields: Any) -> Entry:
-    function = getattr(torch, name)
+    function = _rounded if name == "round" else getattr(torch, name)
     return _entry(name, partial(unary, prepare=prepare), unary_twins(lambda x: function(x), prepare), **fields)
 
 
@@ -103,7 +107,7 @@ def _axpby(x: Tensor, y: Tensor, a: float, b: float) -> Tensor:
 
 
 def _square_to(dtype: torch.dtype, make: Make) -> Sample:
-    return {"x": make(1024, 1024, scale=100), "dtype": dtype}
+    return {"x": square(make, 100), "dtype": torch.float32 if dtype == make.dtype else dtype}
 
 
 _CASTS = tuple(
@@ -130,7 +134,7 @@ ENTRIES = (
     _entry(
         "axpby",
         _sums,
-        (twin(_axpby, lambda make: {"x": make(1024, 1024), "y": make(1024, 1024), "a": 0.9, "b": 0.1}),),
+        (twin(_axpby, lambda make: {"x": square(make), "y": square(make), "a": 0.9, "b": 0.1}),),
         _bad_sums,
         differentiable=("x", "y"),
     ),

@@ -90,7 +90,7 @@ def _eager_bytes(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 def _timed_normalisation(last: bool) -> Benchmark:
     def sample(make: Make) -> Sample:
-        return {"x": make.image(8, 3, 224, 224, last=last), **_statistics(make, 3)}
+        return {"x": make.image(make.count(8, 1), 3, make.extent(224, 8), 224, last=last), **_statistics(make, 3)}
 
     return Benchmark(
         "8×3×224×224" + ", channels last" * last, "ImageNet", sample, reference.image_normalize, compiled=False
@@ -111,7 +111,12 @@ ENTRIES = (
         Benchmark(
             "256×96×7×7",
             "Swin-T",
-            lambda make: {"windows": make(256, 96, 7, 7), "window": 7, "height": 56, "width": 56},
+            lambda make: {
+                "windows": make(make.count(256, 64), make.extent(96, 2), 7, 7),
+                "window": 7,
+                "height": 56,
+                "width": 56,
+            },
             reference.window_reverse,
             compiled=False,
         ),
@@ -135,13 +140,12 @@ ENTRIES = (
         "sequence_to_nchw",
         _sequences,
         lambda make: iter((*bad_image(make), ("x", {"height": 6}), ("width", {"width": -7}))),
-        *twins(
-            "",
+        Benchmark(
+            "2×4096×320",
             "Stable Diffusion",
-            (2, 4096, 320),
+            lambda make: {"x": make(make.count(2, 1), 4096, make.extent(320, 2)), "height": 64, "width": 64},
             lambda *args: reference.sequence_to_nchw(*args).contiguous(),
-            height=64,
-            width=64,
+            compiled=False,
         ),
         channels_last=False,
     ),
@@ -160,7 +164,10 @@ ENTRIES = (
         Benchmark(
             "8×224×224×3",
             "ImageNet",
-            lambda make: {"images": make.below(256, 8, 224, 224, 3, dtype=torch.uint8), **_statistics(make, 3)},
+            lambda make: {
+                "images": make.below(256, make.count(8, 1), make.extent(224, 8), 224, 3, dtype=torch.uint8),
+                **_statistics(make, 3),
+            },
             _eager_bytes,
             compiled=False,
         ),

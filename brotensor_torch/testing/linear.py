@@ -55,10 +55,17 @@ def _bad(make: Make) -> Iterator[tuple[str, Sample]]:
 def _benchmark(
     model: str, rows: int, outputs: int, depth: int, dtype: torch.dtype, backward: bool = False
 ) -> Benchmark:
+    def sample(make: Make) -> Sample:
+        width = make.extent(depth, 128)
+        return {
+            "x": make(make.count(rows, 4), width),
+            "weight": make(make.extent(outputs, 128), width, scale=width**-0.5),
+        }
+
     return Benchmark(
         f"{rows}×{depth} by {outputs}×{depth}",
         model,
-        lambda make: {"x": make(rows, depth), "weight": make(outputs, depth, scale=depth**-0.5)},
+        sample,
         lambda x, weight: F.linear(x, weight),
         dtype,
         compiled=False,
@@ -99,7 +106,8 @@ def _product(model: str, a: tuple[int, ...], b: tuple[int, ...], dtype: torch.dt
     copies: list[Tensor] = []
 
     def sample(make: Make) -> Sample:
-        factors = _factors(make, a, b)
+        depth = make.extent(a[-1], 64)
+        factors = _factors(make, (*a[:-2], make.count(a[-2], 8, 256), depth), (*b[:-2], depth, make.extent(b[-1], 64)))
         copies[:] = [t.float() for t in factors.values() if wide]
         return factors
 
@@ -150,8 +158,8 @@ ENTRIES = (
         _products,
         _bad_products,
         (
-            _product("BERT-large", (1024, 1024), (1024, 1024), torch.bfloat16, wide=True),
             _product("BERT-large", (1024, 1024), (1024, 1024), torch.bfloat16),
+            _product("BERT-large", (1024, 1024), (1024, 1024), torch.bfloat16, wide=True),
             _product("BERT-large", (1024, 1024), (1024, 1024), torch.float16),
             _product("BERT-large", (1024, 1024), (1024, 1024), torch.float32),
             _product("BERT-large", (16, 512, 64), (16, 64, 512), torch.float32),

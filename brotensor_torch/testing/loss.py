@@ -161,7 +161,12 @@ ENTRIES = (
         "softmax",
         _softmaxes,
         lambda make: [("x", {"x": make()}), *_bad_masks(make)],
-        _cases("12×512×512", "BERT-base", lambda make: {"x": make(12, 512, 512)}, lambda x: x.softmax(-1)),
+        _cases(
+            "12×512×512",
+            "BERT-base",
+            lambda make: {"x": make(make.count(12, 1), make.extent(512, 8), 512)},
+            lambda x: x.softmax(-1),
+        ),
         differentiable=("x",),
         rounds_in_backward=lambda sample: True,  # it saves its result
     ),
@@ -177,7 +182,10 @@ ENTRIES = (
         _cases(
             "512×49152",
             "SmolLM2-135M",
-            lambda make: {"logits": make(512, 49152), "target": make.below(49152, 512)},
+            lambda make: {
+                "logits": (x := make(make.count(512, 4), make.extent(49152, 1000))),
+                "target": make.below(x.shape[1], len(x)),
+            },
             lambda logits, target: F.cross_entropy(logits, target, reduction="none"),
             compiled=True,
         ),
@@ -190,7 +198,11 @@ ENTRIES = (
         _cases(
             "1024×512 in 5 segments",
             "a policy with several heads",
-            lambda make: {"logits": make(1024, 512), "target": _probabilities(make, 1024, 512), "offsets": _HEADS},
+            lambda make: {
+                "logits": (x := make(make.count(1024, 8), 512)),
+                "target": _probabilities(make, *x.shape),
+                "offsets": _HEADS,
+            },
             _eager_segments,
         ),
         differentiable=("logits", "target"),
@@ -209,7 +221,9 @@ ENTRIES = (
         _cases(
             "16×16×64×64",
             "Stable Diffusion 3",
-            lambda make: {"prediction": make(16, 16, 64, 64), "target": make(16, 16, 64, 64)},
+            lambda make: {
+                name: make(make.count(16, 1), make.extent(16, 1), 64, 64) for name in ("prediction", "target")
+            },
             F.mse_loss,
         ),
         typical=4,
@@ -230,7 +244,7 @@ ENTRIES = (
         _cases(
             "8400×80",
             "YOLOv8",
-            lambda make: {"logits": make(8400, 80), "target": make(8400, 80).sigmoid()},
+            lambda make: {"logits": (x := make(make.count(8400, 50), 80)), "target": make(*x.shape).sigmoid()},
             lambda logits, target: F.binary_cross_entropy_with_logits(logits, target, reduction="none").sum(-1),
         ),
         differentiable=("logits", "target"),

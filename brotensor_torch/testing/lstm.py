@@ -67,10 +67,11 @@ def _benchmark(batch: int, backward: bool = False) -> Benchmark:
     return Benchmark(
         f"256 steps, batch {batch}, width 512",
         "EnCodec",
-        lambda make: _layer(make, 256, batch, 512, 512),
+        lambda make: _layer(make, make.count(256, 8), batch, make.extent(512, 64), make.extent(512, 64)),
         _eager,
         compiled=False,
         backward=backward,
+        drift=16,
         flops=(6 if backward else 2) * 256 * batch * 2048 * 1024,
     )
 

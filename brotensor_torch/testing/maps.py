@@ -81,7 +81,14 @@ ENTRIES = (
         "attention_token_moments",
         _maps,
         _bad_maps,
-        (Benchmark("2 of 64×64, 77 keys", "Stable Diffusion", lambda make: _map(make, 2, 64, 64, 77), _eager_moments),),
+        (
+            Benchmark(
+                "2 of 64×64, 77 keys",
+                "Stable Diffusion",
+                lambda make: _map(make, make.count(2, 1), make.extent(64, 8), make.extent(64, 8), 77),
+                _eager_moments,
+            ),
+        ),
         differentiable=("attention_map",),
         twice_differentiable=True,
         rounds_in_backward=lambda sample: True,  # it saves the rounded moments
@@ -94,7 +101,12 @@ ENTRIES = (
             Benchmark(
                 "100 slots of 85",
                 "YOLO's detections",
-                lambda make: {"x": make(100, 85), "offset": 4, "count": 100, "stride": 85},
+                lambda make: {
+                    "x": (x := make(make.count(100, large=25200), 85)),
+                    "offset": 4,
+                    "count": len(x),
+                    "stride": 85,
+                },
                 _eager_slots,
                 traffic=500,
             ),
@@ -108,7 +120,7 @@ ENTRIES = (
             Benchmark(
                 "8192 keys",
                 "Llama-3-8B",
-                lambda make: {"position": make.exact(5000), "length": 8192},
+                lambda make: {"position": make.exact(5000), "length": make.count(8192, large=2**20)},
                 lambda position, length: torch.arange(length, device=position.device) <= position,
             ),
         ),

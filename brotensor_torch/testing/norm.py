@@ -93,11 +93,11 @@ def _eager_added(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
 
 
 def _wide(make: Make) -> Sample:
-    return {"x": make(512, 4096), "weight": make(4096)}
+    return {"x": make(make.count(512, 1), 4096), "weight": make(4096)}
 
 
 def _wide_added(make: Make) -> Sample:
-    return _wide(make) | {"residual": make(512, 4096)}
+    return _wide(make) | {"residual": make(make.count(512, 1), 4096)}
 
 
 ENTRIES = (
@@ -139,7 +139,13 @@ ENTRIES = (
         _l2_norms,
         _bad_l2_norms,
         tuple(
-            Benchmark("16384×128", "Qwen3.5-2B", lambda make: {"x": make(16384, 128)}, _eager_l2, backward=backward)
+            Benchmark(
+                "16384×128",
+                "Qwen3.5-2B",
+                lambda make: {"x": make(make.count(16384, 16), 128)},
+                _eager_l2,
+                backward=backward,
+            )
             for backward in (False, True)
         ),
         differentiable=("x",),
@@ -150,7 +156,10 @@ ENTRIES = (
         _bad_l2_norms,
         (
             Benchmark(
-                "32×512", "StyleGAN2", lambda make: {"x": make(32, 512)}, lambda x: F.rms_norm(x, [512], eps=1e-8)
+                "32×512",
+                "StyleGAN2",
+                lambda make: {"x": make(make.count(32, 4, 2048), 512)},
+                lambda x: F.rms_norm(x, [512], eps=1e-8),
             ),
         ),
         differentiable=("x",),

@@ -78,7 +78,9 @@ def _bad_adams(make: Make) -> Bad:
 def _fused_sgd(params: list[Tensor], grads: list[Tensor], velocities: Any, lr: Tensor, momentum: Tensor) -> None:
     """What `torch.optim.SGD(fused=True)` calls."""
     options: Sample = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
-    sgd(params, grads, velocities, fused=True, lr=float(lr), momentum=float(momentum), **options)
+    # In torch 2.13 the fused CPU kernel gets bfloat16 wrong.
+    fused = params[0].dtype == torch.float32
+    sgd(params, grads, velocities, fused=fused, foreach=not fused, lr=float(lr), momentum=float(momentum), **options)
 
 
 def _fused_adamw(
@@ -117,17 +119,23 @@ def _fused_adamw(
     )
 
 
+def _timed_shapes(make: Make) -> tuple[tuple[int, ...], ...]:
+    return {"usual": _SMOLLM2, "small": ((64, 64), (64,)) * 2}.get(make.size, _LAYER * make.count(6))
+
+
 def _benchmark(sample: Callable[[Make], Sample], eager: Callable[..., None], passes: int) -> tuple[Benchmark]:
     count = sum(torch.Size(shape).numel() for shape in _SMOLLM2)
     return (Benchmark("272 tensors", "SmolLM2-135M", sample, eager, compiled=False, traffic=4 * passes * count),)
 
 
 ENTRIES = (
-    Entry("sgd_step", _sgds, _bad_sgds, _benchmark(lambda make: _sgd(make, _SMOLLM2), _fused_sgd, 5)),
+    Entry("sgd_step", _sgds, _bad_sgds, _benchmark(lambda make: _sgd(make, _timed_shapes(make)), _fused_sgd, 5)),
     Entry(
         "adam_step",
         _adams,
         _bad_adams,
-        _benchmark(lambda make: _adam(make, _SMOLLM2) | {"weight_decay": 0.01, "decoupled": True}, _fused_adamw, 7),
+        _benchmark(
+            lambda make: _adam(make, _timed_shapes(make)) | {"weight_decay": 0.01, "decoupled": True}, _fused_adamw, 7
+        ),
     ),
 )

@@ -181,9 +181,9 @@ def _gguf_benchmark(qtype: str, rows: int, integers: bool, backward: bool = Fals
     expanded: dict[str, Tensor] = {}
 
     def sample(make: Make) -> Sample:
-        blocks = _packed(make, qtype, 8192, 2048)
-        expanded["weight"] = reference.gguf_dequantize(blocks, qtype)
-        return {"x": make(rows, 2048), "blocks": blocks, "qtype": qtype, "bias": None, "int8_activations": integers}
+        blocks = _packed(make, qtype, make.count(8192, 128), depth := make.extent(2048, 256))
+        expanded["weight"] = reference.gguf_dequantize(blocks, qtype).to(make.dtype)
+        return {"x": make(rows, depth), "blocks": blocks, "qtype": qtype, "bias": None, "int8_activations": integers}
 
     name = f"{rows}×2048 by 8192×2048 in {qtype}" + ", int8 activations" * integers
     return Benchmark(
@@ -199,16 +199,21 @@ def _gguf_benchmark(qtype: str, rows: int, integers: bool, backward: bool = Fals
     )
 
 
+def _eager_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """ATen's kernel has no derivative."""
+    return F.linear(x, weight.to(x.dtype)) * scales if x.requires_grad else torch._weight_int8pack_mm(x, weight, scales)
+
+
 def _int8_benchmark(rows: int) -> Benchmark:
     def sample(make: Make) -> Sample:
-        packed = _int8(make, 16384, 4096)
-        return {"x": make(rows, 4096), **packed, "scales": packed["scales"].to(make.dtype)}
+        packed = _int8(make, make.count(16384, 128), depth := make.extent(4096, 256))
+        return {"x": make(rows, depth), **packed, "scales": packed["scales"].to(make.dtype)}
 
     return Benchmark(
         f"{rows}×4096 by 16384×4096",
         "GPT-J-6B",
         sample,
-        torch._weight_int8pack_mm,
+        _eager_int8,
         torch.bfloat16,
         compiled=False,
         flops=2 * rows * 16384 * 4096,
@@ -234,7 +239,7 @@ ENTRIES = (
             Benchmark(
                 f"512×2048 to {qtype}",
                 "Llama-3.2-1B",
-                lambda make, qtype=qtype: {"weight": make(512, 2048), "qtype": qtype},  # type: ignore[misc]
+                lambda make, qtype=qtype: {"weight": make(make.count(512, 2), 2048), "qtype": qtype},  # type: ignore[misc]
                 reference.gguf_quantize,
                 compiled=False,
                 agree=_same_error,
@@ -251,8 +256,12 @@ ENTRIES = (
             Benchmark(
                 "2048×2048 in Q4_K",
                 "Llama-3.2-1B",
-                lambda make: {"blocks": _packed(make, "Q4_K", 2048, 2048), "qtype": "Q4_K"},
-                reference.gguf_dequantize,
+                lambda make: {
+                    "blocks": _packed(make, "Q4_K", make.count(2048, 2), 2048),
+                    "qtype": "Q4_K",
+                    "dtype": make.dtype,
+                },
+                lambda blocks, qtype, dtype: reference.gguf_dequantize(blocks, qtype).to(dtype),
             ),
         ),
     ),
@@ -267,9 +276,10 @@ ENTRIES = (
                 lambda make: {
                     "blocks": _packed(make, "Q8_0", 49152, 576),
                     "qtype": "Q8_0",
-                    "indices": make.below(49152, 2048),
+                    "indices": make.below(49152, make.count(2048, 4)),
+                    "dtype": make.dtype,
                 },
-                lambda blocks, qtype, indices: reference.gguf_dequantize(blocks[indices], qtype),
+                lambda blocks, qtype, indices, dtype: reference.gguf_dequantize(blocks[indices], qtype).to(dtype),
                 traffic=2048 * (612 + 4 * 576),
             ),
         ),
@@ -295,7 +305,14 @@ ENTRIES = (
         "quantize_int8",
         _rows,
         lambda make: [("weight", {"weight": make(5)}), ("weight", {"weight": make.below(9, 5, 5)})],
-        (Benchmark("2048×2048", "Llama-3.2-1B", lambda make: {"weight": make(2048, 2048)}, reference.quantize_int8),),
+        (
+            Benchmark(
+                "2048×2048",
+                "Llama-3.2-1B",
+                lambda make: {"weight": make(make.count(2048, 2), 2048)},
+                reference.quantize_int8,
+            ),
+        ),
     ),
     _entry(
         "linear_int8w",
@@ -313,7 +330,10 @@ ENTRIES = (
             Benchmark(
                 "2048×2048 by 2048×16",
                 "Llama-3.2-1B",
-                lambda make: {**_int8(make, 2048, 2048), "x": make(2048, 16)},
+                lambda make: {
+                    **_int8(make, make.count(2048, 128), depth := make.extent(2048, 128)),
+                    "x": make(depth, 16),
+                },
                 reference.matmul_int8w,
                 flops=2 * 16 * 2048 * 2048,
             ),

@@ -52,7 +52,7 @@ def _cases(
 
 
 def _square(make: Make) -> Sample:
-    return {"x": make(2048, 768)}
+    return {"x": make(make.count(2048, 4), 768)}
 
 
 def _eager_pool(x: Tensor, mask: Tensor) -> Tensor:
@@ -61,6 +61,8 @@ def _eager_pool(x: Tensor, mask: Tensor) -> Tensor:
 
 def _same_values(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     """torch leaves the order of ties open."""
+    if sample["x"].requires_grad:
+        return torch.equal(ours.sort().values, theirs.sort().values)
     return torch.equal(*(t if t.is_floating_point() else sample["x"].gather(-1, t) for t in (ours, theirs)))
 
 
@@ -84,7 +86,10 @@ ENTRIES = (
         _cases(
             "32×128×384",
             "all-MiniLM-L6-v2",
-            lambda make: {"x": make(32, 128, 384), "mask": keeping(make, 32, 128)},
+            lambda make: {
+                "x": (x := make(make.count(32, 1), make.extent(128, 16), 384)),
+                "mask": keeping(make, *x.shape[:2]),
+            },
             _eager_pool,
         ),
         differentiable=("x",),
@@ -97,7 +102,7 @@ ENTRIES = (
         _cases(
             "64×65536",
             "SAM's stability score",
-            lambda make: {"x": make(64, 65536), "low": -1.0, "high": 1.0},
+            lambda make: {"x": make(make.count(64, 1), make.extent(65536, 4096)), "low": -1.0, "high": 1.0},
             lambda x, low, high: torch.stack([(x > bound).sum(-1, dtype=torch.int32) for bound in (low, high)], -1),
         ),
     ),
@@ -105,7 +110,12 @@ ENTRIES = (
         "argmax_rows",
         _contests,
         lambda make: [*_no_rows(make), ("x", {"x": make(2, 0)})],
-        _cases("4×151936", "Qwen2.5", lambda make: {"x": make(4, 151936)}, lambda x: x.argmax(-1)),
+        _cases(
+            "4×151936",
+            "Qwen2.5",
+            lambda make: {"x": make(make.count(4, 1), make.extent(151936, 4096))},
+            lambda x: x.argmax(-1),
+        ),
     ),
     Entry(
         "top_k_rows",
@@ -113,7 +123,11 @@ ENTRIES = (
         lambda make: [*_no_rows(make), ("k", {"k": -1}), ("k", {"k": 20})],
         (
             *_cases(
-                "50 of 151936", "Qwen2.5", lambda make: {"x": make(1, 151936), "k": 50}, torch.topk, agree=_same_values
+                "50 of 151936",
+                "Qwen2.5",
+                lambda make: {"x": make(make.count(1), make.extent(151936, 4096)), "k": 50},
+                torch.topk,
+                agree=_same_values,
             ),
             *_cases(
                 "8 of 128, 2048 rows",

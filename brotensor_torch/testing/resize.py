@@ -182,7 +182,7 @@ ENTRIES = (
             Benchmark(
                 "2×2×55×128, factor 8",
                 "RAFT",
-                lambda make: _convex(make, make(2, 2, 55, 128), 8),
+                lambda make: _convex(make, make(make.count(2, 1), 2, make.extent(55, 4), make.extent(128, 8)), 8),
                 _eager_convex,
                 backward=backward,
             )

@@ -118,7 +118,10 @@ def _prefills(model: str, sample: Callable[[Make], Sample], eager: Callable[...,
     return Benchmark(name, model, sample, eager), Benchmark(name, model, sample, eager, torch.bfloat16)
 
 
-_X = (1, 512, 32, 128)
+def _queries(make: Make) -> tuple[int, int, int, int]:
+    return 1, make.count(512, 1), 32, 128
+
+
 _entry = functools.partial(Entry, differentiable=("x",), twice_differentiable=True)
 
 ENTRIES = (
@@ -126,19 +129,30 @@ ENTRIES = (
         "rope_apply",
         _samples,
         _bad,
-        _prefills("Llama-3-8B", lambda make: {"x": make(*_X), **_tables(make, 512, 64)}, _eager),
+        _prefills(
+            "Llama-3-8B", lambda make: {"x": (x := make(*_queries(make))), **_tables(make, x.shape[1], 64)}, _eager
+        ),
     ),
     _entry(
         "rope_apply_perhead",
         _per_head,
         _bad_per_head,
-        _prefills("Llama-3-8B", lambda make: {"x": make(*_X), **_tables(make, 512, 32, 64)}, _eager_per_head),
+        _prefills(
+            "Llama-3-8B",
+            lambda make: {"x": (x := make(*_queries(make))), **_tables(make, x.shape[1], 32, 64)},
+            _eager_per_head,
+        ),
     ),
     _entry(
         "rope_apply_mrope",
         _multimodal,
         _bad_multimodal,
-        _prefills("Qwen3-VL-8B", lambda make: _axes(make, _X, [24, 20, 20]), _eager_multimodal),
+        _prefills("Qwen3-VL-8B", lambda make: _axes(make, _queries(make), [24, 20, 20]), _eager_multimodal),
     ),
-    _entry("rope", _computed, _bad_computed, _prefills("Llama-3-8B", lambda make: {"x": make(*_X)}, _eager_computed)),
+    _entry(
+        "rope",
+        _computed,
+        _bad_computed,
+        _prefills("Llama-3-8B", lambda make: {"x": make(*_queries(make))}, _eager_computed),
+    ),
 )

@@ -43,7 +43,10 @@ def _benchmark(backward: bool) -> Benchmark:
     return Benchmark(
         "2048 of 49152×576",
         "SmolLM2-135M",
-        lambda make: {"table": make(49152, 576), "indices": make.below(49152, 2048)},
+        lambda make: {
+            "table": (table := make(make.extent(49152, 256), 576)),
+            "indices": make.below(len(table), make.count(2048, 4)),
+        },
         lambda table, indices: F.embedding(indices, table),
         backward=backward,
         traffic=4 * 576 * (2 * 2048 + backward * (2 * 2048 + 49152)),
@@ -81,7 +84,8 @@ def _scatter(name: str, eager: Callable[..., Tensor]) -> Entry:
             yield "x", {"rows": (rows := make(10, 3, 5)), "x": rows[:7]}
 
     def timed(make: Make) -> Sample:
-        return {"x": make(4096, 768), "indices": make(4096).argsort()[:2048], "rows": make(2048, 768)}
+        n = make.count(2048, 4)
+        return {"x": make(2 * n, 768), "indices": make(2 * n).argsort()[:n], "rows": make(n, 768)}
 
     def peer(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor | None:
         out = eager(x, 0, indices, rows)
@@ -101,7 +105,7 @@ ENTRIES = (
             Benchmark(
                 "2048 of 4096×768",
                 "an expert's tokens",
-                lambda make: {"x": make(4096, 768), "indices": make.below(4096, 2048)},
+                lambda make: {"x": (x := make(make.count(4096, 8), 768)), "indices": make.below(len(x), len(x) // 2)},
                 lambda x, indices: x.index_select(0, indices),
                 compiled=False,
                 traffic=8 * 2048 * 768,

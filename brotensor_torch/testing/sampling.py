@@ -72,7 +72,11 @@ def _benchmark(option: str, value: float) -> Benchmark:
     return Benchmark(
         f"{option} {value} on 4×151936",
         "Qwen2.5",
-        lambda make: {"logits": make(4, 151936, scale=3), "rng": make.exact([1, 0]), option: value},
+        lambda make: {
+            "logits": make(make.count(4, 1), make.extent(151936, 4096), scale=3),
+            "rng": make.exact([1, 0]),
+            option: value,
+        },
         _eager_top_p if option == "top_p" else _eager_top_k,
         compiled=False,
         agree=_both_survive,

@@ -64,7 +64,7 @@ def _bad(make: Make, value: str, *others: tuple[str, Any]) -> Bad:
 def _entry(name: str, samples: Any, bad: Any, tensors: tuple[str, ...], **values: Any) -> Entry:
     def timed(make: Make) -> Sample:
         schedule = {name: make.exact(value, torch.float32) for name, value in values.items()}
-        return {name: make(1, 4, 128, 128) for name in tensors} | schedule
+        return {name: make(make.count(1, large=16), 4, make.extent(128, 8), 128) for name in tensors} | schedule
 
     case = Benchmark("1×4×128×128", "Stable Diffusion XL", timed, getattr(reference, name), compiled=False)
     return Entry(name, samples, bad, (case,), differentiable=tensors, twice_differentiable=True, channels_last=True)

@@ -212,9 +212,20 @@ def _bad_istfts_backward(make: Make) -> Bad:
 _real, _complex = torch.view_as_real, torch.view_as_complex
 
 
+def _in_float32(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch has no complex bfloat16."""
+
+    def call(first: Tensor, *rest: Any) -> Tensor:
+        if first.dtype == torch.float32:
+            return eager(first, *rest)
+        return eager(*(t.float() if isinstance(t, Tensor) else t for t in (first, *rest))).to(first.dtype)
+
+    return call
+
+
 def _twin(name: str, model: str, sample: Callable[[Make], Sample], eager: Callable[..., Any]) -> Benchmark:
     """Inductor generates no code for complex dtypes, so compiling the twin changes nothing."""
-    return Benchmark(name, model, sample, eager, compiled=False)
+    return Benchmark(name, model, sample, _in_float32(eager), compiled=False)
 
 
 def _torch_stft(x: Tensor, window: Tensor, n_fft: int, hop_length: int) -> Tensor:
@@ -233,15 +244,15 @@ def _short_time(name: str, model: str, sample: Callable[[Make], Sample], backwar
     def eager(*args: Any) -> Tensor:
         return (_torch_istft if args[0].dim() == 4 else _torch_stft)(*args)
 
-    return Benchmark(name, model, sample, eager, compiled=False, backward=backward)
+    return Benchmark(name, model, sample, _in_float32(eager), compiled=False, backward=backward)
 
 
 def _vocos(make: Make) -> Sample:
-    return {"z": make(BINS, FRAMES, 2)}
+    return {"z": make(make.count(BINS, 1), FRAMES, 2)}
 
 
 def _vocos_frames(make: Make) -> Sample:
-    return _hann(make, 1024, 256, z=make(1, BINS, FRAMES, 2))
+    return _hann(make, 1024, 256, z=make(1, BINS, make.count(FRAMES, 8), 2))
 
 
 _Transform = partial(
@@ -250,7 +261,9 @@ _Transform = partial(
 
 
 def _complex_transform(name: str, eager: Callable[[Tensor], Tensor]) -> Entry:
-    case = _twin("512 of 1024", VOCOS, lambda make: {"z": make(512, 1024, 2)}, lambda z: _real(eager(_complex(z))))
+    case = _twin(
+        "512 of 1024", VOCOS, lambda make: {"z": make(make.count(512, 2), 1024, 2)}, lambda z: _real(eager(_complex(z)))
+    )
     return _Transform(name, _spectra, _bad_spectra, (case,), differentiable=("z",), twice_differentiable=True)
 
 
@@ -261,7 +274,14 @@ ENTRIES = (
         "rfft",
         _signals,
         _bad_signals,
-        (_twin("3001 of 400", "Whisper", lambda make: {"x": make(3001, 400)}, lambda x: _real(torch.fft.rfft(x))),),
+        (
+            _twin(
+                "3001 of 400",
+                "Whisper",
+                lambda make: {"x": make(make.count(3001, 8), 400)},
+                lambda x: _real(torch.fft.rfft(x)),
+            ),
+        ),
         differentiable=("x",),
         twice_differentiable=True,
     ),
@@ -273,7 +293,7 @@ ENTRIES = (
             _twin(
                 "2813 of 1024",
                 VOCOS,
-                lambda make: {"z": make(FRAMES, BINS, 2), "length": 1024},
+                lambda make: {"z": make(make.count(FRAMES, 4), BINS, 2), "length": 1024},
                 lambda z, length: torch.fft.irfft(_complex(z), length),
             ),
         ),
@@ -288,10 +308,13 @@ ENTRIES = (
             _twin(
                 name,
                 VOCOS,
-                lambda make, shape=shape: {"a": make(BINS, FRAMES, 2), "b": make(*shape, 2)},  # type: ignore[misc]
+                lambda make, frames=frames: {
+                    "a": make(make.count(BINS, 1), FRAMES, 2),
+                    "b": make(make.count(BINS, 1), frames, 2),
+                },  # type: ignore[misc]
                 lambda a, b: _real(_complex(a) * _complex(b)),
             )
-            for name, shape in (("513×2813", (BINS, FRAMES)), ("513×2813 by a filter", (BINS, 1)))
+            for name, frames in (("513×2813", FRAMES), ("513×2813 by a filter", 1))
         ),
         differentiable=("a", "b"),
         twice_differentiable=True,
@@ -320,7 +343,10 @@ ENTRIES = (
             _twin(
                 "513×2813",
                 VOCOS,
-                lambda make: {"magnitude": make(BINS, FRAMES).abs(), "phase": make(BINS, FRAMES, scale=2)},
+                lambda make: {
+                    "magnitude": (x := make(make.count(BINS, 1), FRAMES).abs()),
+                    "phase": make(*x.shape, scale=2),
+                },
                 lambda magnitude, phase: _real(torch.polar(magnitude, phase)),
             ),
         ),
@@ -335,7 +361,9 @@ ENTRIES = (
         _stfts,
         _bad_stfts,
         (
-            _short_time("30 s, 1024 by 256", VOCOS, lambda make: _hann(make, 1024, 256, x=make(1, SAMPLES))),
+            _short_time(
+                "30 s, 1024 by 256", VOCOS, lambda make: _hann(make, 1024, 256, x=make(1, make.count(SAMPLES, 2048)))
+            ),
             _short_time("30 s, 400 by 160", "Whisper", lambda make: _hann(make, 400, 160, x=make(1, 480000))),
             _short_time("1 s, 400 by 160", "Whisper", lambda make: _hann(make, 400, 160, x=make(1, 16000))),
             _short_time(

@@ -121,10 +121,23 @@ def _bad_lengths(make: Make) -> Bad:
 def _cases(
     model: str, shape: tuple[int, ...], more: Callable[[Make], Sample], eager: Callable[..., Any], what: str = ""
 ) -> tuple[Benchmark, ...]:
+    def sample(make: Make, last: bool) -> Sample:
+        x = make.image(make.count(shape[0], 2), shape[1], *(make.extent(n, 4) for n in shape[2:]), last=last)
+        return {"x": x, **more(make)}
+
     def case(last: bool, dtype: torch.dtype, backward: bool) -> Benchmark:
         name = "×".join(map(str, shape)) + what + ", channels last" * last
-        sample = lambda make: {"x": make.image(*shape, last=last), **more(make)}  # noqa: E731
-        return Benchmark(name, model, sample, eager, dtype, compiled=bool(what), backward=backward)
+        return Benchmark(
+            name,
+            model,
+            partial(sample, last=last),
+            eager,
+            dtype,
+            compiled=bool(what),
+            backward=backward,
+            drift=16 if len(shape) == 2 else 4,  # ATen sums a layer norm's rows in half
+            constant=("mean", "var"),
+        )
 
     cases = case(False, torch.float32, False), case(False, torch.bfloat16, False), case(False, torch.float32, True)
     return (*cases, case(True, torch.float32, False)) if len(shape) > 2 else cases
@@ -132,7 +145,7 @@ def _cases(
 
 def _eager_batch(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     y, mean, rstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
-    return y, mean, rstd.detach() ** -2
+    return y, mean.detach(), rstd.detach() ** -2
 
 
 def _given_sample(make: Make) -> Sample:

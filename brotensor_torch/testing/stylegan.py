@@ -182,7 +182,11 @@ def _eager_filtered(
 
 def _timed_resampling(name: str, last: bool = False, backward: bool = False, **options: Any) -> Benchmark:
     def sample(make: Make) -> Sample:
-        return {"x": make.image(1, 64, 128, 128, last=last), "f": _filter(make, 4, 4), **options}
+        return {
+            "x": make.image(make.count(1), make.extent(64, 4), *[make.extent(128, 16)] * 2, last=last),
+            "f": _filter(make, 4, 4),
+            **options,
+        }
 
     return Benchmark(
         f"64×128×128, 4×4 taps, {name}" + ", channels last" * last,
@@ -195,17 +199,24 @@ def _timed_resampling(name: str, last: bool = False, backward: bool = False, **o
 
 def _timed_filtering(name: str, fd: tuple[int, ...], backward: bool = False) -> Benchmark:
     def sample(make: Make) -> Sample:
-        return _filtered(make, make(1, 32, 148, 148), (12,), fd, 2, 2, [11, 10, 11, 10], clamp=256.0)
+        return _filtered(
+            make,
+            make(make.count(1), make.extent(32, 4), *[make.extent(148, 20)] * 2),
+            (12,),
+            fd,
+            2,
+            2,
+            [11, 10, 11, 10],
+            clamp=256.0,
+        )
 
     def agree(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
         """Among millions of values, some round to the other side of the kink."""
-        return bool((ours - theirs).norm() <= 1e-3 * theirs.norm())
+        return bool((ours - theirs).norm() <= max(1e-3, 16 * torch.finfo(ours.dtype).eps) * theirs.norm())
 
     flops = 2 * 32 * 148**2 * (36 + (36 if len(fd) == 1 else 144)) * (2.5 if backward else 1)
     title = f"32×148×148, 12 taps, up 2, down 2{name}"
-    return Benchmark(
-        title, "StyleGAN3", sample, _eager_filtered, backward=backward, flops=flops, agree=agree if backward else None
-    )
+    return Benchmark(title, "StyleGAN3", sample, _eager_filtered, backward=backward, flops=flops, agree=agree)
 
 
 ENTRIES = (
@@ -234,7 +245,12 @@ ENTRIES = (
             Benchmark(
                 "128×128×128, lrelu",
                 "StyleGAN2",
-                lambda make: {"x": make(1, 128, 128, 128), "bias": make(128), "act": "lrelu", "clamp": 256.0},
+                lambda make: {
+                    "x": make(make.count(1), 128, *[make.extent(128, 4)] * 2),
+                    "bias": make(128),
+                    "act": "lrelu",
+                    "clamp": 256.0,
+                },
                 _eager_act,
                 compiled=False,
                 backward=backward,

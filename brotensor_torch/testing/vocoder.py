@@ -97,8 +97,8 @@ def _eager_filtered(x: Tensor, alpha: Tensor, beta: Tensor, up_filter: Tensor, d
 def _cases(eager: Callable[..., Tensor], model: str, filtered: bool) -> tuple[Benchmark, ...]:
     def case(last: bool = False, dtype: torch.dtype = torch.float32, backward: bool = False) -> Benchmark:
         def sample(make: Make) -> Sample:
-            taps = torch.hann_window(14, periodic=False, device=make.device)[1:-1].div(6.5).to(dtype)
-            return _snake(make, 1, 256, 16384, last=last) | (
+            taps = torch.hann_window(14, periodic=False, device=make.device)[1:-1].div(6.5).to(make.dtype)
+            return _snake(make, 1, make.extent(256, 32), make.count(16384, 128), last=last) | (
                 {"up_filter": taps, "down_filter": taps} if filtered else {}
             )
 

@@ -1,0 +1,61 @@
+"""How an op's time and memory grow when its large case becomes ten times as large. It needs Linux and glibc.
+
+The memory is the process's peak beyond the arguments, so it counts a kernel's scratch too. Where an op has a gradient,
+the backward is included.
+"""
+
+import argparse
+import ctypes
+import os
+import sys
+
+import torch
+from tqdm import tqdm
+
+from brotensor_torch.testing._entry import Entry, Make, Size
+
+from .ops import bound, with_backward
+from .resident import forget_peak, resident_bytes
+from .sweep import CPU, chosen_by
+from .timing import OURS, seconds_per_call
+
+# Leaving the caches costs a factor of its own, and a quadratic step would give 100.
+MOST_TIME, MOST_MEMORY = 40, 12
+UNNOTICED_BYTES = 2 << 20
+
+
+def cost(entry: Entry, size: Size) -> tuple[float, int]:
+    """Seconds and bytes."""
+    case = entry.benchmarks[0]
+    sample = case.sample(Make(torch.float32, size=size))
+    call = bound(entry, entry.op, sample)
+    if leaves := entry.leaves(sample):
+        call = with_backward({OURS: call}, leaves, Make(torch.float32))[OURS]
+    call()
+    before = resident_bytes()
+    forget_peak()
+    seconds = min(seconds_per_call(call, 1, CPU) for _ in range(2 if size == "tenfold" else 5))
+    return seconds, max(resident_bytes("VmHWM") - before, UNNOTICED_BYTES)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these ops or families")
+    chosen = chosen_by(parser, parser.parse_args(argv).names)
+    os.environ["BROTENSOR_STRICT"] = "1"
+    # M_MMAP_THRESHOLD: large blocks go back to the system when they are freed, at either size.
+    ctypes.CDLL(None).mallopt(-3, 128 << 10)
+
+    print("| op | time | memory |\n|---|---|---|")
+    beyond = []
+    for entry in (progress := tqdm(chosen, leave=False, disable=None)):
+        (seconds, held), (more_seconds, more_held) = cost(entry, "large"), cost(entry, "tenfold")
+        progress.write(f"| {entry.name} | {more_seconds / seconds:.1f}× | {more_held / held:.1f}× |")
+        if more_seconds > MOST_TIME * seconds or more_held > MOST_MEMORY * held:
+            beyond.append(entry.name)
+    if beyond:
+        sys.exit(f"These grow faster than their job: {', '.join(beyond)}")
+
+
+if __name__ == "__main__":
+    main()
