@@ -7,7 +7,7 @@ CUDA_VENV := .venv-cuda
 SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow sanitize bench build lint format docs check-kernels check-cuda check-install gpu-report clean
+.PHONY: demo test test-slow sanitize bench build lint format docs check-kernels check-cuda check-arm check-install gpu-report clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python brotensor_torch/_build/run.py
@@ -61,6 +61,10 @@ check-cuda: $(CUDA_VENV)/.installed
 	BROTENSOR_CUDA=1 BROTENSOR_WERROR=1 $(CUDA_VENV)/bin/python brotensor_torch/_build/run.py
 	$(CUDA_VENV)/bin/python -m tools.check_cuda
 	$(CUDA_VENV)/bin/python -m pytest -q --noconftest tests/beside_torchvision.py
+
+# The CPU kernels, cross-compiled for aarch64 and run under qemu. Needs g++-aarch64-linux-gnu and qemu-user.
+check-arm: build
+	$(BIN)/python -m tools.check_arm $(ARGS)
 
 # A wheel, an sdist and a git URL, each in a new environment, and then a torch upgrade. Much quicker with ccache.
 check-install:

@@ -73,6 +73,15 @@ def test_every_bfloat16_is_rounded_as_torch_rounds_it(on, factor):
     torch.testing.assert_close(ours, (x.float() * factor).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("on", ALL, ids=str)
+def test_cast_rounds_either_side_of_every_bfloat16_tie(on):
+    dropped = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (torch.arange(-(2**15), 2**15)[:, None] * 2**16 + dropped).int().view(torch.float32)
+    with on.active():
+        ours = bt.cast(x.to(on.device), torch.bfloat16).cpu()
+    torch.testing.assert_close(ours, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_cast_keeps_all_of_an_integer(backend):
     x = torch.tensor([2**62 + 1, -(2**31) - 5, 2**24 + 1, 256], device=backend.device)
     for dtype in (*INTEGERS, torch.float32, torch.bfloat16):

@@ -1,7 +1,7 @@
 #include "core/images.h"
 
 #include "core/pointwise.h"
-#include "math/move_pointwise.h"
+#include "math/plain_pointwise.h"
 
 namespace bt {
 

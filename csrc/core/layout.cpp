@@ -23,13 +23,18 @@ bool wants_channels_last(i64 rank, std::initializer_list<const Tensor*> inputs) 
   return false;
 }
 
-Tensor allocate_channels_last(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+Shape channels_last_strides(c10::SymIntArrayRef shape) {
   Shape strides(shape.size(), 1);
   strides[0] = shape[1].max(1);
   for (size_t d = shape.size() - 1; d > 1; --d) {
     strides[d] = strides[0];
     strides[0] *= shape[d].max(1);
   }
+  return strides;
+}
+
+Tensor allocate_channels_last(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+  const Shape strides = channels_last_strides(shape);
   if (!like.is_cpu()) return at::empty_strided_symint(shape, strides, like.options().dtype(dtype));
   return with_huge_pages(
       at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(shape), C10_AS_INTARRAYREF_SLOW(strides), dtype));

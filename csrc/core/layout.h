@@ -10,6 +10,9 @@ namespace bt {
 // has that rank, 3 to 5, and steps through both channels and positions. It need not be dense.
 bool wants_channels_last(i64 rank, std::initializer_list<const Tensor*> inputs);
 
+// Of a dense tensor with dimension 1 innermost.
+Shape channels_last_strides(c10::SymIntArrayRef shape);
+
 // As allocate(), with dimension 1 innermost.
 Tensor allocate_channels_last(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype);
 

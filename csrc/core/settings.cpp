@@ -23,7 +23,7 @@ std::string instruction_set() {
   if (processor.isa == cpu::Isa::avx512) return processor.bf16_dot ? "AVX-512 with BF16" : "AVX-512";
   if (processor.isa == cpu::Isa::avx2) return "AVX2";
 #if defined(__aarch64__)
-  return "NEON";
+  return processor.int8_dot ? "NEON with DotProd" : "NEON";
 #else
   return "baseline";
 #endif

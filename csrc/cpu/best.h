@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 
+#include "cpu/lanes.h"
 #include "cpu/rows.h"
 
 namespace bt::cpu::BT_ISA {

@@ -1,5 +1,8 @@
 #include "cpu/block.h"
 
+#include "cpu/lanes.h"
+#include "cpu/pairs.h"
+
 namespace bt::cpu::BT_ISA {
 namespace {
 
@@ -64,6 +67,8 @@ void write_row(const A* from, i64 n, void* to, DType dtype, i64 step) {
   with_storage_type<A>(dtype, [&]<typename T>(T) {
     T* target = static_cast<T*>(to);
     if (step == 1) {
+      for (; n >= 2 * kLanes<A>; n -= 2 * kLanes<A>, from += 2 * kLanes<A>, target += 2 * kLanes<A>)
+        store_both(target, load(from), load(from + kLanes<A>));
       return for_lanes<A>(n, [=](i64 i, auto count) BT_INLINE { store(target + i, load(from + i, count), count); });
     }
     for (i64 i = 0; i < n; i += kLanes<A>) {

@@ -38,6 +38,9 @@ void gather(const Block& from, i64 rows, i64 columns, A* __restrict to) {
       const T* source = static_cast<const T*>(from.data) + row * from.stride;
       if (step == 1) {
         for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[i]);
+      } else if (std::is_same_v<T, u8> && std::is_same_v<A, float> && step == 3) {
+        // A colour of a photograph. With a constant step, the compiler shuffles.
+        for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[3 * i]);
       } else {
         for (i64 i = 0; i < columns; ++i, source += step) to[i] = stored_to(A(), *source);
       }

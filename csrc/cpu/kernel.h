@@ -15,12 +15,16 @@ enum class Isa { baseline, avx2, avx512 };
 struct Processor {
   Isa isa;
   bool bf16_dot;  // AVX512-BF16
-  bool int8_dot;  // AVX512-VNNI
+  bool int8_dot;  // AVX512-VNNI, or Arm's dot-product extension
   bool amx;
   bool tuned_blas;  // the BLAS behind ATen's float32 GEMM has fast paths for this processor
 };
 
 const Processor& processor();
+
+// Without bfloat16 instructions, or without oneDNN, ATen's half products and convolutions are many times slower than
+// float32's.
+bool vendor_has_bfloat16();
 
 // For tests: from now on use no more than this, within what there is.
 void limit_processor(Isa isa, bool bf16_dot);

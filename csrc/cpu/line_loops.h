@@ -20,7 +20,7 @@ struct LineTile {
   void* kept;  // room for a line
 };
 
-inline constexpr i64 kMostTileLines = 512;
+inline constexpr i64 kMostTileLines = 1024;
 
 using LineLoop = void(const LineParams&, const LineTile&);
 

@@ -1,6 +1,9 @@
 // The CPU line engine's loops, which lines_cpu.cpp drives. The order of their sums depends on a line's length alone.
 #pragma once
+#include "cpu/lanes.h"
+#include "cpu/modes.h"
 #include "cpu/pairs.h"
+#include "cpu/threads.h"
 // After the vectors' functions, which it names.
 #include "cpu/line_loops.h"
 
@@ -60,12 +63,12 @@ struct TileRow {
   }
 };
 
-template <typename Formula, typename T>
-void loop_along(const LineParams& p, const LineTile& given_tile) {
+template <typename Formula, typename T, int kMode>
+[[gnu::noinline]] void loop_along_in(const LineParams& p, const LineTile& given_tile) {
   using A = Acc<T>;
   using V = Vec<A>;
   constexpr i64 kWidth = kLanes<A>, kStretch = 256 * kWidth;
-  const Arguments<V> args = arguments_of<V, A>(p);
+  const Arguments<V> args = vector_arguments<kMode, A>(p);
   const LineTile tile = given_tile;  // which no store can alias
   A* const kept = static_cast<A*>(tile.kept);
   for (i64 index = 0, n = tile.length; index < tile.lines; ++index) {
@@ -120,8 +123,8 @@ void loop_along(const LineParams& p, const LineTile& given_tile) {
 }
 
 // Memory is read in order, and what belongs to the lines stays in L1.
-template <typename Formula, typename T>
-void loop_across(const LineParams& p, const LineTile& tile) {
+template <typename Formula, typename T, int kMode>
+[[gnu::noinline]] void loop_across_in(const LineParams& p, const LineTile& tile) {
   using A = Acc<T>;
   static_assert(Formula::kStyle == kPlain);
   using V = Vec<A>;
@@ -129,9 +132,11 @@ void loop_across(const LineParams& p, const LineTile& tile) {
   struct State {
     Line<V> line;
     V sums[kLineTerms];
-  } states[kMostTileLines / kWidth];
-  const Arguments<V> args = arguments_of<V, A>(p);
+  };
+  const Arguments<V> args = vector_arguments<kMode, A>(p);
   const i64 lines = tile.lines, vectors = ceil_div(lines, kWidth);
+  const Scratch<State> room(vectors);  // as an array, at::vec's constructor would clear it all
+  State* const states = room;
   for (i64 j = 0; j < vectors; ++j) {
     states[j].line.length = V(A(tile.length));
     unroll<Formula::kConstants>(
@@ -173,6 +178,16 @@ void loop_across(const LineParams& p, const LineTile& tile) {
     unroll<Formula::kResults>(
         [&](auto k) BT_INLINE { store(static_cast<A*>(tile.result[k]) + j * kWidth, states[j].line.result[k]); });
   }
+}
+
+template <typename Formula, typename T>
+void loop_along(const LineParams& p, const LineTile& tile) {
+  with_mode<usual_modes<Formula, T>()>(p.mode, [&](auto mode) { loop_along_in<Formula, T, mode.value>(p, tile); });
+}
+
+template <typename Formula, typename T>
+void loop_across(const LineParams& p, const LineTile& tile) {
+  with_mode<usual_modes<Formula, T>()>(p.mode, [&](auto mode) { loop_across_in<Formula, T, mode.value>(p, tile); });
 }
 
 // A formula that does little to each element reads bfloat16 where it lies. For the others, one conversion serves all

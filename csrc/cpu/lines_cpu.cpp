@@ -59,8 +59,10 @@ class Walker {
       const LineOperand& t = p_.given[k];
       const i64 first = line / t.group, count = (line + lines - 1) / t.group - first + 1;
       read(t, corner(kGiven + k, t, first, 0).transposed(), 1, count, constants_[k]);
-      for (i64 i = lines - 1; t.group > 1 && i > 0; --i)
-        constants_[k][i] = constants_[k][u32(line % t.group + i) / u32(t.group)];
+      for (i64 set = count - 1, end = lines; t.group > 1 && set >= 0; --set) {
+        const i64 begin = greater<i64>((first + set) * t.group - line, 0);
+        std::fill(constants_[k] + begin, constants_[k] + std::exchange(end, begin), A(constants_[k][set]));
+      }
     }
     for (int k = 0; k < loops_.outputs; ++k) {
       const Block to = block(kOut + k, p_.out[k]);
@@ -134,10 +136,9 @@ void walk_lines(const LineParams& p, const LineLoops& loops, void* const* data) 
   const DType storage = p.arithmetic == kF32 && loops.reads_bf16 && lies_ready(p, loops, kBF16) ? kBF16 : p.arithmetic;
   // Along the lines a tile that is converted fits in L1, if a line does. Across them, tiles are of one width, and many
   // if they are long.
-  const i64 length = greater<i64>(p.chunk, 1), fitting = (p.across                        ? 65536
-                                                          : lies_ready(p, loops, storage) ? kGrain
-                                                                                          : 2048) /
-                                                         length;
+  const bool ready = lies_ready(p, loops, storage);
+  const i64 room = p.across ? (ready && p.chunks > 1 ? 131072 : 65536) : ready ? kGrain : 2048;
+  const i64 length = greater<i64>(p.chunk, 1), fitting = room / length;
   const i64 most = greater<i64>(lesser(fitting, kMostTileLines), p.across ? 64 : 1);
   const i64 width = p.across ? lesser(round_up(ceil_div(p.size[0], ceil_div(p.size[0], most)), 16), kMostTileLines)
                              : lesser(most, p.size[0]);

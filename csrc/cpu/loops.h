@@ -22,7 +22,11 @@ using DenseLoop = void(const PointwiseParams&, const Tile&);
 struct DenseLoops {
   int inputs, outputs;
   DenseLoop* by_dtype[kI64 + 1];
+  bool only_moves = false;  // its output is its input, so converting and transposing need no loop between them
 };
+
+template <typename Formula>
+inline constexpr bool kOnlyMoves = requires { Formula::kMoves; };
 
 }  // namespace cpu
 

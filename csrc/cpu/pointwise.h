@@ -1,15 +1,16 @@
 // The CPU pointwise engine's loops, of which each formula gets one per dtype. pointwise_cpu.cpp drives them.
 #pragma once
 #include "cpu/loops.h"
+#include "cpu/modes.h"
 #include "cpu/pairs.h"
 
 namespace bt::cpu::BT_ISA {
 
-template <typename Formula, typename T>
-void vector_loop(const PointwiseParams& p, const Tile& tile) {
+template <typename Formula, typename T, int kMode>
+[[gnu::noinline]] void vector_loop_in(const PointwiseParams& p, const Tile& tile) {
   using A = Acc<T>;
   constexpr int kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
-  const Arguments<Vec<A>> args = arguments_of<Vec<A>, A>(p);
+  const Arguments<Vec<A>> args = vector_arguments<kMode, A>(p);
   for (i64 row = 0; row < tile.rows; ++row) {
     const T* from[kInputs];
     T* to[kOutputs];
@@ -25,18 +26,21 @@ void vector_loop(const PointwiseParams& p, const Tile& tile) {
     for (int k = 0; k < kOutputs; ++k) to[k] = static_cast<T*>(tile.out[k]) + row * tile.out_pitch[k];
 
     i64 done = 0;
-    if constexpr (std::is_same_v<T, bf16>) {
+    if constexpr (std::is_same_v<T, bf16> || (std::is_same_v<T, float> && kRegisters >= 16)) {
       for (const i64 columns = tile.columns; done + 2 * kLanes<A> <= columns; done += 2 * kLanes<A>) {
-        Vec<A> even[kInputs], odd[kInputs], even_y[kOutputs], odd_y[kOutputs];
+        Vec<A> first[kInputs], second[kInputs], first_y[kOutputs], second_y[kOutputs];
         BT_UNROLLED
         for (int k = 0; k < kInputs; ++k) {
-          even[k] = odd[k] = held[k];
-          if (!uniform[k]) load_pairs(from[k] + done, even[k], odd[k]);
+          first[k] = second[k] = held[k];
+          if (uniform[k]) continue;
+          load_pairs(from[k] + done, first[k], second[k]);
+          // Processors stall on a load whose address looks like a recent store's, and then read no further ahead.
+          __builtin_prefetch(from[k] + done + 1024 / sizeof(T));
         }
-        Formula::apply(even, even_y, args);
-        Formula::apply(odd, odd_y, args);
+        Formula::apply(first, first_y, args);
+        Formula::apply(second, second_y, args);
         BT_UNROLLED
-        for (int k = 0; k < kOutputs; ++k) store_pairs(to[k] + done, even_y[k], odd_y[k]);
+        for (int k = 0; k < kOutputs; ++k) store_pairs(to[k] + done, first_y[k], second_y[k]);
       }
     }
     for_lanes<A>(tile.columns - done, [&](i64 lane, auto count) BT_INLINE {
@@ -51,18 +55,23 @@ void vector_loop(const PointwiseParams& p, const Tile& tile) {
   }
 }
 
+template <typename Formula, typename T>
+void vector_loop(const PointwiseParams& p, const Tile& tile) {
+  with_mode<usual_modes<Formula, T>()>(p.mode, [&](auto mode) { vector_loop_in<Formula, T, mode.value>(p, tile); });
+}
+
 template <typename Formula>
 const DenseLoops& dense_loops();
 
 }  // namespace bt::cpu::BT_ISA
 
-#define BT_DENSE_LOOPS(Formula, ...)                                                          \
-  namespace cpu::BT_ISA {                                                                     \
-  template <>                                                                                 \
-  const DenseLoops& dense_loops<Formula>() {                                                  \
-    static constexpr DenseLoops loops = {Formula::kInputs, Formula::kOutputs, {__VA_ARGS__}}; \
-    return loops;                                                                             \
-  }                                                                                           \
+#define BT_DENSE_LOOPS(Formula, ...)                                                                               \
+  namespace cpu::BT_ISA {                                                                                          \
+  template <>                                                                                                      \
+  const DenseLoops& dense_loops<Formula>() {                                                                       \
+    static constexpr DenseLoops loops = {Formula::kInputs, Formula::kOutputs, {__VA_ARGS__}, kOnlyMoves<Formula>}; \
+    return loops;                                                                                                  \
+  }                                                                                                                \
   }
 
 #define BT_POINTWISE(Formula)                                                                                          \

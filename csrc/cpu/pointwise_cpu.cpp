@@ -25,6 +25,7 @@ class Walker {
     for (int k = 0; k < loops.outputs; ++k) direct &= p.out[k].dtype == storage_ && p.out[k].stride[0] == 1;
     direct &= (storage_ == kF16 || storage_ == kBF16 ? kF32 : storage_) == DTypeOf<A>::value;
     if (!direct) storage_ = DTypeOf<A>::value;
+    only_moves_ = loops.only_moves && !direct && p.in[0].dtype != kAbsent;
     // A transposed input is read in squares, each of whose cache lines is used whole.
     most_columns_ = direct ? p.size[0] : lesser(p.size[0], turned ? kSquare : kPiece);
     most_rows_ = direct ? kPiece : kPiece / most_columns_;
@@ -84,7 +85,18 @@ class Walker {
     return buffer.values;
   }
 
+  void move_tile(const Block& from, const Block& to, i64 rows, i64 columns) {
+    const auto is_buffer_like = [&](const Block& b) {
+      return b.dtype == storage_ && b.step == 1 && (rows == 1 || b.stride == columns);
+    };
+    // Gathering fills whole vectors.
+    if (is_buffer_like(to) && columns % 16 == 0)
+      return gather(from, rows, columns, static_cast<A*>(const_cast<void*>(to.data)));
+    scatter(is_buffer_like(from) ? static_cast<const A*>(from.data) : stage(0, from, rows, columns), rows, columns, to);
+  }
+
   void run_tile(i64 row, i64 column, i64 rows, i64 columns) {
+    if (only_moves_) return move_tile(from_[0].at(row, column), to_[0].at(row, column), rows, columns);
     for (int k = 0; k < loops_.inputs; ++k) {
       const Block from = from_[k].at(row, column);
       const bool repeats = from.stride == 0 && (tile_.uniform[k] || !joined_);
@@ -115,7 +127,7 @@ class Walker {
   const PointwiseParams& p_;
   const DenseLoops& loops_;
   DType storage_;  // of the loop that is used
-  bool joined_;
+  bool joined_, only_moves_;
   i64 most_rows_, most_columns_;
   Block from_[kPointwiseInputs], to_[kPointwiseOutputs];
   Tile tile_;

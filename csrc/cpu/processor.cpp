@@ -1,9 +1,12 @@
+#include <ATen/Context.h>
 #include <ATen/Version.h>
 
 #include "cpu/kernel.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace bt::cpu {
@@ -25,6 +28,10 @@ Processor detect() {
   // MKL keeps its fast paths for Intel's processors.
   return {isa, isa == Isa::avx512 && bf16_dot, isa == Isa::avx512 && __builtin_cpu_supports("avx512vnni"),
           isa == Isa::avx512 && amx, __builtin_cpu_is("intel") != 0};
+#elif defined(__aarch64__) && defined(__linux__)
+  return {Isa::baseline, false, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, false, true};
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return {Isa::baseline, false, true, false, true};
 #else
   return {Isa::baseline, false, false, false, true};
 #endif
@@ -38,6 +45,10 @@ Processor& in_use() {
 }  // namespace
 
 const Processor& processor() { return in_use(); }
+
+bool vendor_has_bfloat16() {
+  return processor().bf16_dot && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+}
 
 void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();

@@ -1,5 +1,6 @@
 // The register-tiled products of cpu/gemm.h.
 #include "cpu/gemm.h"
+#include "cpu/lanes.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

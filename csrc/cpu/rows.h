@@ -1,7 +1,7 @@
 // The row reducer. The order of its additions depends on the row's length alone, so a result has the same
 // bits on every run and thread count.
 #pragma once
-#include "cpu/vec.h"
+#include "cpu/lanes.h"
 
 namespace bt::cpu::BT_ISA {
 

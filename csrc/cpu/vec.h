@@ -1,5 +1,4 @@
-// at::vec for kernels: loads that widen, stores that round, and sums across lanes. Every intrinsic here has
-// a portable twin beside it.
+// at::vec for kernels: loads that widen, and stores that round. Every intrinsic here has a portable twin beside it.
 #pragma once
 #include <ATen/cpu/vec/vec.h>
 
@@ -12,6 +11,17 @@
 
 #define BT_INLINE __attribute__((always_inline))
 #define BT_UNROLLED _Pragma("GCC unroll 32")
+
+// Every 64-bit Arm processor has NEON, so there it is the baseline.
+#if defined(__aarch64__)
+#define BT_NEON
+#endif
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#define BT_X86_VECTORS
+#endif
+#if defined(BT_X86_VECTORS) || defined(BT_NEON)
+#define BT_FUSED_MULTIPLY_ADD  // at::vec's portable form rounds the product
+#endif
 
 namespace bt::cpu::BT_ISA {
 
@@ -28,7 +38,7 @@ inline constexpr int kLanes = Vec<A>::size();
 template <typename A>
 inline constexpr A kInfinity = std::numeric_limits<A>::infinity();
 
-#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+#if defined(CPU_CAPABILITY_AVX512) || defined(BT_NEON)
 inline constexpr int kRegisters = 32;
 #elif defined(CPU_CAPABILITY_AVX2)
 inline constexpr int kRegisters = 16;
@@ -138,6 +148,25 @@ template <typename Half>
 BT_FN void store(Half* p, Vec<float> v, Full = {}) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), narrow_lanes(Half{}, v));
 }
+#elif defined(BT_NEON)
+BT_FN Vec<float> widen_lanes(bf16, uint16x4_t bits) { return vreinterpretq_f32_u32(vshll_n_u16(bits, 16)); }
+BT_FN Vec<float> widen_lanes(f16, uint16x4_t bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+
+BT_FN uint16x4_t narrow_lanes(f16, Vec<float> v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+BT_FN uint16x4_t narrow_lanes(bf16, Vec<float> v) {
+  const uint32x4_t bits = vbslq_u32(vceqq_f32(v, v), vreinterpretq_u32_f32(v), vdupq_n_u32(0x7fc00000));
+  // The test gives -1 where the kept half is odd.
+  return vaddhn_u32(bits, vsubq_u32(vdupq_n_u32(0x7fff), vtstq_u32(bits, vdupq_n_u32(0x10000))));
+}
+
+template <typename Half>
+BT_FN Vec<float> load(const Half* p, Full = {}) {
+  return widen_lanes(Half{}, vld1_u16(reinterpret_cast<const uint16_t*>(p)));
+}
+template <typename Half>
+BT_FN void store(Half* p, Vec<float> v, Full = {}) {
+  vst1_u16(reinterpret_cast<uint16_t*>(p), narrow_lanes(Half{}, v));
+}
 #else
 template <typename Half>
 inline Vec<float> load(const Half* p, Full = {}) {
@@ -164,11 +193,25 @@ BT_FN Vec<float> load(const int8_t* p, Full = {}) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
 #elif defined(CPU_CAPABILITY_AVX2)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+#elif defined(BT_NEON)
+  int32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word))))));
 #else
   float lanes[kLanes<float>];
   for (int i = 0; i < kLanes<float>; ++i) lanes[i] = p[i];
   return load(lanes);
 #endif
+}
+
+// Of fewer than 2 kMost bytes, in moves of fixed sizes. A call of memcpy would spill every vector register.
+template <int kMost, int kLeast>
+BT_FN void copy_few(void* to, const void* from, int bytes) {
+  if (bytes & kMost) std::memcpy(to, from, kMost);
+  if constexpr (kMost > kLeast) {
+    const int done = bytes & kMost;
+    copy_few<kMost / 2, kLeast>(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes);
+  }
 }
 
 // The first `count` lanes, then zeros. Nothing past them is touched.
@@ -177,9 +220,21 @@ inline Vec<Acc<T>> load(const T* p, int count) {
 #if defined(CPU_CAPABILITY_AVX512)
   if constexpr (sizeof(T) == 2) return widen_lanes(T{}, _mm256_maskz_loadu_epi16((1u << count) - 1, p));
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, p);
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (sizeof(T) == 4) {
+    return _mm256_maskload_ps(p,
+                              _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
+  } else if constexpr (sizeof(T) == 2) {
+    // Masks go by 32 bits, so an odd count's last element is added by itself.
+    const __m128i whole = _mm_cmpgt_epi32(_mm_set1_epi32(count), _mm_setr_epi32(1, 3, 5, 7));
+    const __m128i last = _mm_cmpeq_epi16(_mm_set1_epi16(count), _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8));
+    const __m128i odd = last & _mm_set1_epi16(count & 1 ? __builtin_bit_cast(short, p[count - 1]) : 0);
+    return widen_lanes(T{}, _mm_maskload_epi32(reinterpret_cast<const int*>(p), whole) | odd);
+  }
 #endif
   T lanes[kLanes<Acc<T>>] = {};
-  std::memcpy(lanes, p, count * sizeof(T));
+  if (count == kLanes<Acc<T>>) return load(p);
+  copy_few<sizeof lanes / 2, sizeof(T)>(lanes, p, count * sizeof(T));
   return load(lanes);
 }
 
@@ -189,9 +244,11 @@ inline void store(T* p, Vec<Acc<T>> v, int count) {
   if constexpr (sizeof(T) == 2) return _mm256_mask_storeu_epi16(p, (1u << count) - 1, narrow_lanes(T{}, v));
   if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(p, (1u << count) - 1, v);
 #endif
+  // AVX2's masked stores take over 40 operations on AMD's processors.
+  if (count == kLanes<Acc<T>>) return store(p, v);
   T lanes[kLanes<Acc<T>>];
   store(lanes, v);
-  std::memcpy(p, lanes, count * sizeof(T));
+  copy_few<sizeof lanes / 2, sizeof(T)>(p, lanes, count * sizeof(T));
 }
 
 // Calls body(i, Full{}) for each whole vector of [0, n), then body(i, count) for what is left. The tail runs
@@ -212,121 +269,6 @@ BT_FN void fill(A* p, i64 n, A value) {
 template <typename A>
 BT_FN Vec<A> larger(Vec<A> a, Vec<A> b) {
   return at::vec::clamp_min(a, b);
-}
-
-template <typename A, typename Combine>
-BT_FN A fold_lanes(Vec<A> v, Combine combine) {
-  A lanes[kLanes<A>];
-  v.store(lanes);
-  BT_UNROLLED
-  for (int width = kLanes<A> / 2; width > 0; width /= 2) {
-    BT_UNROLLED
-    for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
-  }
-  return lanes[0];
-}
-
-template <typename A>
-BT_FN A sum_lanes(Vec<A> v) {
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (std::is_same_v<A, float>) return _mm512_reduce_add_ps(v);
-#endif
-  return fold_lanes(v, [](A a, A b) { return a + b; });
-}
-
-template <typename A>
-BT_FN A max_lanes(Vec<A> v) {
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (std::is_same_v<A, float>) return _mm512_reduce_max_ps(v);
-#endif
-  return fold_lanes(v, greater<A>);
-}
-
-// out[i] = sum_lanes(v[i]) for four vectors, in a third of the shuffles.
-template <typename A>
-BT_FN void sum_lanes4(const Vec<A>* v, A* out) {
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-  if constexpr (std::is_same_v<A, float>) {
-#if defined(CPU_CAPABILITY_AVX512)
-    const __m512 ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
-    const __m512 cd = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
-    const __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
-    const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
-#else
-    const __m256 ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
-    const __m256 cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
-    const __m256 half = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-#endif
-    return _mm_storeu_ps(out, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
-  }
-#endif
-  for (int i = 0; i < 4; ++i) out[i] = sum_lanes(v[i]);
-}
-
-// Bit i is set where lane i of a is at least that of b.
-BT_FN u32 lanes_at_least(Vec<float> a, Vec<float> b) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
-#elif defined(CPU_CAPABILITY_AVX2)
-  return _mm256_movemask_ps(a >= b);
-#else
-  return ~u32(a.ge(b).zero_mask()) & ((1u << kLanes<float>)-1);
-#endif
-}
-
-// Exchanges lanes 2i and 2i + 1.
-template <typename A>
-BT_FN Vec<A> swap_pairs(Vec<A> v) {
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (std::is_same_v<A, float>) return _mm512_permute_ps(v, 0xb1);
-#elif defined(CPU_CAPABILITY_AVX2)
-  if constexpr (std::is_same_v<A, float>) return _mm256_permute_ps(v, 0xb1);
-#endif
-  A lanes[kLanes<A>], swapped[kLanes<A>];
-  v.store(lanes);
-  for (int i = 0; i < kLanes<A>; ++i) swapped[i] = lanes[i ^ 1];
-  return load(swapped);
-}
-
-// Transposes a square of kLanes vectors. It only moves bits.
-template <typename A>
-BT_FN void transpose(Vec<A>* v) {
-  constexpr int n = kLanes<A>;
-#if defined(CPU_CAPABILITY_AVX2)
-  if constexpr (std::is_same_v<A, float>) {
-    __m256 pairs[8], quads[8];
-    BT_UNROLLED
-    for (int i = 0; i < 8; i += 2) {
-      pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
-      pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
-    }
-    BT_UNROLLED
-    for (int i = 0; i < 4; ++i) {
-      const int from = i / 2 * 4 + i % 2;
-      quads[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-      quads[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
-    }
-    BT_UNROLLED
-    for (int i = 0; i < 4; ++i) {
-      v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-      v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
-    }
-    return;
-  }
-#endif
-  // log2(n) perfect shuffles.
-  BT_UNROLLED
-  for (int round = 1; round < n; round *= 2) {
-    Vec<A> next[n];
-    BT_UNROLLED
-    for (int i = 0; i < n / 2; ++i) {
-      const auto zipped = at::vec::interleave2(v[i], v[i + n / 2]);
-      next[2 * i] = zipped.first;
-      next[2 * i + 1] = zipped.second;
-    }
-    BT_UNROLLED
-    for (int i = 0; i < n; ++i) v[i] = next[i];
-  }
 }
 
 }  // namespace bt::cpu::BT_ISA

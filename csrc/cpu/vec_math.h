@@ -1,6 +1,6 @@
 // The primitives of math/scalar.h, for a vector.
 #pragma once
-#include "cpu/vec.h"
+#include "cpu/lanes.h"
 
 namespace bt::math {
 
@@ -45,6 +45,9 @@ BT_FN Vec<A> abs(Vec<A> x) {
 
 template <typename A>
 BT_FN Vec<A> round_to_even(Vec<A> x) {
+#if defined(BT_NEON)
+  if constexpr (std::is_same_v<A, float>) return vrndnq_f32(x);  // at::vec goes lane by lane
+#endif
   return x.round();
 }
 
@@ -113,7 +116,11 @@ BT_FN Vec<float> gaussian(Vec<float> x) {
   const V n = (power * V(exp_parts::kLog2e)).round(), r = fma(n, V(-0.693147181f), power);
   return _mm512_scalef_ps(fma(fma(exp_parts::curve(r), r, V(1.0f)), r, V(1.0f)), n);
 #else
-  return exp(power);
+  // Results under 1e-38 become 0.
+  const V least = at::vec::clamp_min(power, V(-88.0f)),
+          rounded = fma(least, V(exp_parts::kLog2e), V(exp_parts::kRounder));
+  const V r = fma(rounded - V(exp_parts::kRounder), V(-0.693147181f), least);
+  return fma(fma(exp_parts::curve(r), r, V(1.0f)), r, V(1.0f)) * exp_parts::power_of_two(rounded);
 #endif
 }
 
@@ -172,7 +179,7 @@ BT_FN Vec<float> log(Vec<float> x) {
   return fma(n, V(0.693147181f), fma(p * f, f, f));
 }
 
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#if defined(BT_FUSED_MULTIPLY_ADD)
 namespace sine_parts {
 
 // Three floats hold enough of pi up to here, given a fused multiply-add.
@@ -219,6 +226,8 @@ BT_FN Vec<double> sin(Vec<double> x) { return x.sin(); }
 BT_FN Vec<double> cos(Vec<double> x) { return x.cos(); }
 BT_FN Vec<double> exp_of_negative(Vec<double> x) { return x.exp(); }
 BT_FN Vec<double> gaussian(Vec<double> x) { return (Vec<double>(-0.5) * x * x).exp(); }
-BT_FN Vec<double> normal_tail(Vec<double> a) { return Vec<double>(0.5) * (a * Vec<double>(0.7071067811865476)).erfc(); }
+BT_FN Vec<double> normal_tail(Vec<double> a, Vec<double>) {
+  return Vec<double>(0.5) * (a * Vec<double>(0.7071067811865476)).erfc();
+}
 
 }  // namespace bt::math

@@ -37,9 +37,6 @@ BT_CONST int kWarp = 32;
 BT_FN int lane_of(Place at) { return at.rank & (kWarp - 1); }
 BT_FN int warp_of(Place at) { return at.rank >> 5; }
 
-// Of non-negative numbers. GPUs divide 64-bit integers in software.
-BT_FN i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
-
 // Takes the fastest-moving index off a flat one.
 BT_FN i64 peel(BT_LOCAL i64& flat, i64 size) {
   const i64 rest = quotient(flat, size), index = flat - rest * size;

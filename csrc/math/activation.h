@@ -19,14 +19,14 @@ struct Logistic {
 
 template <typename V>
 BT_FN Logistic<V> logistic(V x) {
-  const V odds = math::exp(V(0) - x), value = V(1) / (V(1) + odds);
-  return {value, math::select(x < V(0), V(1) - value, odds * value)};
+  const V odds = math::exp_of_negative(V(0) - math::abs(x)), more = V(1) / (V(1) + odds), less = odds * more;
+  return {math::select(x < V(0), less, more), math::select(x < V(0), more, less)};
 }
 
-// The standard normal distribution's mass beyond a, from 0 to 1000. It is t P(t) exp(-a^2 / 2) with
+// The standard normal distribution's mass beyond a >= 0, given gaussian(a). It is t P(t) exp(-a^2 / 2) with
 // t = 1 / (1 + 0.3 a); P is a minimax fit with a relative error of 1.7e-7 on [0, 14.5].
 template <typename V>
-BT_FN V normal_tail(V a) {
+BT_FN V normal_tail(V a, V gaussian) {
   const V t = V(1) / math::fma(a, V(0.3f), V(1));
   V p = math::fma(V(0.0354242277f), t, V(-0.15616037f));
   p = math::fma(p, t, V(0.204559893f));
@@ -35,13 +35,7 @@ BT_FN V normal_tail(V a) {
   p = math::fma(p, t, V(0.100175563f));
   p = math::fma(p, t, V(0.120712195f));
   p = math::fma(p, t, V(0.119632004f));
-  return p * t * math::gaussian(a);
-}
-
-template <typename V>
-BT_FN V normal_cdf(V x) {
-  const V tail = normal_tail(math::at_most(math::abs(x), V(40)));
-  return math::select(x < V(0), tail, V(1) - tail);
+  return p * t * gaussian;
 }
 
 // The smooth activations are x gate(x). This is the gate with its first two derivatives.
@@ -50,13 +44,20 @@ struct Gate {
   V value, slope, curvature;
 };
 
-// The gate sigmoid(a x + b x^3).
+// The gate sigmoid(u), from u and its two derivatives.
 template <typename V>
-BT_FN Gate<V> logistic_gate(V x, V a, V b) {
-  const Logistic<V> s = logistic(x * math::fma(b * x, x, a));
+BT_FN Gate<V> logistic_gate(V u, V slope, V curvature) {
+  const Logistic<V> s = logistic(u);
   const V spread = s.value * s.rest;
-  const V inner = math::fma(V(3) * b * x, x, a);
-  return {s.value, spread * inner, spread * ((s.rest - s.value) * inner * inner + V(6) * b * x)};
+  return {s.value, spread * slope, spread * ((s.rest - s.value) * slope * slope + curvature)};
+}
+
+// The standard normal distribution function.
+template <typename V>
+BT_FN Gate<V> normal_gate(V x) {
+  const V a = math::at_most(math::abs(x), V(40)), gaussian = math::gaussian(a), tail = normal_tail(a, gaussian);
+  const V density = V(BT_REAL(0.3989422804014327)) * gaussian;
+  return {math::select(x < V(0), tail, V(1) - tail), density, V(0) - x * density};
 }
 
 // The tanh form of GELU: (1 + tanh(u)) / 2 is sigmoid(2u), and 2u is this times x, plus that times x^3.
@@ -65,14 +66,13 @@ BT_FN Gate<V> logistic_gate(V x, V a, V b) {
 
 template <typename V>
 BT_FN Gate<V> gate(Activation kind, V x) {
-  // Every gate is flat long before this bound, which keeps 0 * inf out of the derivatives.
+  if (kind == kSilu) return logistic_gate(x, V(1), V(0));
+  if (kind == kQuickGelu) return logistic_gate(V(BT_REAL(1.702)) * x, V(BT_REAL(1.702)), V(0));
+  // These gates are flat long before this bound, which keeps 0 * inf out of the derivatives.
   x = math::clamp(x, V(-1000), V(1000));
-  if (kind == kGeluExact) {
-    const V density = V(BT_REAL(0.3989422804014327)) * math::gaussian(math::abs(x));
-    return {normal_cdf(x), density, V(0) - x * density};
-  }
-  if (kind == kGelu) return logistic_gate(x, V(BT_GELU_LINEAR), V(BT_GELU_CUBIC));
-  return logistic_gate(x, kind == kSilu ? V(1) : V(BT_REAL(1.702)), V(0));
+  if (kind == kGeluExact) return normal_gate(x);
+  const V linear = V(BT_GELU_LINEAR), rate = V(BT_GELU_CUBIC) * x;
+  return logistic_gate(x * math::fma(rate, x, linear), math::fma(V(3) * rate, x, linear), V(6) * rate);
 }
 
 template <typename V>
@@ -100,7 +100,7 @@ template <typename V>
 BT_FN V activate(Activation kind, V x) {
   if (kind == kIdentity) return x;
   if (kind == kRelu) return math::select(x < V(0), V(0), x);
-  if (kind == kGeluExact) return x * normal_cdf(x);
+  if (kind == kGeluExact) return x * normal_gate(x).value;
   if (kind == kSilu) return silu(x);
   const V rate = kind == kGelu ? math::fma(V(-BT_GELU_CUBIC) * x, x, V(-BT_GELU_LINEAR)) : V(-BT_REAL(1.702));
   return x / (V(1) + math::exp(rate * x));

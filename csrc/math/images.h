@@ -22,11 +22,4 @@ struct Interval {
 
 BT_FN Interval clipped(i64 first, i64 end, i64 size) { return {greater(first, i64(0)), lesser(end, size)}; }
 
-// Of a non-negative number by a positive one. 32 bits divide several times faster.
-BT_FN i64 divided(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
-
-// Of any number by a positive one.
-BT_FN i64 divided_down(i64 a, i64 b) { return a < 0 ? -divided(b - 1 - a, b) : divided(a, b); }
-BT_FN i64 divided_up(i64 a, i64 b) { return divided_down(a + b - 1, b); }
-
 }  // namespace bt

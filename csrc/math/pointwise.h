@@ -6,6 +6,8 @@
 //     static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args);
 //   };
 //
+// For the CPU's sake it may have kUsualModes, as cpu/modes.h says, or kMoves if its output is its input.
+//
 // It is listed, inside namespace bt, in one of these ways:
 //
 //   BT_POINTWISE(Add)             V is a float or a CPU vector, and the operands are floating

@@ -68,4 +68,11 @@ BT_FN constexpr T round_up(T n, U step) {
   return ceil_div(n, step) * T(step);
 }
 
+// Of a non-negative number by a positive one. 32 bits divide several times faster, and GPUs divide 64 in software.
+BT_FN i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
+
+// Of any number by a positive one.
+BT_FN i64 quotient_down(i64 a, i64 b) { return a < 0 ? -quotient(b - 1 - a, b) : quotient(a, b); }
+BT_FN i64 quotient_up(i64 a, i64 b) { return quotient_down(a + b - 1, b); }
+
 }  // namespace bt

@@ -31,14 +31,14 @@ BT_POINTWISE(Activate<kElu>)
 BT_POINTWISE(Activate<kLeakyRelu>)
 
 // (grad, x) to grad times the slope at x, or for order 2 times the slope's derivative. The modes are the activation and
-// the order. For tanh and sigmoid x is the result, which gives the slope too, and relu takes either.
+// whether the order is 2. For tanh and sigmoid x is the result, which gives the slope too, and relu takes either.
 struct ActivationBackward {
-  BT_CONST int kInputs = 2, kOutputs = 1;
+  BT_CONST int kInputs = 2, kOutputs = 1, kUsualModes = (2 << kLeakyRelu) - 2;
   template <typename V>
   static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
     const V grad = in[0], x = in[1];
     const int kind = args.mode[0];
-    const bool first = args.mode[1] == 1;
+    const bool first = args.mode[1] == 0;
     if (kind == kRelu) {
       out[0] = first ? math::select(x <= V(0), V(0), grad) : V(0);
     } else if (kind == kLeakyRelu) {
@@ -50,7 +50,7 @@ struct ActivationBackward {
     } else if (kind == kSigmoid) {
       out[0] = grad * (first ? x * (V(1) - x) : V(1) - V(2) * x);
     } else {
-      out[0] = grad * math::activation_derivative(Activation(kind), args.mode[1], x);
+      out[0] = grad * math::activation_derivative(Activation(kind), first ? 1 : 2, x);
     }
   }
 };
@@ -83,7 +83,7 @@ BT_POINTWISE(SwigluBackward)
 
 // The same. The mode is whether the GELU is exact.
 struct GegluBackward {
-  BT_CONST int kInputs = 3, kOutputs = 2;
+  BT_CONST int kInputs = 3, kOutputs = 2, kUsualModes = 3;
   template <typename V>
   static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
     const math::Gate<V> gate = math::gate(args.mode[0] ? kGeluExact : kGelu, in[1]);

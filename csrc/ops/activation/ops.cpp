@@ -30,7 +30,7 @@ Tensor activation_backward(const Tensor& grad, const Tensor& x, std::string_view
   const Tensor out = allocate_following(x);
   if (!check.fake()) {
     pointwise<ActivationBackward>(check, x.sizes(), {out}, {grad, x},
-                                  {.scalar = {parameter}, .mode = {kind, int(order)}});
+                                  {.scalar = {parameter}, .mode = {kind, order == 2}});
   }
   return out;
 }

@@ -5,6 +5,7 @@
 // A task owns a panel of one head's keys, whose gradients stay in cache while the blocks of rows that see it go by.
 // Tasks that add to the same part of dQ or dBias take turns in a fixed order, so any number of threads gives the same
 // bits, and one long head still keeps them all busy.
+#include "cpu/lanes.h"
 #include "cpu/turns.h"
 #include "ops/attention/scores_cpu.h"
 

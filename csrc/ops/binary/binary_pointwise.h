@@ -3,25 +3,6 @@
 
 namespace bt {
 
-// a + alpha b.
-struct Add {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::fma(in[1], args.scalar[0], in[0]);
-  }
-};
-BT_POINTWISE_MIXED(Add)
-
-struct Multiply {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    out[0] = in[0] * in[1];
-  }
-};
-BT_POINTWISE_MIXED(Multiply)
-
 struct Divide {
   BT_CONST int kInputs = 2, kOutputs = 1;
   template <typename V>

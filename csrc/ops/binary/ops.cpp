@@ -1,5 +1,6 @@
 #include "core/layout.h"
 #include "core/library.h"
+#include "math/plain_pointwise.h"
 #include "ops/binary/binary_pointwise.h"
 #include "ops/binary/operands.h"
 

@@ -8,6 +8,7 @@
 #include "core/settings.h"
 #include "core/symbol.h"
 #include "gpu/entries.h"
+#include "math/plain_pointwise.h"
 #include "ops/binary/binary_pointwise.h"
 #include "ops/binary/operands.h"
 

@@ -30,8 +30,8 @@ struct DeformOutput {
 };
 
 BT_FN DeformOutput deform_output(BT_CONSTANT DeformParams& p, i64 row) {
-  const i64 image = divided(row, p.outputs), index = p.first_output + row - image * p.outputs,
-            y = divided(index, p.x_axis.count);
+  const i64 image = quotient(row, p.outputs), index = p.first_output + row - image * p.outputs,
+            y = quotient(index, p.x_axis.count);
   return {p.first_image + image, index, y * p.y_axis.stride - p.y_axis.padding,
           (index - y * p.x_axis.count) * p.x_axis.stride - p.x_axis.padding};
 }
@@ -61,14 +61,14 @@ BT_FN Corners<A> corners_of(BT_CONSTANT DeformParams& p, BT_GLOBAL const A* offs
                             DeformOutput o, i64 group, i64 tap) {
   Corners<A> c;
   const i64 plane = ((o.image * p.groups + group) * tap_count(p) + tap) * plane_size(p),
-            tap_y = divided(tap, p.x_axis.taps);
+            tap_y = quotient(tap, p.x_axis.taps);
   c.mask_index = plane + o.index;
   c.offset_index = 2 * plane + o.index;
   c.mask = p.masked ? A(mask[c.mask_index]) : A(1);
   const i64 y = o.top + tap_y * p.y_axis.dilation + whole_pixels(A(offsets[c.offset_index]), c.down);
   const i64 x = o.left + (tap - tap_y * p.x_axis.taps) * p.x_axis.dilation +
                 whole_pixels(A(offsets[c.offset_index + plane_size(p)]), c.right);
-  const i64 first = group * divided(p.x.inner, p.groups);
+  const i64 first = group * quotient(p.x.inner, p.groups);
   BT_UNROLL
   for (int i = 0; i < 4; ++i) {
     const bool inside = u64(y + i / 2) < u64(p.x.height) && u64(x + i % 2) < u64(p.x.width);

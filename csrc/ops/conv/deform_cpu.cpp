@@ -1,8 +1,8 @@
 // Memory-bound: no AVX-512 build.
 #include "ops/conv/deform.h"
 
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
-#include "cpu/vec.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

@@ -7,7 +7,7 @@ namespace bt {
 namespace gpu {
 
 BT_FN i64 sample_count(BT_CONSTANT DeformParams& p) { return p.images * p.outputs * tap_count(p) * p.groups; }
-BT_FN i64 group_width(BT_CONSTANT DeformParams& p) { return divided(p.x.inner, p.groups); }
+BT_FN i64 group_width(BT_CONSTANT DeformParams& p) { return quotient(p.x.inner, p.groups); }
 
 // Samples are numbered by (output, tap, group), as they are stored.
 BT_FN Corners<float> nth_corners(BT_CONSTANT DeformParams& p, BT_GLOBAL const float* offsets,

@@ -4,7 +4,7 @@
 
 #include "core/library.h"
 #include "core/pointwise.h"
-#include "ops/conv/conv_pointwise.h"
+#include "math/plain_pointwise.h"
 #include "ops/conv/deform_gpu.h"
 #include "ops/conv/geometry.h"
 
@@ -144,7 +144,7 @@ Tensor deform_conv2d(const Tensor& x, const Tensor& offset, const Tensor& weight
   const Tensor shift = given(bias) ? bias->view({tiles.groups, 1, 1, tiles.outputs}) : Tensor();
   tiles.for_each([&] {
     const Tensor to = tiles.share_of(y), sums = product(tiles.samples(), tiles.filters.mT()).view(to.sizes());
-    pointwise<AddBias>(check, to.sizes(), {to}, {sums, given(bias) ? Slot(shift) : Slot(0.0)});
+    pointwise<Add>(check, to.sizes(), {to}, {sums, given(bias) ? Slot(shift) : Slot(0.0)}, {{1.0}});
   });
   return y;
 }

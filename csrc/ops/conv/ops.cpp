@@ -1,14 +1,15 @@
 // The vendor's convolutions, with our choice of dtype and layout around them, and on a CPU a shorter way for 3 by 3
 // taps.
-#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
+#include <c10/util/strides.h>
 
+#include "core/layout.h"
 #include "core/library.h"
 #include "core/pointwise.h"
 #include "core/settings.h"
-#include "ops/conv/conv_pointwise.h"
+#include "math/plain_pointwise.h"
 #include "ops/conv/geometry.h"
 #include "ops/conv/winograd.h"
 
@@ -106,11 +107,9 @@ class Convolution {
     return found;
   }
 
-  // Without bfloat16 instructions and oneDNN, ATen's half convolutions are many times slower than float32's. oneDNN
-  // also declines an output padding as large as the stride.
+  // oneDNN declines an output padding as large as the stride.
   void choose_dtype(bool may_be_half) {
-    bool native = x_.scalar_type() == at::kBFloat16 && cpu::processor().bf16_dot && at::hasMKLDNN() &&
-                  at::globalContext().userEnabledMkldnn();
+    bool native = x_.scalar_type() == at::kBFloat16 && cpu::vendor_has_bfloat16();
     for (size_t d = 0; d < g_.stride.size(); ++d) native &= g_.output_padding[d] < g_.stride[d];
     dtype_ = may_be_half && (native || !x_.is_cpu()) ? x_.scalar_type() : arithmetic_type(x_);
   }
@@ -166,7 +165,7 @@ class Convolution {
     const Tensor codes = outputs_of(weight_, 0, part), values = allocate(x_, codes.sym_sizes(), dtype_);
     std::vector<int64_t> column(codes.dim(), 1);
     column[0] = part.count;
-    pointwise<ExpandCodes>(check_, values.sizes(), {values}, {codes, outputs_of(*scales_, 0, part).view(column)});
+    pointwise<Multiply>(check_, values.sizes(), {values}, {codes, outputs_of(*scales_, 0, part).view(column)});
     return ready(values, false);
   }
 
@@ -184,12 +183,8 @@ class Convolution {
   // With exactly the strides that the fake kernel gives, along sizes of 1 too.
   Tensor as_result(const Tensor& t, at::ScalarType dtype, bool channels_last) const {
     const Tensor dense = dense_images(check_, lowered(t), channels_last, dtype);
-    Extents strides(dense.dim());
-    for (i64 i = dense.dim() - 1, stride = 1; i >= 0; --i) {
-      const i64 d = !channels_last || i == 0 ? i : i == dense.dim() - 1 ? 1 : i + 1;
-      strides[d] = std::exchange(stride, stride * dense.size(d));
-    }
-    return dense.as_strided(dense.sizes(), strides);
+    return channels_last ? dense.as_strided_symint(dense.sym_sizes(), channels_last_strides(dense.sym_sizes()))
+                         : dense.as_strided(dense.sizes(), c10::contiguous_strides(dense.sizes()));
   }
 
   // So that no result is a view in autograd's eyes, and the dtype stays the chosen one.

@@ -70,15 +70,13 @@ struct Threshold {
 BT_POINTWISE_MIXED_ONLY(Threshold)
 
 // The engines do the converting.
-template <bool kOfIntegers>
-struct Cast {
-  BT_CONST int kInputs = 1, kOutputs = 1;
+struct IntegerMove {
+  BT_CONST int kInputs = 1, kOutputs = 1, kMoves = 1;
   template <typename V>
   static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
     out[0] = in[0];
   }
 };
-BT_POINTWISE_MIXED(Cast<false>)
-BT_POINTWISE_INTEGERS(Cast<true>)
+BT_POINTWISE_INTEGERS(IntegerMove)
 
 }  // namespace bt

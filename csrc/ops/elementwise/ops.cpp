@@ -3,6 +3,7 @@
 #include "core/layout.h"
 #include "core/library.h"
 #include "core/pointwise.h"
+#include "math/plain_pointwise.h"
 #include "ops/elementwise/elementwise_pointwise.h"
 
 namespace bt {
@@ -71,7 +72,7 @@ Tensor cast(const Tensor& x, at::ScalarType dtype) {
   check.real("dtype", dtype);
   const Tensor y = allocate_following(x, dtype);
   if (!check.fake()) {
-    const auto run = x.is_floating_point() ? pointwise<Cast<false>> : pointwise<Cast<true>>;
+    const auto run = x.is_floating_point() ? pointwise<Move> : pointwise<IntegerMove>;
     run(check, y.sizes(), {y}, {x}, {.computes_as = x.scalar_type()});
   }
   return y;

@@ -1,5 +1,5 @@
 #pragma once
-#include <ATen/Context.h>
+#include <c10/core/ScalarType.h>
 
 #include "cpu/kernel.h"
 #include "math/portable.h"
@@ -7,12 +7,10 @@
 namespace bt {
 
 // Whether ATen's GEMM beats ours on this processor, for a product with this many rows.
-inline bool cpu_vendor_is_faster(at::ScalarType dtype, i64 rows) {
+inline bool cpu_vendor_is_faster(c10::ScalarType dtype, i64 rows) {
   const cpu::Processor& processor = cpu::processor();
-  if (dtype == at::kFloat || dtype == at::kDouble) return processor.tuned_blas && rows >= 32;
-  // Without bfloat16 instructions, or without oneDNN, ATen's half GEMM is many times slower than ours.
-  const bool one_dnn = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
-  return dtype == at::kBFloat16 && processor.bf16_dot && one_dnn && rows >= (processor.amx ? 32 : 192);
+  if (dtype == c10::kFloat || dtype == c10::kDouble) return processor.tuned_blas && rows >= 32;
+  return dtype == c10::kBFloat16 && cpu::vendor_has_bfloat16() && rows >= (processor.amx ? 32 : 192);
 }
 
 }  // namespace bt

@@ -179,6 +179,7 @@ BT_FN V through_activation(V grad, V n, BT_LOCAL const Line<V>& line, int activa
 }
 
 struct ChannelNorm {
+  BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
   BT_CONST int kInputs = 1, kConstants = 5, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
   static BT_FN constexpr int terms(int) { return 0; }
   BT_VISIT {
@@ -191,6 +192,7 @@ BT_LINES_BOTH_WAYS(ChannelNorm)
 
 // (x, grad), to a line's share of the gradients of the weight and the bias.
 struct ChannelSums {
+  BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
   BT_CONST int kInputs = 2, kConstants = 5, kOutputs = 0, kResults = 2, kPasses = 1, kStyle = kPlain;
   static BT_FN constexpr int terms(int) { return 2; }
   BT_VISIT {
@@ -207,6 +209,7 @@ BT_LINES_BOTH_WAYS(ChannelSums)
 
 // (x, grad), with two more constants: what the statistics add to the gradient is the first times n, plus the second.
 struct ChannelNormBackward {
+  BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
   BT_CONST int kInputs = 2, kConstants = 7, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
   static BT_FN constexpr int terms(int) { return 0; }
   BT_VISIT {

@@ -1,5 +1,5 @@
 // Reading blocks on the CPU, a group of 32 codes to a register. These are compiler vectors, not at::vec, which has no
-// byte shuffles or integer dot products and no 256-bit type in an AVX-512 build.
+// byte shuffles or integer dot products and no 256-bit type in an AVX-512 build. On Arm a group takes two registers.
 #pragma once
 #include "cpu/gemm.h"
 #include "cpu/vec_math.h"
@@ -7,8 +7,7 @@
 
 namespace bt::cpu::BT_ISA {
 
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-#define BT_X86_VECTORS
+#if defined(BT_X86_VECTORS) || defined(BT_NEON)
 #define BT_UNROLL_GROUPS BT_UNROLLED
 #else
 #define BT_UNROLL_GROUPS _Pragma("GCC unroll 1")
@@ -20,7 +19,17 @@ inline constexpr int kGroupsOf = block_groups(kType);
 template <QType kType>
 inline constexpr int kBytesOf = block_bytes(kType);
 
+#if defined(BT_NEON)
+// Compilers take a vector that is wider than a register through memory.
+struct Codes {
+  uint8x16_t low, high;
+};
+BT_FN Codes operator|(Codes a, Codes b) { return {a.low | b.low, a.high | b.high}; }
+BT_FN Codes operator^(Codes a, u8 b) { return {a.low ^ b, a.high ^ b}; }
+BT_FN Codes operator-(Codes a, u8 b) { return {a.low - b, a.high - b}; }
+#else
 typedef u8 Codes __attribute__((vector_size(32)));
+#endif
 typedef u32 Words8 __attribute__((vector_size(32)));
 typedef float Floats8 __attribute__((vector_size(32)));
 
@@ -31,6 +40,13 @@ BT_FN V read(const void* from) {
   return v;
 }
 
+#if defined(BT_NEON)
+template <>
+BT_FN Codes read(const void* from) {
+  return {vld1q_u8(static_cast<const u8*>(from)), vld1q_u8(static_cast<const u8*>(from) + 16)};
+}
+#endif
+
 // Calls body(integral_constant<type>) for a GGUF type.
 template <typename Body>
 BT_FN void with_qtype(QType type, Body&& body) {
@@ -39,7 +55,12 @@ BT_FN void with_qtype(QType type, Body&& body) {
 
 // Of each byte, the bits `mask` after a shift to the right, or to the left if it is negative.
 BT_FN Codes bits(Codes bytes, int shift, u8 mask) {
+#if defined(BT_NEON)
+  const auto half = [=](uint8x16_t v) BT_INLINE { return (shift >= 0 ? v >> u8(shift) : v << u8(-shift)) & mask; };
+  return {half(bytes.low), half(bytes.high)};
+#else
   return Codes(shift >= 0 ? Words8(bytes) >> shift : Words8(bytes) << -shift) & mask;
+#endif
 }
 
 // The low nibbles of 16 bytes, and then the high ones.
@@ -47,6 +68,9 @@ BT_FN Codes nibbles(const u8* from) {
 #if defined(BT_X86_VECTORS)
   const Words8 twice = Words8(_mm256_broadcastsi128_si256(read<__m128i>(from)));
   return Codes(twice >> Words8{0, 0, 0, 0, 4, 4, 4, 4}) & 15;
+#elif defined(BT_NEON)
+  const uint8x16_t bytes = vld1q_u8(from);
+  return {bytes & 15, bytes >> 4};
 #else
   u8 out[32];
   for (int i = 0; i < 16; ++i) out[i] = from[i] & 15, out[i + 16] = from[i] >> 4;
@@ -63,6 +87,12 @@ BT_FN Codes with_fifth_bits(Codes codes, const u8* from) {
   const Codes bytes = Codes(_mm256_shuffle_epi8(_mm256_set1_epi32(read<int>(from)), byte_of_bit));
   const Codes bit = Codes(_mm256_set1_epi64x(0x8040201008040201));
   return codes | (Codes((bytes & bit) == bit) & 16);
+#elif defined(BT_NEON)
+  const uint8x16_t word = vreinterpretq_u8_u32(vdupq_n_u32(read<u32>(from)));
+  const uint8x16_t byte_of_bit = vcombine_u8(vdup_n_u8(0), vdup_n_u8(1));
+  const uint8x16_t bit = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+  return codes | Codes{vtstq_u8(vqtbl1q_u8(word, byte_of_bit), bit) & 16,
+                       vtstq_u8(vqtbl1q_u8(word, byte_of_bit + 2), bit) & 16};
 #else
   Words8 nibble;
   for (int i = 0; i < 8; ++i) nibble[i] = read<u32>(from) >> 4 * i & 15;
@@ -86,9 +116,19 @@ BT_FN Codes group_codes(const u8* block, int g) {
   }
 }
 
+#if defined(BT_NEON)
+// Four lanes to a vector.
+BT_FN float32x4x2_t widen_bytes(int8x8_t bytes) {
+  const int16x8_t shorts = vmovl_s8(bytes);
+  return {{vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))}};
+}
+#endif
+
 BT_FN Floats8 splat_half(const u8* from) {
 #if defined(BT_X86_VECTORS)
   return _mm256_cvtph_ps(_mm_set1_epi16(read<short>(from)));
+#elif defined(BT_NEON)
+  return float(read<float16_t>(from)) - Floats8{};
 #else
   return widen(read<f16>(from)) - Floats8{};
 #endif
@@ -97,6 +137,8 @@ BT_FN Floats8 splat_half(const u8* from) {
 BT_FN Floats8 signed_bytes(u64 bytes) {
 #if defined(BT_X86_VECTORS)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+#elif defined(BT_NEON)
+  return __builtin_bit_cast(Floats8, widen_bytes(vcreate_s8(bytes)));
 #else
   Floats8 out;
   for (int i = 0; i < 8; ++i) out[i] = int8_t(bytes >> 8 * i);
@@ -139,13 +181,21 @@ BT_FN float scale_of(const BlockScales& scales, int g, int half) {
 template <QType kType, typename Use>
 BT_FN void for_group_values(const u8* block, const BlockScales& scales, int g, Use&& use) {
   const Codes centred = group_codes<kType>(block, g) - u8(code_zero(kType));
+#if defined(BT_NEON)
+  const auto codes_from = [&](int i) BT_INLINE -> Vec<float> {
+    const int8x16_t half = vreinterpretq_s8_u8(i < 16 ? centred.low : centred.high);
+    return widen_bytes(i % 16 < 8 ? vget_low_s8(half) : vget_high_s8(half)).val[i / 4 % 2];
+  };
+#else
   alignas(32) int8_t unpacked[kGroupSize];
   std::memcpy(unpacked, &centred, kGroupSize);
   const int8_t* codes = kType == kQ8_0 ? reinterpret_cast<const int8_t*>(block + codes_at(kType)) : unpacked;
+  const auto codes_from = [&](int i) BT_INLINE { return load(codes + i); };
+#endif
   BT_UNROLLED
   for (int i = 0; i < kGroupSize; i += kLanes<float>) {
     const Vec<float> scale(scale_of<kType>(scales, g, i / 16));
-    use(i, has_least(kType) ? math::fma(load(codes + i), scale, Vec<float>(scales.least[g])) : load(codes + i) * scale);
+    use(i, has_least(kType) ? math::fma(codes_from(i), scale, Vec<float>(scales.least[g])) : codes_from(i) * scale);
   }
 }
 

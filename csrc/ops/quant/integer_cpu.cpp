@@ -1,6 +1,7 @@
 // Products with x quantised to int8, once per call, in groups of 32 with float32 scales.
 #include "ops/quant/integer_cpu.h"
 
+#include "ops/quant/neon_cpu.h"
 #include "ops/quant/paired_cpu.h"
 
 namespace bt::cpu::BT_ISA {
@@ -27,8 +28,9 @@ void quantise(const float* x, QType type, int zero, Group& group) {
   if (has_least(type)) group.sum = group.scale * float(sums[0] + sums[1]);
 }
 
+#if !defined(BT_NEON)
 // One row of x against n rows of the weight. Lanes run along the depth.
-template <QType kType>
+template <QType kType, bool kExtended>
 void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, float* out) {
   constexpr int kGroups = block_groups(kType);
   for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
@@ -60,7 +62,7 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
         BT_UNROLL_GROUPS
         for (int j = 0; j < 4; ++j) {
           Ints8 dot[1] = {start};
-          add_products<kType, 1>(dot, [&](int, int) BT_INLINE {
+          add_products<kType, kExtended, 1>(dot, [&](int, int) BT_INLINE {
             return std::pair{Ints8(group_codes<kType>(rows[j] + at, g)), read<Ints8>(group.codes)};
           });
           const Floats8 scale = kGroups == 1     ? scales[j][0]
@@ -76,22 +78,23 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
     }
   });
 }
+#endif
 
 // The rows of x, as the kernel for few rows takes them.
-template <QType kType>
+template <QType kType, bool kExtended>
 struct StreamedRows {
   StreamedRows(const Group* groups, i64) : groups(groups) {}
   void dots(i64 first, const u8* weight, const Packed& w, i64 n, float* out) const {
-    integer_dots<kType>(groups + first, weight, w, n, out);
+    integer_dots<kType, kExtended>(groups + first, weight, w, n, out);
   }
 
   const Group* groups;
 };
 
 #if defined(CPU_CAPABILITY_AVX512)
-template <QType kType>
+template <QType kType, bool kExtended>
   requires(kType >= kQ4_K)
-struct StreamedRows<kType> {
+struct StreamedRows<kType, kExtended> {
   StreamedRows(const Group* groups, i64 count) : blocks(count / 8) {
     for (i64 i = 0; i < count / 8; ++i) blocks[i] = PairedBlock<kType>(groups + 8 * i);
   }
@@ -120,7 +123,7 @@ void unpack_row(const u8* block, i64 next_row, i64 count, Group* groups) {
 
 // kRows rows of groups against kVectors vectors of a panel of them. Lanes are outputs, so nothing is summed across
 // lanes.
-template <QType kType, int kRows, int kVectors>
+template <QType kType, bool kExtended, int kRows, int kVectors>
 void integer_tile(const Multiply<float>& job, const float* a, const float* b, float* c) {
   constexpr int kParts = kType == kQ6_K ? 2 : 1, kSteps = 8 / kParts, kPitch = kPanelWidth<float>,
                 kCount = kRows * kVectors;
@@ -135,7 +138,7 @@ void integer_tile(const Multiply<float>& job, const float* a, const float* b, fl
       BT_UNROLL_GROUPS
       for (int n = 0; n < kCount; ++n)
         dots[n] = Ints{} + (kZeroToCorrect<kType> ? read<int>(x(n, kExtraWord + part)) : 0);
-      add_products<kType, kSteps>(dots, [&](int i, int n) BT_INLINE {
+      add_products<kType, kExtended, kSteps>(dots, [&](int i, int n) BT_INLINE {
         return std::pair{read<Ints>(w(n, part * kSteps + i)), Ints{} + read<int>(x(n, part * kSteps + i))};
       });
       BT_UNROLL_GROUPS
@@ -155,15 +158,15 @@ void integer_tile(const Multiply<float>& job, const float* a, const float* b, fl
   }
 }
 
-template <QType kType>
+template <QType kType, bool kExtended>
 void integer_multiply(const Multiply<float>& job) {
   constexpr int kVectors = kRegisters >= 32 ? 2 : 1;
   for (i64 column = 0; column < job.n; column += kVectors * kLanes<float>) {
     const bool whole = job.n - column > (kVectors - 1) * kLanes<float>;
     for (i64 row = 0; row < job.m; row += whole && job.m == kTileRows ? kTileRows : 1) {
-      const auto tile = !whole               ? integer_tile<kType, 1, 1>
-                        : job.m == kTileRows ? integer_tile<kType, kTileRows, kVectors>
-                                             : integer_tile<kType, 1, kVectors>;
+      const auto tile = !whole               ? integer_tile<kType, kExtended, 1, 1>
+                        : job.m == kTileRows ? integer_tile<kType, kExtended, kTileRows, kVectors>
+                                             : integer_tile<kType, kExtended, 1, kVectors>;
       tile(job, job.a + row * job.a_stride, job.b + column, job.c + row * job.c_pitch + column);
     }
   }
@@ -172,7 +175,7 @@ void integer_multiply(const Multiply<float>& job) {
 // Once unpacked, the formats differ in only four ways.
 constexpr QType unpacked_like(QType type) { return has_least(type) ? kQ5_1 : type == kQ4_0 ? kQ5_0 : type; }
 
-template <QType kType>
+template <QType kType, bool kExtended>
 void run(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
   const Packed& w = p.weight;
   const i64 count = w.columns / kGroupSize;
@@ -187,7 +190,7 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
   });
 
   if (p.rows <= 3) {
-    const StreamedRows<kType> streamed(groups, p.rows * count);
+    const StreamedRows<kType, kExtended> streamed(groups, p.rows * count);
     const auto compute = [&](i64 column, i64 n, float* sums, i64 pitch) {
       // Further rows find a piece of the weight in cache.
       const i64 piece = p.rows == 1 ? n : 64;
@@ -211,14 +214,19 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
     });
   };
   gemm<float>({p.rows, w.rows, count * kWords, load_left, load_right, finish, Product::plain,
-               integer_multiply<unpacked_like(kType)>, block_groups(kType) * kWords});
+               integer_multiply<unpacked_like(kType), kExtended>, block_groups(kType) * kWords});
 }
 
 }  // namespace
 
 void integer_linear(const PackedLinearParams& p, const void* x, const u8* weight, const void*, const void* bias,
                     void* y) {
-  with_qtype(p.weight.type, [&](auto type) { run<type.value>(p, matrix(x, p.x), weight, {p, nullptr, bias, y}); });
+  with_qtype(p.weight.type, [&](auto type) {
+#if defined(BT_NEON)
+    if (processor().int8_dot) return run<type.value, true>(p, matrix(x, p.x), weight, {p, nullptr, bias, y});
+#endif
+    run<type.value, false>(p, matrix(x, p.x), weight, {p, nullptr, bias, y});
+  });
 }
 
 }  // namespace bt::cpu::BT_ISA

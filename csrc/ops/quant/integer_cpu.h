@@ -28,19 +28,36 @@ BT_FN I dot_bytes(I sums, I codes, I x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
   return sums;
 }
+#elif defined(BT_NEON)
+// Of signed bytes; those of x are never -128.
+template <bool kExtended>
+BT_FN Ints dot_bytes(Ints sums, Ints codes, Ints x) {
+  const int8x16_t a = int8x16_t(codes), b = int8x16_t(x);
+  if constexpr (kExtended) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return Ints(vdotq_s32(int32x4_t(sums), a, b));
+#else
+    // In assembly, so that the rest of the build does not require the extension.
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+#endif
+  }
+  return Ints(vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
+}
 #endif
 
-// AVX2 adds two products in 16 bits, which 8-bit codes would overflow. It multiplies their signed values instead, so
-// their zero needs no correction.
+// AVX2 adds two products in 16 bits, which 8-bit codes would overflow, and NEON has only signed products. Both multiply
+// such codes' signed values instead, so their zero needs no correction.
 template <QType kType>
 inline constexpr int kZeroToCorrect =
-#if defined(CPU_CAPABILITY_AVX2)
+#if defined(CPU_CAPABILITY_AVX2) || defined(BT_NEON)
     kType == kQ8_0 ? 0 :
 #endif
                    code_zero(kType);
 
 // Adds to each sums[n] the products of kSteps pairs of vectors, which step(i, n) gives as (codes, x).
-template <QType kType, int kSteps, typename I, int kCount, typename Step>
+// kExtended, here and in the kernels, lets Arm use its dot-product extension.
+template <QType kType, bool kExtended, int kSteps, typename I, int kCount, typename Step>
 BT_FN void add_products(I (&sums)[kCount], Step&& step) {
   [[maybe_unused]] I runs[kCount];
   BT_UNROLL_GROUPS
@@ -58,6 +75,8 @@ BT_FN void add_products(I (&sums)[kCount], Step&& step) {
                                            : _mm256_maddubs_epi16(w, __m256i(x));
       runs[n] = I(i % kRun ? _mm256_add_epi16(__m256i(runs[n]), pairs) : pairs);
       if ((i + 1) % kRun == 0) sums[n] += I(_mm256_madd_epi16(__m256i(runs[n]), _mm256_set1_epi16(1)));
+#elif defined(BT_NEON)
+      sums[n] = dot_bytes<kExtended>(sums[n], kType == kQ8_0 ? codes ^ int(0x80808080) : codes, x);
 #else
       for (int byte = 0; byte < 4; ++byte) sums[n] += (codes >> 8 * byte & 255) * (x << (24 - 8 * byte) >> 24);
 #endif
@@ -72,6 +91,8 @@ BT_FN F multiply_add(F a, F b, F c) {
 #endif
 #if defined(BT_X86_VECTORS)
   if constexpr (sizeof(F) == 32) return _mm256_fmadd_ps(a, b, c);
+#elif defined(BT_NEON)
+  if constexpr (sizeof(F) == 16) return vfmaq_f32(c, a, b);
 #endif
   return a * b + c;
 }

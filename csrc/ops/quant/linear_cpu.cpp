@@ -50,6 +50,35 @@ void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, con
   stream_columns<float>(p.rows, w.rows, w.columns, compute, finish);
 }
 
+// Up to this many rows of a gradient, unpacking outweighs multiplying, and a panel is too narrow to hold a block.
+constexpr i64 kFewGradientRows = 96;
+
+void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
+  constexpr i64 kWidth = 256, kDepth = 16;
+  const Packed& w = p.weight;
+  const i64 pitch = round_up(w.rows, kLanes<float>);
+  const Scratch<float> rows(p.rows * pitch);
+  read_block<float>(x, p.rows, w.rows, rows, pitch);
+  parallel_for(ceil_div(w.columns, kWidth), kWidth * w.rows, [&](i64 begin, i64 end) {
+    const i64 first = begin * kWidth, n = lesser(end * kWidth, w.columns) - first;
+    const Scratch<float> values(kDepth * kWidth), sums(p.rows * n), stretch(p.rows * n);
+    fill<float>(sums, p.rows * n, 0);
+    for (i64 k = 0; k < w.rows; k += kDepth) {
+      const i64 depth = lesser(kDepth, w.rows - k);
+      for (i64 j = 0; j < n; j += kWidth) {
+        const i64 count = lesser(kWidth, n - j);
+        for (i64 i = 0; i < depth; ++i)
+          dequantize_row(w.type, weight + (k + i) * w.stride, first + j, count, values + i * kWidth);
+        multiply<float>({p.rows, count, depth, rows + k, pitch, 1, values, kWidth, stretch + j, n, k % 256 > 0});
+      }
+      // A long sum of short ones stays accurate.
+      if ((k + depth) % 256 > 0 && k + depth < w.rows) continue;
+      for (i64 i = 0; i < p.rows * n; i += kLanes<float>) store(sums + i, load(sums + i) + load(stretch + i));
+    }
+    for (i64 row = 0; row < p.rows; ++row) finish(row, first, n, sums + row * n);
+  });
+}
+
 }  // namespace
 
 void PackedEpilogue::operator()(i64 row, i64 column, i64 n, float* sums) const {
@@ -93,6 +122,8 @@ void packed_backward(const PackedLinearParams& p, const void* x, const u8* weigh
                      void* y) {
   const Packed& w = p.weight;
   const Block left = matrix(x, p.x);
+  const PackedEpilogue finish = {p, nullptr, nullptr, y};
+  if (w.type != kInt8 && p.rows <= kFewGradientRows) return few_rows_backward(p, left, weight, finish);
   const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
     read_block(left.at(row, k), count, depth, to, pitch);
     if (w.type != kInt8) return;
@@ -106,7 +137,7 @@ void packed_backward(const PackedLinearParams& p, const void* x, const u8* weigh
     if (w.type == kInt8) return read_block(Block{weight, kI8, w.stride, 1}.at(k, column), depth, count, to, pitch);
     for (i64 i = 0; i < depth; ++i) dequantize_row(w.type, weight + (k + i) * w.stride, column, count, to + i * pitch);
   };
-  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, PackedEpilogue{p, nullptr, nullptr, y}});
+  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, finish});
 }
 
 }  // namespace bt::cpu::BT_ISA

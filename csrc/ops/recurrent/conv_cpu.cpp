@@ -69,7 +69,7 @@ void step_channels(i64 n, const float* __restrict x, const float* __restrict wei
     samples[kHistory] = x[c];
     for (int j = 0; j < kTaps; ++j) {
       const float w = weight[c * kTaps + j], sample = samples[kHistory + 1 - kTaps + j];
-#if defined(__FMA__) || defined(__aarch64__)
+#if defined(BT_FUSED_MULTIPLY_ADD)
       sum = __builtin_fmaf(w, sample, sum);
 #else
       sum += w * sample;

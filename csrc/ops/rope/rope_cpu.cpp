@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
 #include "cpu/vec_math.h"
 
@@ -56,7 +57,7 @@ void rotate(const RopeParams& p, const void* xs, void* ys, bool per_head,
         const Vec<A> sin = load(from.sin + i, count) * Vec<A>(sign);
         if (!p.interleaved) return store(own_sin + i, sin);
         const Vec<A> cos = load(from.cos + i, count);
-        const auto cosines = at::vec::interleave2(cos, cos), sines = at::vec::interleave2(sin.neg(), sin);
+        const auto cosines = zip(cos, cos), sines = zip(sin.neg(), sin);
         store(own_cos + 2 * i, cosines.first), store(own_cos + 2 * i + kLanes<A>, cosines.second);
         store(own_sin + 2 * i, sines.first), store(own_sin + 2 * i + kLanes<A>, sines.second);
       });

@@ -5,6 +5,7 @@
 
 #include "cpu/best.h"
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 #include "cpu/vec_math.h"

@@ -18,6 +18,13 @@ BT_FN Vec<A> pick(const A* from, const int* offsets) {
     return _mm256_setr_ps(from[offsets[0]], from[offsets[1]], from[offsets[2]], from[offsets[3]], from[offsets[4]],
                           from[offsets[5]], from[offsets[6]], from[offsets[7]]);
   }
+#elif defined(BT_NEON)
+  if constexpr (std::is_same_v<A, float> && kVectors > 0) {
+    const auto* bytes = reinterpret_cast<const u8*>(from);
+    const uint8x16_t order = vreinterpretq_u8_s32(vmlaq_n_s32(vdupq_n_s32(0x03020100), vld1q_s32(offsets), 0x04040404));
+    if (kVectors == 1) return vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(bytes), order));
+    return vreinterpretq_f32_u8(vqtbl2q_u8({{vld1q_u8(bytes), vld1q_u8(bytes + 16)}}, order));
+  }
 #endif
   A lanes[kLanes<A>];
   for (int i = 0; i < kLanes<A>; ++i) lanes[i] = from[offsets[i]];

@@ -70,10 +70,10 @@ void pool_planes(const WindowParams& p, const void* image, void* windows, i64* i
   Outbox<A> out(windows, p.windows.dtype, count);
 
   for (i64 row = begin, staged = 0; row < end; ++row) {
-    const i64 top = divided(row, p.y.count) * p.y.size;
-    const Interval ys = pixels_under(p.y, row - divided(row, p.y.count) * p.y.count);
+    const i64 top = quotient(row, p.y.count) * p.y.size;
+    const Interval ys = pixels_under(p.y, row - quotient(row, p.y.count) * p.y.count);
     for (i64 y = top + ys.first; y < top + ys.end; ++y) {
-      A* line = ring + (y - divided(y, slots) * slots) * pitch;
+      A* line = ring + (y - quotient(y, slots) * slots) * pitch;
       lines[y - top - ys.first] = line;
       if (y < staged) continue;
       read_block(Block{advance(image, p.image.dtype, y * p.x.size), p.image.dtype, 0, 1}, 1, p.x.size,

@@ -28,8 +28,8 @@ BT_FN Footprint footprint(BT_CONSTANT ResizeAxis& axis, i64 o) {
     const i64 i = i64(math::rounded_product(float(o) + (axis.rule == kNearest ? 0.0f : 0.5f), axis.ratio));
     return {{i, i + 1}, 0};
   }
-  const i64 position = axis.slope * o + axis.start, whole = divided_down(position, axis.scale);
-  if (axis.rule == kArea) return {{whole, divided_up(position + axis.slope, axis.scale)}, 0};
+  const i64 position = axis.slope * o + axis.start, whole = quotient_down(position, axis.scale);
+  if (axis.rule == kArea) return {{whole, quotient_up(position + axis.slope, axis.scale)}, 0};
   const int spread = axis.rule == kCubic;
   return {{whole - spread, whole + (axis.rule < kLinear ? 1 : 2 + spread)}, position - whole * axis.scale};
 }
@@ -70,8 +70,8 @@ BT_FN Interval resize_sources(BT_CONSTANT ResizeAxis& axis, i64 target) {
   if (axis.slope == 0) return {0, axis.to};
   const bool smooth = axis.rule == kLinear || axis.rule == kCubic;
   const i64 reach = axis.rule == kCubic ? 2 : 1, low = target - (smooth ? reach : 0), slack = smooth ? 0 : 1;
-  return clipped(divided_up(low * axis.scale - axis.start, axis.slope) - slack,
-                 divided_up((target + reach) * axis.scale - axis.start, axis.slope) + slack, axis.to);
+  return clipped(quotient_up(low * axis.scale - axis.start, axis.slope) - slack,
+                 quotient_up((target + reach) * axis.scale - axis.start, axis.slope) + slack, axis.to);
 }
 
 struct ResizeParams {

@@ -3,6 +3,7 @@
 #include "ops/spatial/resize.h"
 
 #include "cpu/blend.h"
+#include "cpu/lanes.h"
 #include "cpu/outbox.h"
 #include "ops/spatial/pick_cpu.h"
 

@@ -24,7 +24,7 @@ class TapColumns {
 
   void choose(i64 tap) {
     const auto reaching = [&](i64 position) {
-      return lesser(greater<i64>(divided_up(position - tap, p_.x.stride), 0), p_.x.count);
+      return lesser(greater<i64>(quotient_up(position - tap, p_.x.stride), 0), p_.x.count);
     };
     inside_ = {reaching(p_.x.before), reaching(p_.x.before + p_.x.size)};
     shift_ = tap - p_.x.before, count_ = 0;
@@ -105,7 +105,7 @@ void fold_rows(const WindowParams& p, const void* windows, void* image, i64 begi
   A *padded = sums + low * inner, *own = padded + p.x.before * inner;
   Outbox<A> out(image, p.image.dtype, image_row);
   for (i64 row = begin; row < end; ++row) {
-    const i64 plane = divided(row, p.y.size), y = row - plane * p.y.size;
+    const i64 plane = quotient(row, p.y.size), y = row - plane * p.y.size;
     fill<A>(sums, round_up(total, kLanes<A>), 0);
     for (int side = 0; side < 3; ++side) {
       const Interval positions = showing(p.y, p.border, y, side);

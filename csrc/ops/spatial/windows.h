@@ -33,7 +33,7 @@ BT_FN Interval showing(BT_CONSTANT WindowAxis& axis, Border border, i64 i, int s
 
 // The windows that hold a padded position.
 BT_FN Interval windows_over(BT_CONSTANT WindowAxis& axis, i64 position) {
-  return clipped(divided_up(position - axis.taps + 1, axis.stride), divided(position, axis.stride) + 1, axis.count);
+  return clipped(quotient_up(position - axis.taps + 1, axis.stride), quotient(position, axis.stride) + 1, axis.count);
 }
 
 // The pixels of window o that are not padding.

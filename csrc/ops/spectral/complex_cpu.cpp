@@ -1,4 +1,5 @@
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
 #include "math/convert.h"
 #include "ops/spectral/complex_formulas.h"
@@ -25,7 +26,7 @@ BT_FN Complex<Vec<A>> load_complex(const A* from) {
   if constexpr (std::is_same_v<A, float>)
     return {_mm256_shuffle_ps(low, high, 0x88), _mm256_shuffle_ps(low, high, 0xdd)};
 #endif
-  const auto parts = at::vec::deinterleave2(low, high);
+  const auto parts = unzip(low, high);
   return {parts.first, parts.second};
 }
 
@@ -37,7 +38,7 @@ BT_FN void store_complex(A* to, Complex<Vec<A>> z) {
     return store(to + kLanes<A>, _mm256_unpackhi_ps(z.re, z.im));
   }
 #endif
-  const auto zipped = at::vec::interleave2(z.re, z.im);
+  const auto zipped = zip(z.re, z.im);
   store(to, zipped.first);
   store(to + kLanes<A>, zipped.second);
 }

@@ -2,6 +2,7 @@
 #include "ops/spectral/frames.h"
 
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "math/convert.h"
 
 namespace bt::cpu::BT_ISA {

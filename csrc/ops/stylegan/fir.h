@@ -31,9 +31,9 @@ struct Patch {
 
 // The size does not depend on the place.
 BT_FN Patch source_patch(BT_CONSTANT FirPass& f, Patch to) {
-  return {divided_up(to.top * f.y.down - f.y.before, f.y.up), divided_up(to.left * f.x.down - f.x.before, f.x.up),
-          divided((to.height - 1) * f.y.down + f.y.taps - 1, f.y.up) + 1,
-          divided((to.width - 1) * f.x.down + f.x.taps - 1, f.x.up) + 1};
+  return {quotient_up(to.top * f.y.down - f.y.before, f.y.up), quotient_up(to.left * f.x.down - f.x.before, f.x.up),
+          quotient((to.height - 1) * f.y.down + f.y.taps - 1, f.y.up) + 1,
+          quotient((to.width - 1) * f.x.down + f.x.taps - 1, f.x.up) + 1};
 }
 
 // What pass `first` reads, for the filter to fill a patch.
@@ -48,7 +48,7 @@ struct Phase {
 };
 
 BT_FN Phase phase_of(BT_CONSTANT FirAxis& axis, i64 o) {
-  const i64 position = o * axis.down - axis.before, input = divided_up(position, axis.up);
+  const i64 position = o * axis.down - axis.before, input = quotient_up(position, axis.up);
   return {input, input * axis.up - position};
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cpu/gemm.h"
+#include "cpu/lanes.h"
 #include "cpu/outbox.h"
 #include "ops/stylegan/bias_act.h"
 
@@ -64,7 +65,7 @@ void split_row(const A* line, const Ring<A>& ring, A* to) {
     for (i64 i = 0; i < width; i += kLanes<A>) store(to + i, load(line + i));
   } else if (phases == 2 && width > 1) {
     for (i64 i = 0; 2 * i < width; i += kLanes<A>) {
-      const auto [even, odd] = at::vec::deinterleave2(load(line + 2 * i), load(line + 2 * i + kLanes<A>));
+      const auto [even, odd] = unzip(load(line + 2 * i), load(line + 2 * i + kLanes<A>));
       store(to + i, even), store(to + pitch + i, odd);
     }
   } else {
@@ -83,7 +84,7 @@ void join_row(const A* from, const Ring<A>& ring, i64 at, i64 width, Outbox<A>& 
     for (; done + kLanes<A> <= width; done += kLanes<A>) store(to + done, load(from + done));
   } else if (phases == 2) {
     for (; 2 * (done + kLanes<A>) <= width; done += kLanes<A>) {
-      const auto [low, high] = at::vec::interleave2(load(from + done), load(from + pitch + done));
+      const auto [low, high] = zip(load(from + done), load(from + pitch + done));
       store(to + 2 * done, low), store(to + 2 * done + kLanes<A>, high);
     }
   }
@@ -99,20 +100,24 @@ class Stage {
   Stage(Patch patch, i64 phases, i64 slots, const FirFilter* filter, int index, const void* weights)
       : ring(patch, phases, slots),
         f(filter ? &filter->pass[index] : nullptr),
-        depth_(f ? ceil_div(f->x.taps, f->x.up) + 1 : 0),
+        depth_(f ? ceil_div(f->y.taps, f->y.up) * ceil_div(f->x.taps, f->x.up) + 1 : 0),
+        lists_(f ? lesser(f->y.up, f->y.taps + 1) : 0),
         values_(f ? f->y.taps * f->x.taps : patch.width + 4 * kLanes<A>),
-        columns_(ring.strips * depth_) {
+        taps_(lists_ * ring.strips * depth_) {
     for (i64 tap = 0; f && tap < f->y.taps * f->x.taps; ++tap)
       values_[tap] = fir_weight(*f, filter->weighted, static_cast<const A*>(weights), tap) * value_of<A>(f->gain);
   }
 
   void follow(Stage& source) {
     source_ = &source;
-    for (i64 strip = 0; strip < ring.strips; ++strip) {
-      Column* next = columns_ + strip * depth_;
-      for (Phase x = phase_of(f->x, ring.patch.left + strip); x.tap < f->x.taps; x.tap += f->x.up, ++x.input)
-        *next++ = {source.ring.place(x.input - source.ring.patch.left), x.tap};
-      next->tap = -1;
+    for (i64 list = 0; list < lists_ * ring.strips; ++list) {
+      Tap* next = taps_ + list * depth_;
+      for (i64 y = list / ring.strips, start = 0; y < f->y.taps; y += f->y.up, start += source.ring.stride) {
+        for (Phase x = phase_of(f->x, ring.patch.left + list % ring.strips); x.tap < f->x.taps;
+             x.tap += f->x.up, ++x.input)
+          *next++ = {start + source.ring.place(x.input - source.ring.patch.left), values_[y * f->x.taps + x.tap]};
+      }
+      next->place = -1;
     }
     with_constant<kMostVectors>(ring.vectors, [&](auto vectors) { make_ = &Stage::filter<vectors.value>; });
   }
@@ -143,8 +148,9 @@ class Stage {
   const FirPass* const f;
 
  private:
-  struct Column {
-    i64 place, tap;
+  struct Tap {
+    i64 place;  // in the source's ring, from the start of the first row that is needed
+    A weight;
   };
 
   void read(i64 row, A* to) {
@@ -166,25 +172,23 @@ class Stage {
   template <int kVectors>
   void filter(i64 row, A* to) {
     const Phase y = phase_of(f->y, row);
-    const i64 rows = divided(f->y.taps - y.tap + f->y.up - 1, f->y.up), step = f->y.up * f->x.taps;
-    const i64 first = source_->provide({y.input, y.input + rows}), stride = source_->ring.stride,
-              size = source_->ring.size;
+    const i64 rows = quotient(f->y.taps - y.tap + f->y.up - 1, f->y.up);
+    const i64 first = source_->provide({y.input, y.input + rows}), size = source_->ring.size;
     const A* beside = guide_ ? guide_->ring.data + guide_->provide({row, row + 1}) : nullptr;
-    const A *from = source_->ring.data, *weights = values_ + y.tap * f->x.taps;
-    for (i64 strip = 0, done = 0; strip < ring.strips; ++strip) {
+    const A* from = source_->ring.data;
+    const Tap* list = taps_ + lesser(y.tap, lists_ - 1) * ring.strips * depth_;
+    for (i64 strip = 0, done = 0; strip < ring.strips; ++strip, list += depth_) {
       for (i64 i = 0; i < ring.pitch; i += kVectors * kLanes<A>, done += kVectors * kLanes<A>) {
         Vec<A> sums[kVectors];
         BT_UNROLLED
         for (int v = 0; v < kVectors; ++v) sums[v] = Vec<A>(0);
-        const auto add = [&](const A* source, A weight) BT_INLINE {
+        for (const Tap* tap = list; tap->place >= 0; ++tap) {
+          const i64 at = first + tap->place;
+          const A* source = from + i + (at < size ? at : at - size);
+          asm("" : "+r"(source));  // or GCC keeps an index, and each load takes longer
           BT_UNROLLED
           for (int v = 0; v < kVectors; ++v)
-            sums[v] = at::vec::fmadd(Vec<A>(weight), load(source + v * kLanes<A>), sums[v]);
-        };
-        const Column* columns = columns_ + strip * depth_;
-        for (i64 k = 0, start = first; k < rows; ++k, start = start + stride == size ? 0 : start + stride) {
-          for (const Column* column = columns; column->tap >= 0; ++column)
-            add(from + start + i + column->place, weights[k * step + column->tap]);
+            sums[v] = at::vec::fmadd(Vec<A>(tap->weight), load(source + v * kLanes<A>), sums[v]);
         }
         if (shaping_) {
           const Shaping<Vec<A>> s = {value_of<A>(shaping_->slope), value_of<A>(shaping_->gain),
@@ -200,9 +204,9 @@ class Stage {
     }
   }
 
-  const i64 depth_;
-  const Scratch<A> values_;        // the weights, or the row that is being read
-  const Scratch<Column> columns_;  // the taps along a row for each strip, then an end mark
+  const i64 depth_, lists_;
+  const Scratch<A> values_;  // the weights, or the row that is being read
+  const Scratch<Tap> taps_;  // for each first tap along y and each strip, a list with an end mark
   void (Stage::*make_)(i64, A*) = &Stage::read;
   Stage *source_ = nullptr, *guide_ = nullptr;
   const FirParams* shaping_ = nullptr;

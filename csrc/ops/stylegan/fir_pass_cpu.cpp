@@ -21,7 +21,7 @@ void fir_pass(const FirPassParams& p, const void* from, const void* weights, voi
         A* line = out.reserve(row * p.to.width * inner, p.to.width * inner, false);
         for (i64 phase = 0; phase < lesser(p.f.x.up, p.to.width); ++phase) {
           Phase left = phase_of(p.f.x, phase);
-          const i64 span = divided_up(p.f.x.taps - left.tap, p.f.x.up);
+          const i64 span = quotient_up(p.f.x.taps - left.tap, p.f.x.up);
           bool whole = false;
           for (i64 column = phase; column < p.to.width; column += p.f.x.up, left.input += p.f.x.down) {
             const Interval inside = clipped(-left.input, p.from.width - left.input, span);

@@ -1,6 +1,7 @@
 #include "ops/vocoder/filtered.h"
 
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
 #include "ops/vocoder/snake.h"
 

@@ -22,10 +22,9 @@ BT_FN float fused_difference(float a, float b, float c) { return math::fma(a, b,
 
 #if defined(BT_ISA)
 BT_FN Vec<float> fused_difference(Vec<float> a, Vec<float> b, Vec<float> c) {
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#if defined(BT_FUSED_MULTIPLY_ADD)
   return at::vec::fmsub(a, b, c);
 #else
-  // at::vec's portable form rounds the product.
   float lanes[3][Vec<float>::size()];
   a.store(lanes[0]), b.store(lanes[1]), c.store(lanes[2]);
   for (int i = 0; i < Vec<float>::size(); ++i) lanes[0][i] = fused_difference(lanes[0][i], lanes[1][i], lanes[2][i]);
