@@ -6,12 +6,12 @@ have gradients. An option that is not supported raises `NotImplementedError` wit
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._check import Check
 from .._library import ops
+from ..ops._gradients import wide_dtype
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 
@@ -38,7 +38,7 @@ def _run(
     for name, value in unknown.items():
         check.unsupported(name, value)
     q, k, v, g, beta = tokens
-    wide = torch.promote_types(q.dtype, torch.float32)
+    wide = wide_dtype(q)
 
     if use_gate_in_kernel:
         if A_log is None:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._library import ops
+from ..ops._gradients import wide_dtype
 from ._packed import PackedLinear
 from ._plain import is_plain
 
@@ -40,7 +41,7 @@ class LoRALinear(torch.nn.Module):
         if not 0 <= dropout < 1:
             raise ValueError(f"LoRALinear: dropout must be at least 0 and below 1, got {dropout}")
         stored = base.packed if isinstance(base, PackedLinear) else base.weight
-        like = stored.new_empty(0, dtype=dtype or torch.promote_types(stored.dtype, torch.float32))
+        like = stored.new_empty(0, dtype=dtype or wide_dtype(stored))
         self.in_features, self.out_features = base.in_features, base.out_features
         self.rank, self.alpha, self.dropout = rank, float(rank if alpha is None else alpha), dropout
         self.down = torch.nn.Parameter(like.new_empty(rank, self.in_features))
@@ -65,7 +66,7 @@ class LoRALinear(torch.nn.Module):
     def merged(self) -> torch.nn.Linear:
         """A new float layer with the update added to the base's weight, which is expanded if it is packed."""
         weight, bias = self.base.weight, self.base.bias
-        wide = torch.promote_types(weight.dtype, torch.float32)
+        wide = wide_dtype(weight)
         total = weight.to(wide).addmm(self.up.to(wide), self.down.to(wide), alpha=self.alpha / self.rank)
         layer = torch.nn.Linear(self.in_features, self.out_features, bias is not None, device="meta")
         layer.weight = torch.nn.Parameter(total.to(weight.dtype))

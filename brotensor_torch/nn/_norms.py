@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._library import ops
+from ..ops._gradients import wide_dtype
 from ..ops.standardise import batch_norm
 
 
@@ -28,7 +29,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on `rms_norm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
+        eps = torch.finfo(wide_dtype(x)).eps if self.eps is None else self.eps
         return ops.rms_norm.default(*_flat(self, x, self.weight), eps).view_as(x)
 
 

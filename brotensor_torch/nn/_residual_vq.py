@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._library import ops
+from ..ops._gradients import wide_dtype
 
 
 class ResidualVQ(torch.nn.Module):
@@ -47,7 +48,7 @@ class ResidualVQ(torch.nn.Module):
             raise RuntimeError(f"ResidualVQ: x must be floating [N, {self.dim}, T], got {x.dtype} {list(x.shape)}")
         if stages is not None and not 1 <= stages <= self.stages:
             raise ValueError(f"ResidualVQ: stages must be from 1 to {self.stages}, got {stages}")
-        residual = x.mT.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+        residual = x.mT.to(wide_dtype(x)).contiguous()
         for codebook in self.codebooks.detach()[:stages]:
             chosen, codes = ops.vq_encode.default(residual.detach(), codebook)
             yield residual, chosen, codes
@@ -61,7 +62,7 @@ class ResidualVQ(torch.nn.Module):
         """The signal that some first stages' codes stand for, in the codebooks' dtype."""
         if codes.dim() != 3 or not 1 <= codes.shape[1] <= self.stages:
             raise RuntimeError(f"ResidualVQ: codes must be [N, 1 to {self.stages}, T], got shape {list(codes.shape)}")
-        total = self.codebooks.new_zeros((1,), dtype=torch.promote_types(self.codebooks.dtype, torch.float32))
+        total = self.codebooks.new_zeros((1,), dtype=wide_dtype(self.codebooks))
         for codebook, indices in zip(self.codebooks.unbind(), codes.unbind(1), strict=False):
             total = total + ops.embedding_lookup.default(codebook, indices)
         return total.mT.to(self.codebooks.dtype).contiguous()

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._library import ops
+from ..ops._gradients import wide_dtype
 
 
 def _wide(t: Tensor) -> Tensor:
-    return t.to(torch.promote_types(t.dtype, torch.float32))
+    return t.to(wide_dtype(t))
 
 
 class Snake(torch.nn.Module):

@@ -76,6 +76,11 @@ def wide_dtype(t: Tensor) -> torch.dtype:
     return torch.promote_types(t.dtype, torch.float32)
 
 
+def where_kept(values: Tensor, mask: Tensor) -> Tensor:
+    """`values.where(mask, 0)`, which broadcast. It is ReLU's gradient, which on a CPU beats ATen's `where`."""
+    return ops._activation_backward.default(*torch.broadcast_tensors(values, mask.to(values.dtype)), "relu", 1)
+
+
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """`a * b`, of any floating dtypes, rounded once."""
-    return ops._monomial(a, b, None, 0, 1, dtype)
+    return ops._monomial.default(a, b, None, 0, 1, dtype)

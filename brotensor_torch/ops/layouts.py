@@ -105,7 +105,7 @@ linear_map(ops.window_reverse.default, lambda grad, shape, window, *size: ops.wi
 linear_map(ops.spatial_merge.default, lambda grad, shape, order: ops._spatial_split(grad, order))
 linear_map(ops._spatial_split.default, lambda grad, shape, order: ops.spatial_merge(grad, order))
 linear_map(ops.nchw_to_sequence.default, lambda grad, shape: ops.sequence_to_nchw(grad, *shape[2:]))
-linear_map(ops.sequence_to_nchw.default, lambda grad, shape, *size: ops.nchw_to_sequence(grad))
+linear_map(ops.sequence_to_nchw.default, lambda grad, shape, *size: grad.flatten(2).mT)
 gradient(ops.image_normalize.default, _save_operands, _normalize_backward)
 gradient(ops.image_u8_to_nchw.default, _save_operands, _bytes_backward)
 

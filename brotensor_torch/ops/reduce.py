@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._library import gradient, ops
-from ._gradients import wide_dtype
+from ._gradients import where_kept, wide_dtype
 
 __all__ = ["argmax_rows", "masked_mean_pool", "rows_count_above", "sum_cols", "sum_rows", "top_k_rows"]
 
@@ -63,7 +63,7 @@ def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     mask = mask.expand(ctx.shape[:-1])
     # A half type does not hold every count.
     share = grad / mask.sum(-1, True, dtype=wide_dtype(grad)).clamp(min=1)
-    return share.to(grad.dtype).unsqueeze(-2).where(mask.unsqueeze(-1), 0), *rest
+    return where_kept(share.to(grad.dtype).unsqueeze(-2), mask.unsqueeze(-1)), *rest
 
 
 def _save_indices(ctx: Any, inputs: tuple[Tensor, int], output: tuple[Tensor, Tensor]) -> None:

@@ -93,6 +93,12 @@ def _resize_back(
     return ops._resize(grad, shape[2:], mode, align_corners, not transposed)
 
 
+def _pool_back(grad: Tensor, shape: Any, size: Any) -> Tensor:
+    if grad.shape[2] == grad.shape[3] == 1:
+        return (grad / (shape[2] * shape[3])).expand(shape)
+    return ops._resize(grad, shape[2:], "area", False, True)
+
+
 def _save_convex(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weights, *ctx.options = inputs
     ctx.save_for_backward(x, weights)
@@ -108,5 +114,5 @@ linear_map(ops.resample1d.default, _resample_back)
 linear_map(ops.upsample_nearest_2x.default, _resized_by("nearest"))
 linear_map(ops.upsample_bilinear_2x.default, _resized_by("bilinear"))
 linear_map(ops.downsample_avg_2x.default, _resized_by("halves"))
-linear_map(ops.adaptive_avg_pool2d.default, _resized_by("area"))
+linear_map(ops.adaptive_avg_pool2d.default, _pool_back)
 gradient(ops.convex_upsample.default, _save_convex, _convex_backward)

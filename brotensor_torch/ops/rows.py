@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._library import gradient, ops
+from ._gradients import where_kept
 
 __all__ = ["embedding_lookup", "gather_rows", "scatter_rows", "scatter_rows_", "scatter_rows_add", "scatter_rows_add_"]
 
@@ -84,11 +85,13 @@ def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, grad_x, grad_rows = ctx.saved_tensors[0].reshape(-1).long(), None, None
     if ctx.needs_input_grad[0]:
-        grad_x = grad.index_fill(0, indices, 0)
+        grad_x = ops.scatter_rows.default(
+            grad, indices, grad.new_zeros(ctx.shape[1:]).expand(indices.shape[0], *ctx.shape[1:])
+        )
     if ctx.needs_input_grad[2]:
         places = torch.arange(indices.shape[0], dtype=torch.int32, device=grad.device)
         stayed = places.new_zeros(ctx.shape[0]).scatter_reduce(0, indices, places, "amax")[indices] == places
-        grad_rows = ops.gather_rows(grad, indices).where(stayed[(..., *[None] * (grad.dim() - 1))], 0)
+        grad_rows = where_kept(ops.gather_rows(grad, indices), stayed[(..., *[None] * (grad.dim() - 1))])
     return grad_x, None, grad_rows
 
 
