@@ -99,7 +99,7 @@ def prepare(entry: Entry, call: Column, compiled: bool) -> Calls:
 
 def measure(entry: Entry, call: Column, compiled: bool, rounds: int) -> dict[Column, float]:
     with torch.set_grad_enabled(call.backward):
-        times = interleave(prepare(entry, call, compiled), CPU, rounds)
+        times = interleave(prepare(entry, call, compiled), CPU, rounds, patience=4)
     ours = times.pop(OURS, [])
     return {
         call._replace(peer=peer): statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
@@ -125,7 +125,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--size", choices=("small", "large"), help="only this size")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out, which saves most time")
     parser.add_argument("--threads", type=int, default=2, help="(default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="(default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=9, help="or what fits in 4 s (default: %(default)s)")
     args = parser.parse_args(argv)
     chosen = chosen_by(parser, args.names)
     if args.rounds < 1 or args.threads < 1:

@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a drift in the machine's speed falls on all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -38,15 +39,21 @@ def seconds_per_call(function: Callable[[], object], calls: int, device: torch.d
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, patience: float = math.inf
 ) -> dict[str, list[float]]:
-    """A turn is about 20 ms of calls, after one that warms the caches. A call that takes a second needs no warming."""
+    """A turn is about 20 ms of calls, after one that warms the caches. A call that takes a second needs no warming.
+
+    No round starts once `patience` seconds have gone on them.
+    """
     calls, slow = {}, {}
     for name, function in contenders.items():
         slow[name] = seconds_per_call(function, 1, device) > 1
         calls[name] = 1 if slow[name] else max(1, round(0.02 / seconds_per_call(function, 3, device)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    began = time.perf_counter()
     for turn in range(rounds):
+        if time.perf_counter() - began > patience:
+            break
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             if not slow[name]:
                 contenders[name]()

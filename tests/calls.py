@@ -155,6 +155,7 @@ def draw_call(entry, seed, on_gpu, spoil):
     sample = _copy(draw.choice(_typical(entry.name, dtype)))
     sample = {a.name: a.default_value for a in arguments if a.has_default_value()} | sample
     if not spoil and entry.name not in TAKE_RESULTS:
+        sample = tree_map_only(Tensor, lambda t: t.masked_fill(t != t, 0), sample)  # what hid a NaN may change
         for _ in range(draw.randint(0, 2)):
             sample = _vary_a_size(draw, sample)
         for argument in draw.sample(arguments, draw.randint(0, min(2, len(arguments)))):
@@ -185,9 +186,13 @@ def _promised(entry, sample):
 
 
 def _has_a_reference(entry, sample, returned):
-    """Float64 is no judge of a float64 tensor that was computed from narrower ones, nor of a very large angle."""
+    """Float64 is no judge of a float64 tensor that was computed from narrower ones, nor of a very large angle.
+
+    A reference would also pad a signal by a huge dilation.
+    """
     dtypes = {t.dtype for t in tree_leaves([sample, returned]) if isinstance(t, Tensor) and t.is_floating_point()}
     far = entry.name == "rope" and sample.get("offset") is not None and (sample["offset"].double().abs() > 1e7).any()
+    far |= entry.family == "causal_conv" and sample.get("dilation", 1) > 1e6
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)
 
 
@@ -211,5 +216,10 @@ def check_call(entry, call, on_gpu):
         return True
     if not any(t.is_meta for t in tensors) and _has_a_reference(entry, call.sample, returned):
         halves = [t.dtype for t in tensors if t.is_floating_point() and t.element_size() == 2]
-        check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)
+        try:
+            check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)
+        except RuntimeError as error:
+            # A GPU finds a bad index where it would use it, and an empty call uses none.
+            if not (on_gpu and any(t.numel() == 0 for t in tensors) and str(error).startswith("brotensor::")):
+                raise
     return True

@@ -55,6 +55,8 @@ def _resize(x: Tensor, size: Sequence[int], mode: str, align_corners: bool, tran
     def forward(t: Tensor, to: Sequence[int]) -> Tensor:
         return downsample_avg_2x(t) if mode == "halves" else interp2d(t, to, mode, align_corners)
 
+    if transposed and x.numel() == 0:
+        return wide(x).new_zeros(*x.shape[:2], *each(size, 2)) + x.sum()
     if transposed:
         return transposed_map(lambda t: forward(t, x.shape[2:]), (*x.shape[:2], *each(size, 2)), x)
     return forward(x, size)

@@ -78,7 +78,7 @@ def _benchmark(batch: int, backward: bool = False) -> Benchmark:
 
 def _is_tiled(sample: Sample) -> bool:
     """A GPU then rounds the hidden state, and a weight of another dtype, for its tiles."""
-    return sample["x"].shape[:2].numel() > 32
+    return sample["x" if "x" in sample else "gates"].shape[:2].numel() > 32
 
 
 ENTRIES = (
@@ -91,6 +91,6 @@ ENTRIES = (
         rounds_on_gpu=_is_tiled,
         rounds_in_backward=lambda sample: True,  # the gates' gradient, and y, for the products after the recurrence
     ),
-    Entry("_lstm_forward", lambda make: islice(_layers(make), 2), _bad_layers),
-    Entry("_lstm_backward", _backwards, _bad_backwards),
+    Entry("_lstm_forward", lambda make: islice(_layers(make), 2), _bad_layers, rounds_on_gpu=_is_tiled),
+    Entry("_lstm_backward", _backwards, _bad_backwards, rounds_on_gpu=_is_tiled),
 )
