@@ -7,7 +7,7 @@ CUDA_VENV := .venv-cuda
 SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow sanitize bench build lint format docs check-kernels check-cuda check-arm check-install gpu-report clean
+.PHONY: demo test test-slow sanitize bench sweep growth build lint format docs check-kernels check-cuda check-arm check-install gpu-report clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python brotensor_torch/_build/run.py
@@ -33,6 +33,9 @@ sanitize: build
 # make bench ARGS="linear --json out.json"
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+sweep growth: build
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 build: $(VENV)/.installed
 	BROTENSOR_EMULATOR=1 $(BIN)/python brotensor_torch/_build/run.py

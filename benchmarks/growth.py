@@ -19,23 +19,26 @@ from .resident import forget_peak, resident_bytes
 from .sweep import CPU, chosen_by
 from .timing import OURS, seconds_per_call
 
-# Leaving the caches costs a factor of its own, and a quadratic step would give 100.
-MOST_TIME, MOST_MEMORY = 40, 12
-UNNOTICED_BYTES = 2 << 20
+# A quadratic step would give 100.
+MOST_TIME, MOST_MEMORY = 20, 12
+SIZES: tuple[Size, Size] = "large", "tenfold"
+UNNOTICED_BYTES, CACHE_BYTES = 2 << 20, 128 << 20
 
 
-def cost(entry: Entry, size: Size) -> tuple[float, int]:
-    """Seconds and bytes."""
+def cost(entry: Entry, size: Size, ballast: torch.Tensor) -> tuple[float, int]:
+    """Seconds and bytes. Writing the ballast empties the caches, which would hold only the smaller size."""
     case = entry.benchmarks[0]
     sample = case.sample(Make(torch.float32, size=size))
     call = bound(entry, entry.op, sample)
     if leaves := entry.leaves(sample):
         call = with_backward({OURS: call}, leaves, Make(torch.float32))[OURS]
     call()
-    before = resident_bytes()
+    before, times = resident_bytes(), []
     forget_peak()
-    seconds = min(seconds_per_call(call, 1, CPU) for _ in range(2 if size == "tenfold" else 5))
-    return seconds, max(resident_bytes("VmHWM") - before, UNNOTICED_BYTES)
+    for _ in range(2 if size == "tenfold" else 5):
+        ballast.add_(1)
+        times.append(seconds_per_call(call, 1, CPU))
+    return min(times), max(resident_bytes("VmHWM") - before, UNNOTICED_BYTES)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -47,9 +50,9 @@ def main(argv: list[str] | None = None) -> None:
     ctypes.CDLL(None).mallopt(-3, 128 << 10)
 
     print("| op | time | memory |\n|---|---|---|")
-    beyond = []
+    beyond, ballast = [], torch.ones(CACHE_BYTES // 4)
     for entry in (progress := tqdm(chosen, leave=False, disable=None)):
-        (seconds, held), (more_seconds, more_held) = cost(entry, "large"), cost(entry, "tenfold")
+        (seconds, held), (more_seconds, more_held) = (cost(entry, size, ballast) for size in SIZES)
         progress.write(f"| {entry.name} | {more_seconds / seconds:.1f}× | {more_held / held:.1f}× |")
         if more_seconds > MOST_TIME * seconds or more_held > MOST_MEMORY * held:
             beyond.append(entry.name)

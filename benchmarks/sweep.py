@@ -80,7 +80,7 @@ def is_fused(entry: Entry) -> bool:
     with torch.no_grad(), _Kernels() as kernels:
         call()
     largest = max(result or argument for argument, result in kernels.sizes)
-    return sum(8 * max(sizes) >= largest for sizes in kernels.sizes) > 1
+    return sum(4 * max(sizes) >= largest for sizes in kernels.sizes) > 1
 
 
 def prepare(entry: Entry, call: Column, compiled: bool) -> Calls:

@@ -96,26 +96,30 @@ class Norm {
     const Tensor grads = as_lines(grad), weighted = wide(leading_shape(lines)), plain = allocate(weighted);
     const LineSlot mean = of_set(s.mean), var = of_set(s.var), low = of_set(s.low), gain = {weight, 1},
                    shift = {bias, 0};
-    sum_lines(check, lines_of<ChannelSums>(), lines.sizes(),
-              {{lines, grads}, {mean, var, low, gain, shift}, {}, {weighted, plain}, settings, across});
+    const bool measured = s.low.defined();
+    sum_lines(check, measured ? lines_of<ChannelSums>() : lines_of<GivenNormBackward>(), lines.sizes(),
+              {{lines, grads},
+               {mean, var, low, gain, shift},
+               {measured ? Tensor() : as_lines(grad_x)},
+               {weighted, plain},
+               settings,
+               across});
     sum_chunks(check, weighted, grad_weight);
     sum_chunks(check, plain, grad_bias);
+    if (!measured) return {grad_x, grad_weight, grad_bias};
 
-    Tensor slope, level;
-    if (s.low.defined()) {
-      slope = wide(set_shape()), level = wide(set_shape());
-      const auto by_set = [&](const Tensor& t) {
-        return groups == kBatch ? t.unsqueeze(1) : t.unflatten(-1, {groups, members});
-      };
-      const Tensor first = by_set(groups == kBatch ? grad_weight : weighted),
-                   second = by_set(groups == kBatch ? grad_bias : plain);
-      run_lines(check, lines_of<MergeSums>(), first.sizes(),
-                {{first, second, {given(weight) ? by_set(*weight) : Tensor(), 1}},
-                 {s.var, {grad_mean, 0}, {grad_var, 0}},
-                 {},
-                 {slope, level},
-                 {{settings.scalar[0], double(slope.numel()) / double(x.numel())}}});
-    }
+    const Tensor slope = wide(set_shape()), level = wide(set_shape());
+    const auto by_set = [&](const Tensor& t) {
+      return groups == kBatch ? t.unsqueeze(1) : t.unflatten(-1, {groups, members});
+    };
+    const Tensor first = by_set(groups == kBatch ? grad_weight : weighted),
+                 second = by_set(groups == kBatch ? grad_bias : plain);
+    run_lines(check, lines_of<MergeSums>(), first.sizes(),
+              {{first, second, {given(weight) ? by_set(*weight) : Tensor(), 1}},
+               {s.var, {grad_mean, 0}, {grad_var, 0}},
+               {},
+               {slope, level},
+               {{settings.scalar[0], double(slope.numel()) / double(x.numel())}}});
     run_lines(check, lines_of<ChannelNormBackward>(), lines.sizes(),
               {{lines, grads},
                {mean, var, low, gain, shift, of_set(slope), of_set(level)},

@@ -158,7 +158,7 @@ struct MergeMoments {
 };
 BT_LINES(MergeMoments)
 
-// The next three have the constants (mean, variance, low, weight, bias), the scalar eps, and an activation for a mode.
+// The next four have the constants (mean, variance, low, weight, bias), the scalar eps, and an activation for a mode.
 template <typename V>
 BT_FN void settle_channel(int pass, BT_LOCAL Line<V>& line, BT_LOCAL const Arguments<V>& args) {
   if (pass != 0) return;
@@ -206,6 +206,19 @@ struct ChannelSums {
   }
 };
 BT_LINES_BOTH_WAYS(ChannelSums)
+
+// The same for statistics that were given. The gradient of x then needs no sum, so it is written on the way.
+struct GivenNormBackward {
+  BT_CONST int kUsualModes = 1 << kIdentity;
+  BT_CONST int kInputs = 2, kConstants = 5, kOutputs = 1, kResults = 2, kPasses = 1, kStyle = kPlain;
+  static BT_FN constexpr int terms(int) { return 2; }
+  BT_VISIT {
+    ChannelSums::visit(pass, line, e, args);
+    e.out[0] = e.term[1] * line.given[3] * line.held[0];
+  }
+  BT_SETTLE { ChannelSums::settle(pass, line, args); }
+};
+BT_LINES_BOTH_WAYS(GivenNormBackward)
 
 // (x, grad), with two more constants: what the statistics add to the gradient is the first times n, plus the second.
 struct ChannelNormBackward {

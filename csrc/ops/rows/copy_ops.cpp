@@ -1,8 +1,12 @@
-// Ops that only move elements, of any real dtype. ATen's copies do the moving.
+// Ops that only move elements, of any real dtype. ATen's copies do the moving, or between dense CPU tensors memcpy.
 #include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <cstring>
 
 #include "core/layout.h"
 #include "core/library.h"
+#include "cpu/threads.h"
 
 namespace bt {
 namespace {
@@ -17,6 +21,41 @@ Check check_of(const char* op, const char* name, const Tensor& main) {
 
 void check_beside(const Check& check, const char* name, const Tensor& t, const Tensor& main) {
   main.is_floating_point() ? check.floating(name, t) : check.dtype(name, t, main.scalar_type());
+}
+
+// Copies the parts into `whole`, along `dim`, or back, if all are contiguous CPU tensors of one dtype. The threads
+// start once, and not for each part.
+bool copy_dense(const Check& check, const Tensor& whole, at::TensorList parts, i64 dim, bool into_whole) {
+  const auto is_plain = [&](const Tensor& t) { return t.is_contiguous() && t.scalar_type() == whole.scalar_type(); };
+  if (!check.on_cpu() || !is_plain(whole) || !std::ranges::all_of(parts, is_plain)) return false;
+  const i64 bytes = whole.nbytes(), row = bytes / c10::multiply_integers(whole.sizes().slice(0, dim));
+  const i64 slice = row / whole.size(dim);
+  constexpr i64 kLine = 64;
+  if (row / i64(parts.size()) < 4 * kLine && row < bytes) return false;
+  struct Part {
+    char* data;
+    i64 width;
+  };
+  const auto address = [](const Tensor& t, bool written) {
+    return static_cast<char*>(written ? t.mutable_data_ptr() : const_cast<void*>(t.const_data_ptr()));
+  };
+  c10::SmallVector<Part, 8> runs;
+  for (const Tensor& t : parts) runs.push_back({address(t, !into_whole), t.size(dim) * slice});
+  char* const joined = address(whole, into_whole);
+  cpu::parallel_for(ceil_div(bytes, kLine), kLine / 8, [&](i64 first, i64 last) {
+    const i64 begin = first * kLine, end = lesser(last * kLine, bytes);
+    for (i64 r = begin / row, at = r * row; at < end; ++r) {
+      for (const Part& part : runs) {
+        const i64 from = greater(at, begin), count = lesser(at + part.width, end) - from;
+        if (count > 0) {
+          char* const own = part.data + r * part.width + (from - at);
+          into_whole ? std::memcpy(joined + from, own, count) : std::memcpy(own, joined + from, count);
+        }
+        at += part.width;
+      }
+    }
+  });
+  return true;
 }
 
 Tensor concat(const char* op, at::TensorList parts, i64 dim) {
@@ -36,7 +75,7 @@ Tensor concat(const char* op, at::TensorList parts, i64 dim) {
   }
   shape[dim] = length;
   Tensor out = allocate_following(first, shape, first.scalar_type(), {&first});
-  if (!check.fake() && out.numel() > 0) at::cat_out(out, parts, dim);
+  if (!check.fake() && out.numel() > 0 && !copy_dense(check, out, parts, dim, true)) at::cat_out(out, parts, dim);
   return out;
 }
 
@@ -57,11 +96,13 @@ std::vector<Tensor> split_rows(const Tensor& x, c10::SymIntArrayRef sizes) {
              sizes);
   std::vector<Tensor> parts;
   Shape shape(x.sym_sizes().begin(), x.sym_sizes().end());
-  i64 start = 0;
   for (const SymInt& size : sizes) {
     shape[0] = size;
-    const Tensor& part = parts.emplace_back(allocate_following(x, shape, x.scalar_type(), {&x}));
-    if (check.fake()) continue;
+    parts.push_back(allocate_following(x, shape, x.scalar_type(), {&x}));
+  }
+  if (check.fake() || x.numel() == 0 || copy_dense(check, x, parts, 0, false)) return parts;
+  i64 start = 0;
+  for (const Tensor& part : parts) {
     part.copy_(x.narrow(0, start, part.size(0)));
     start += part.size(0);
   }

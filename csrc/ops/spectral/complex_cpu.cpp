@@ -50,13 +50,16 @@ void dense_loop(const A* const* inputs, const i64* steps, A* const* outputs, i64
   const i64 step[] = {steps[0], steps[1], steps[2]}, last = greater<i64>(count - kLanes<A>, 0);
   const A* const in[] = {inputs[0], inputs[1], inputs[2]};
   A* const out[] = {outputs[0], outputs[1]};
-  for (i64 next = 0; next < count; next += kLanes<A>) {
+  // The second vector overlaps the first, by as much as aligns the stores.
+  const i64 skew = reinterpret_cast<uintptr_t>(out[0]) % sizeof(Vec<A>) / (sizeof(A) << Formula::kGivesPairs);
+  for (i64 next = 0, stride = kLanes<A> - skew; next < count; next += stride, stride = kLanes<A>) {
     const i64 i = lesser(next, last);
     Complex<Vec<A>> x[Formula::kInputs], y[Formula::kOutputs];
     BT_UNROLLED
     for (int k = 0; k < Formula::kInputs; ++k) {
       if (Formula::kPairs >> k & 1) {
         x[k] = load_complex(in[k] + step[k] * i);
+        __builtin_prefetch(in[k] + step[k] * i + 1024 / sizeof(A));
       } else {
         x[k].re = reorder(load(in[k] + step[k] * i));
       }
