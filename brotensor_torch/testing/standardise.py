@@ -94,7 +94,7 @@ def _forwards(make: Make) -> Iterator[Sample]:
 
 
 def _backwards(make: Make) -> Iterator[Sample]:
-    for i, sample in enumerate([*_forwards(make), *islice(_forwards(make), 1, None)]):
+    for i, sample in enumerate([*_forwards(make), *reversed([*_forwards(make)])]):
         statistics = reference._moments(reference._sets(sample["x"].cpu().double(), sample["num_groups"]))
         mean, var, low = (t.to(make.wide).to(make.device) for t in statistics)
         grads = {name: make(*mean.shape) if i == 0 else None for name in ("grad_mean", "grad_var")}
