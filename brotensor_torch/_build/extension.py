@@ -16,7 +16,18 @@ import torch
 from torch.utils import cpp_extension
 
 from . import ccache, cuda, sources
-from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS, OPENMP, SANITIZE_FLAGS, SANITIZERS
+from .flags import (
+    FLAGS,
+    INSTRUCTION_SETS,
+    KERNEL_FLAGS,
+    MACOS,
+    NVCC_FLAGS,
+    OPENMP,
+    SANITIZE_FLAGS,
+    SANITIZE_KERNEL_FLAGS,
+    SANITIZE_PORTABLE_FLAGS,
+    SANITIZERS,
+)
 from .layout import CSRC, EMULATOR, LIBRARY, SANITIZE, library_path, path_with_ninja
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
@@ -86,6 +97,14 @@ def emulator_groups(generated: Path) -> list[Group]:
     ]
 
 
+def _sanitizing(group: Group) -> list[str]:
+    if group.name == "avx512" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return ["-O1"]  # instrumenting what this processor cannot run would only take time
+    kernels = group.name not in ("host", "emulator")
+    portable = group.name == "baseline" and len(INSTRUCTION_SETS) > 1
+    return SANITIZE_FLAGS + SANITIZE_KERNEL_FLAGS * kernels + SANITIZE_PORTABLE_FLAGS * portable
+
+
 def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
     make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
     # The sources are given at build time: setuptools wants paths below setup.py, and the generated ones are not.
@@ -95,9 +114,8 @@ def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
     extension.extra_link_args += ["-Wl,-undefined,dynamic_lookup"] if MACOS else ["-fopenmp"]
     if SANITIZE:
         extension.extra_link_args += SANITIZERS
-        for group in groups:  # instrumenting what this processor cannot run would only take time
-            runs = group.name != "avx512" or torch.backends.cpu.get_cpu_capability() == "AVX512"
-            group.flags += SANITIZE_FLAGS if runs else ["-O1"]
+        for group in groups:
+            group.flags += _sanitizing(group)
     return extension
 
 

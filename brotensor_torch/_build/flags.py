@@ -31,5 +31,12 @@ if platform.machine() == "x86_64":
 # The vptr check would need torch's own classes to be built with it.
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SANITIZE_FLAGS = [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DBT_SANITIZE"]
+# Tracking scopes keeps each temporary vector in memory, and a file of formulas then takes minutes to compile.
+SANITIZE_KERNEL_FLAGS = ["-fno-sanitize-address-use-after-scope"]
+# Portable vectors go lane by lane, so they also do without the checks of pointers that AddressSanitizer mostly repeats.
+SANITIZE_PORTABLE_FLAGS = [
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "-fno-sanitize=null,alignment,pointer-overflow,object-size",
+]
 
 NVCC_FLAGS = ["-std=c++20", "-O3", "-Xcompiler=-fvisibility=hidden"]
