@@ -54,7 +54,8 @@ def with_backward(calls: Calls, leaves: list[Tensor], make: Make) -> Calls:
 
 
 def _require_agreement(what: str, ours: list[Tensor], theirs: list[Tensor], case: Benchmark) -> None:
-    tolerance = 1e-4 if case.dtype.itemsize > 2 else case.drift * torch.finfo(case.dtype).eps
+    units = case.drift if case.backward else 4
+    tolerance = 1e-4 if case.dtype.itemsize > 2 else units * torch.finfo(case.dtype).eps
     for a, b in zip(ours, theirs, strict=True):
         if not (error := (a.float() - b.float()).abs().max() / b.float().abs().max()) <= tolerance:
             raise AssertionError(f"{what} disagrees with ours by {error:.2g} of the largest value")

@@ -96,7 +96,7 @@ def _resize_back(
 def _pool_back(grad: Tensor, shape: Any, size: Any) -> Tensor:
     if grad.shape[2] == grad.shape[3] == 1:
         return (grad / (shape[2] * shape[3])).expand(shape)
-    return ops._resize(grad, shape[2:], "area", False, True)
+    return _resize_back(grad, shape, size, "area", False)
 
 
 def _save_convex(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -73,7 +73,7 @@ class Benchmark:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     backward: bool = False  # time the gradient as well
     constant: tuple[str, ...] = ()  # arguments whose gradient the peers cannot take
-    drift: float = 4  # by how many units of a half dtype a peer may differ, as it rounds between its steps
+    drift: float = 4  # by how many units of a half dtype a peer's gradients may differ
     flops: float = 0
     arithmetic: torch.dtype | None = None  # whose peak rate limits those, if not the dtype's
     traffic: float | None = None  # in bytes, if not those of the arguments and results

@@ -135,7 +135,7 @@ def _cases(
             dtype,
             compiled=bool(what),
             backward=backward,
-            drift=16 if len(shape) == 2 else 4,  # ATen sums a layer norm's rows in half
+            drift=16 if len(shape) == 2 else 4,  # a layer norm's weight gets a sum of 2048 rows
             constant=("mean", "var"),
         )
 

@@ -211,7 +211,9 @@ def _timed_filtering(name: str, fd: tuple[int, ...], backward: bool = False) -> 
         )
 
     def agree(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
-        """Among millions of values, some round to the other side of the kink."""
+        """Among millions of values, some round to the other side of the kink. That shows in gradients, and in half."""
+        if ours.dtype == torch.float32 and not sample["x"].requires_grad:
+            return bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max())
         return bool((ours - theirs).norm() <= max(1e-3, 16 * torch.finfo(ours.dtype).eps) * theirs.norm())
 
     flops = 2 * 32 * 148**2 * (36 + (36 if len(fd) == 1 else 144)) * (2.5 if backward else 1)
