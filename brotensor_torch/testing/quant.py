@@ -160,6 +160,13 @@ def _bad_int8(make: Make) -> Iterator[tuple[str, Sample]]:
 def _backwards(make: Make) -> Iterator[Sample]:
     yield {"grad": make(3, 11), **_int8(make, 11, 24), "qtype": "int8"}
     yield {"grad": make(2, 3, 11), "weight": _blocks(make, "Q6_K", 11, 1), "scales": None, "qtype": "Q6_K"}
+    for rows, outputs in ((2, 270), (49, 11)):  # several stretches of the sum, and then too many rows to take so
+        yield {
+            "grad": make(rows, outputs),
+            "weight": _blocks(make, "Q4_K", outputs, 2),
+            "scales": None,
+            "qtype": "Q4_K",
+        }
 
 
 def _bad_backwards(make: Make) -> Iterator[tuple[str, Sample]]:

@@ -51,7 +51,7 @@ void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, con
 }
 
 // Up to this many rows of a gradient, unpacking outweighs multiplying, and a panel is too narrow to hold a block.
-constexpr i64 kFewGradientRows = 96;
+constexpr i64 kFewGradientRows = 48;
 
 void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
   constexpr i64 kWidth = 256, kDepth = 16;
