@@ -11,6 +11,14 @@ import torch
 from torch._ops import OpOverload
 
 _BELOW = torch._C._after_autograd_keyset
+_COMPILED_FORMULA = "AutogradPrivateUse3"  # as in core/gate.h
+
+
+def compiled_formula(op: OpOverload) -> Callable[..., Any] | None:
+    """The kernel that records an op's formula, if that is in C++. It takes the key set first."""
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPILED_FORMULA):
+        return None
+    return torch.library.get_kernel(op, _COMPILED_FORMULA).call_boxed
 
 
 def needs_torchs_kernel(op: OpOverload) -> bool:
@@ -21,52 +29,37 @@ def needs_torchs_kernel(op: OpOverload) -> bool:
 def recording_kernel(op: OpOverload, setup: Callable[..., None], formula: Callable[..., Any]) -> Callable[..., Any]:
     """For the Autograd key, with the key set. `setup` and `formula` are as torch has them.
 
-    A list of tensors must be the op's only argument, or its only result.
+    The op must have no list of tensors, and no keyword-only argument.
     """
     schema, redispatch = op._schema, op._handle.redispatch_boxed
-    defaults = tuple(argument.default_value for argument in schema.arguments if not argument.kwarg_only)
-    keyword_defaults = {argument.name: argument.default_value for argument in schema.arguments if argument.kwarg_only}
-    takes_list, returns_list = (
-        any(str(part.type) == "List[Tensor]" for part in parts) for parts in (schema.arguments, schema.returns)
-    )
-    assert not (takes_list and len(schema.arguments) > 1) and not (returns_list and len(schema.returns) > 1)
+    assert not any(str(part.type) == "List[Tensor]" or part.kwarg_only for part in (*schema.arguments, *schema.returns))
+    defaults = tuple(argument.default_value for argument in schema.arguments)
 
-    def below(keys: torch._C.DispatchKeySet, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def below(keys: torch._C.DispatchKeySet, args: tuple[Any, ...]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return redispatch(keys & _BELOW, *args, **keywords)
+            return redispatch(keys & _BELOW, *args)
 
-    def forward(ctx: Any, call: tuple[Any, dict[str, Any]], *args: Any) -> Any:
-        keys, keywords = call
-        args = (list(args),) if takes_list else args
-        output, inputs = below(keys, args, keywords), args + defaults[len(args) :]
-        if keyword_defaults:
-            setup(ctx=ctx, inputs=inputs, keyword_only_inputs=keyword_defaults | keywords, output=output)
-        else:
-            setup(ctx, inputs, output)
-        return tuple(output) if returns_list else output
+    def forward(ctx: Any, keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+        output = below(keys, args)
+        setup(ctx, args + defaults[len(args) :], output)
+        return output
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         needs = ctx.needs_input_grad
-        ctx.needs_input_grad = (list(needs[1:]),) if takes_list else needs[1:]
+        ctx.needs_input_grad = needs[1:]
         try:
-            found = formula(ctx, list(grads)) if returns_list else formula(ctx, *grads)
+            found = formula(ctx, *grads)
         finally:
             ctx.needs_input_grad = needs
-        if takes_list:
-            return None, *found[0]
         return (None, *found) if isinstance(found, tuple) else (None, found)
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"brotensor_{op._opname}_", (torch.autograd.Function,), members)
-    # Both of torch's Python wrappers only choose between styles of Function, or serve torch.func.
-    function._backward_cls.apply, record = backward, super(torch.autograd.Function, function).apply
 
-    def kernel(keys: torch._C.DispatchKeySet, *args: Any, **keywords: Any) -> Any:
+    def kernel(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         # The gate has seen to this, except on a device that it does not know.
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return below(keys, args, keywords)
-        apply = function.apply if torch._C._are_functorch_transforms_active() else record
-        output = apply((keys, keywords), *(args[0] if takes_list else args))
-        return list(output) if returns_list else output
+            return below(keys, args)
+        return function.apply(keys, *args)
 
     return kernel

@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from ._autograd import needs_torchs_kernel, recording_kernel
+from ._autograd import compiled_formula, needs_torchs_kernel, recording_kernel
 from ._dtensor import Formulas
 from ._fallback import fallback
 from ._loader import load
@@ -113,3 +113,5 @@ def fusible(*names: str) -> None:
 for _op in all_ops():
     _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
     torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functionalise, lib=_library)
+    if _kernel := compiled_formula(_op):
+        _formulas.impl(_op, _kernel, "Autograd", with_keyset=True)

@@ -92,21 +92,6 @@ def geglu_exact(x: Tensor, other: Tensor | None = None) -> Tensor:
     return ops.geglu_exact.default(x, other)
 
 
-def _save_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *ctx.parameter = inputs
-    ctx.save_for_backward(x)
-
-
-def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.parameter = ()
-    ctx.save_for_backward(output)
-
-
-def _slope_backward(activation: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = ops._activation_backward.default(grad, *ctx.saved_tensors, activation, 1, *ctx.parameter)
-    return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
 def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
@@ -117,11 +102,6 @@ def _gated_backward(op: Any, options: tuple[Any, ...], ctx: Any, grad: Tensor) -
     return grad_x, None if other is None else grad_other
 
 
-# These three save their result, which the next layer keeps anyway.
-for _name in ("relu", "tanh", "sigmoid"):
-    gradient(getattr(ops, _name).default, _save_output, partial(_slope_backward, _name))
-for _name in ("silu", "gelu", "gelu_exact", "quick_gelu", "elu", "leaky_relu"):
-    gradient(getattr(ops, _name).default, _save_input, partial(_slope_backward, _name))
 derivatives_through(ops._activation_backward.default)
 
 gradient(ops.swiglu.default, _save_gated, partial(_gated_backward, ops._swiglu_backward.default, ()))

@@ -1,12 +1,10 @@
 """Copies, joins and splits."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
-from .._library import gradient, ops
+from .._library import ops
 
 __all__ = ["concat_batched_rows", "concat_nchw_channels", "concat_rows", "copy_d2d", "copy_d2d_strided", "split_rows"]
 
@@ -46,16 +44,3 @@ def copy_d2d_strided(
     """`copy_d2d` for `height` stretches of `width` elements, each of which starts a pitch after the one before."""
     ops.copy_d2d_strided.default(src, src_offset, src_pitch, dst, dst_offset, dst_pitch, width, height)
     return dst
-
-
-def _save_sizes(dim: int, ctx: Any, inputs: tuple[list[Tensor]], output: Tensor) -> None:
-    ctx.split = [part.shape[dim] for part in inputs[0]], dim
-
-
-for _op, _dim in ((ops.concat_rows, 0), (ops.concat_batched_rows, -1), (ops.concat_nchw_channels, 1)):
-    gradient(_op.default, partial(_save_sizes, _dim), lambda ctx, grad: (list(grad.split_with_sizes(*ctx.split)),))
-gradient(
-    ops.split_rows.default,
-    lambda ctx, inputs, output: None,
-    lambda ctx, grads: (ops.concat_rows(grads), *[None] * (len(ctx.needs_input_grad) - 1)),
-)

@@ -1,6 +1,5 @@
 """Elementwise functions."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -96,28 +95,6 @@ def threshold_u8(x: Tensor, threshold: float) -> Tensor:
     return ops.threshold_u8.default(x, threshold)
 
 
-def _save_factor(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
-    ctx.factor = inputs[1]
-
-
-def _save_dtype(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.dtype = inputs[0].dtype
-
-
-def _save_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *ctx.bounds = inputs
-    ctx.save_for_backward(x)
-
-
-def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-
-
-def _slope_backward(function: str, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = ops._elementwise_backward.default(grad, *ctx.saved_tensors, function, 1, *ctx.bounds)
-    return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
 def _save_terms(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, y, a, b = inputs
     ctx.terms = [(x.shape, x.dtype, a), (y.shape, y.dtype, b)]
@@ -131,14 +108,7 @@ def _axpby_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *(term(*ctx.terms[i]) if ctx.needs_input_grad[i] else None for i in range(2)), None, None
 
 
-gradient(ops.scale.default, _save_factor, lambda ctx, grad: (ops.scale.default(grad, ctx.factor), None))
 gradient(ops.axpby.default, _save_terms, _axpby_backward)
-gradient(ops.cast.default, _save_dtype, lambda ctx, grad: (ops.cast.default(grad, ctx.dtype), None))
-gradient(ops.log.default, _save_input, lambda ctx, grad: ops.div.Tensor(grad, *ctx.saved_tensors))
-gradient(ops.exp.default, _save_output, lambda ctx, grad: ops.mul.Tensor(grad, *ctx.saved_tensors))
-gradient(ops.round.default, lambda ctx, inputs, output: None, lambda ctx, grad: grad)
-for _function in ("sin", "cos", "rsqrt", "clamp"):
-    gradient(getattr(ops, _function).default, _save_input, partial(_slope_backward, _function))
 derivatives_through(ops._elementwise_backward.default)
 
 autocast(ops.axpby.default, promote=("x", "y"))

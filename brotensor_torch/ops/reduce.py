@@ -50,10 +50,10 @@ def masked_mean_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
     return ops.masked_mean_pool.default(x, mask)
 
 
-def _save_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *mask = inputs
+def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, mask = inputs
     ctx.shape = x.shape
-    ctx.save_for_backward(*mask)
+    ctx.save_for_backward(mask)
 
 
 def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -75,7 +75,5 @@ def _top_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
     return grad.new_zeros(ctx.shape).scatter_(-1, ctx.saved_tensors[0], grad), None
 
 
-gradient(ops.sum_rows.default, _save_shape, lambda ctx, grad: grad.unsqueeze(-1).expand(ctx.shape))
-gradient(ops.sum_cols.default, _save_shape, lambda ctx, grad: grad.unsqueeze(-2).expand(ctx.shape))
-gradient(ops.masked_mean_pool.default, _save_shape, _pool_backward)
+gradient(ops.masked_mean_pool.default, _save_mask, _pool_backward)
 gradient(ops.top_k_rows.default, _save_indices, _top_backward)

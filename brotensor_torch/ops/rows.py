@@ -61,27 +61,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return ops._embedding_backward(grad, *ctx.saved_tensors, ctx.shape[0]), None
-
-
-def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-
-
-def _double_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return ops.embedding_lookup(grad, *ctx.saved_tensors), None, None
-
-
-def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    rows, indices = grad[..., None].flatten(1), ctx.saved_tensors[0].reshape(-1)
-    return ops._embedding_backward(rows, indices, ctx.shape[0]).view(ctx.shape), None
-
-
-def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, None, ops.gather_rows(grad, *ctx.saved_tensors) if ctx.needs_input_grad[2] else None
-
-
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, grad_x, grad_rows = ctx.saved_tensors[0].reshape(-1).long(), None, None
     if ctx.needs_input_grad[0]:
@@ -95,8 +74,4 @@ def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_rows
 
 
-gradient(ops.gather_rows.default, _save, _gather_backward)
 gradient(ops.scatter_rows.default, _save, _scatter_backward)
-gradient(ops.scatter_rows_add.default, _save, _add_backward)
-gradient(ops.embedding_lookup.default, _save, _backward)
-gradient(ops._embedding_backward.default, _save_indices, _double_backward)

@@ -154,20 +154,21 @@ def _fft_backward(inverse: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, 
     return _only_first(ctx, inverse(grad, ctx.norm))
 
 
-def _mirrored(z: Tensor, length: int, factor: float) -> Tensor:
-    """Multiplies the bins that stand for their mirror images too. The others are real."""
+def _halved(z: Tensor, length: int) -> Tensor:
+    """Halves the bins that stand for their mirror images too. The others are real."""
     bins = torch.arange(z.shape[-2], device=z.device)[:, None]
     real_part = (torch.arange(2, device=z.device) == 0).to(z.dtype)
-    return z * torch.where((bins == 0) | (2 * bins == length), real_part, factor)
+    return z * torch.where((bins == 0) | (2 * bins == length), real_part, 0.5)
 
 
 def _rfft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     length = ctx.shape[-1]
-    return _only_first(ctx, ops.irfft.default(_mirrored(grad, length, 0.5), length, ctx.norm))
+    return _only_first(ctx, ops.irfft.default(_halved(grad, length), length, ctx.norm))
 
 
 def _irfft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    used = _mirrored(ops.rfft.default(grad, ctx.norm), grad.shape[-1], 2.0)
+    used = ops.rfft.default(grad, ctx.norm)
+    used[..., 1 : (grad.shape[-1] + 1) // 2, :].mul_(2)  # these bins stand for their mirror images too
     missing = ctx.shape[-2] - used.shape[-2]
     return _only_first(ctx, F.pad(used, (0, 0, 0, missing)) if missing else used)
 
