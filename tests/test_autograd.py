@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def test_compiled_autograd_runs_a_formula(ours, theirs):
 def test_compiled_autograd_tells_apart_ops_options_and_shapes():
     torch._dynamo.reset()
     for name, alpha, rows in [("add", 2.0, 4), ("sub", 2.0, 4), ("sub", 0.5, 4), ("sub", 0.5, 5), ("add", 2.0, 4)]:
-        ours, theirs = (lambda x, w, f=getattr(pack, name), a=alpha: f(x, w, alpha=a) for pack in (bt, torch))
+        ours, theirs = (partial(getattr(pack, name), alpha=alpha) for pack in (bt, torch))
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             found = gradients(ours, rows)
         torch.testing.assert_close(found, gradients(theirs, rows))

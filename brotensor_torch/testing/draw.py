@@ -30,10 +30,9 @@ def _entry(
         yield "dtype", {"dtype": torch.complex64}
         yield from bad
 
-    def peer(rng: Tensor, size: list[int], *rest: Any, dtype: torch.dtype | None = None) -> Tensor:
-        if rest and isinstance(rest[-1], torch.dtype):
-            *rest, dtype = rest  # type: ignore[assignment]
-        return eager(torch.empty(size, dtype=dtype, device=rng.device), *rest)
+    def peer(rng: Tensor, size: list[int], *rest: Any) -> Tensor:
+        *parameters, dtype = rest
+        return eager(torch.empty(size, dtype=dtype, device=rng.device), *parameters)
 
     def timed(make: Make) -> Sample:
         return {"rng": make.exact(_KEY), "size": [make.count(2**22, 4096)]} | variants[0] | {"dtype": make.dtype}

@@ -63,6 +63,7 @@ void scatter(const A* __restrict from, i64 rows, i64 columns, const Block& to) {
     T* target = static_cast<T*>(const_cast<void*>(to.data));
     for (const A *source = from, *end = from + rows * count; source < end; source += count, target += stride) {
       if (step == 1) {
+#pragma GCC unroll 4  // for the conversions that have no vector instruction
         for (i64 i = 0; i < count; ++i) target[i] = stored_as(T(), source[i]);
       } else {
         for (i64 i = 0; i < count; ++i) target[i * step] = stored_as(T(), source[i]);

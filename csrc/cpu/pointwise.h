@@ -25,6 +25,9 @@ template <typename Formula, typename T, int kMode>
     BT_UNROLLED
     for (int k = 0; k < kOutputs; ++k) to[k] = static_cast<T*>(tile.out[k]) + row * tile.out_pitch[k];
 
+    // Processors stall on a load whose address looks like a recent store's, and then read no further ahead. In place
+    // that cannot happen, and fetching ahead only costs.
+    const i64 ahead = from[0] == to[0] ? 0 : 1024 / sizeof(T);
     i64 done = 0;
     if constexpr (std::is_same_v<T, bf16> || (std::is_same_v<T, float> && kRegisters >= 16)) {
       for (const i64 columns = tile.columns; done + 2 * kLanes<A> <= columns; done += 2 * kLanes<A>) {
@@ -34,8 +37,7 @@ template <typename Formula, typename T, int kMode>
           first[k] = second[k] = held[k];
           if (uniform[k]) continue;
           load_pairs(from[k] + done, first[k], second[k]);
-          // Processors stall on a load whose address looks like a recent store's, and then read no further ahead.
-          __builtin_prefetch(from[k] + done + 1024 / sizeof(T));
+          __builtin_prefetch(from[k] + done + ahead);
         }
         Formula::apply(first, first_y, args);
         Formula::apply(second, second_y, args);

@@ -17,6 +17,11 @@ Tensor product(const Tensor& a, const Tensor& b) {
   return op(a, b);
 }
 
+Tensor scaled(const Tensor& a, const Scalar& factor) {
+  static const Op op("mul", "Scalar");
+  return op(a, factor);
+}
+
 // Under torch.compile a factor may be symbolic.
 Scalar times(int64_t n, const Scalar& factor) {
   if (factor.isSymInt()) return factor.toSymInt() * n;
@@ -50,7 +55,11 @@ Tensor term(const Backward& call, size_t i, const Tensor& a, const Tensor& b = {
   const at::ScalarType wide = widened(call.grad().scalar_type());
   const bool whole = has_shape(call.grad(), input.shape) && input.dtype != at::kDouble && wide != at::kDouble;
   const at::ScalarType dtype = whole ? input.dtype : wide;
-  if (plain && a.scalar_type() == dtype && b.scalar_type() == dtype) return summed_to(product(a, b), input);
+  // A plain product is a lighter kernel.
+  if (!divisor.defined() && a.scalar_type() == dtype) {
+    if (!b.defined()) return summed_to(scaled(a, factor), input);
+    if (plain && b.scalar_type() == dtype) return summed_to(product(a, b), input);
+  }
   return summed_to(monomial(a, b, divisor, power, factor, dtype), input);
 }
 
@@ -82,9 +91,10 @@ Tensors fraction_backward(const Backward& call) {
   return {term(call, 0, call.grad(), {}, other, 1), grad_other};
 }
 
-template <bool kDivides>
-Tensors by_number_backward(const Backward& call) {
-  static const Op op(kDivides ? "div" : "mul", "Scalar");
+Tensors scaled_backward(const Backward& call) { return {scaled(call.grad(), call.options[0].toScalar())}; }
+
+Tensors divided_backward(const Backward& call) {
+  static const Op op("div", "Scalar");
   return {op(call.grad(), call.options[0])};
 }
 
@@ -107,8 +117,8 @@ TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   for (const char* name : {"sub.Tensor", "sub.Scalar"}) define_gradient(m, name, save_nothing, sum_backward<-1>);
   define_gradient(m, "mul.Tensor", save_factors, product_backward);
   define_gradient(m, "div.Tensor", save_fraction, fraction_backward);
-  define_gradient(m, "mul.Scalar", save_nothing, by_number_backward<false>);
-  define_gradient(m, "div.Scalar", save_nothing, by_number_backward<true>);
+  define_gradient(m, "mul.Scalar", save_nothing, scaled_backward);
+  define_gradient(m, "div.Scalar", save_nothing, divided_backward);
   define_gradient(m, "_monomial", save_inputs, monomial_backward);
 }
 

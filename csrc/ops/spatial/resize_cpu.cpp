@@ -25,6 +25,7 @@ class TapTable {
         depth_(most_sources(axis)),
         padded_(round_up(longest, kLanes<A>)),
         sources_(padded_),
+        repeats_(padded_),
         weights_(padded_ * depth_) {}
 
   void build(i64 first, i64 count) {
@@ -45,6 +46,9 @@ class TapTable {
       }
       sources_[i] = {lesser(found.first, found.end - (found.end > 0)), 0};
       sources_[i].end = sources_[i].first + used;
+      repeats_[i] = i > 0 && used == sources_[i - 1].end - sources_[i - 1].first;
+      for (i64 tap = 0; tap < used && repeats_[i]; ++tap)
+        repeats_[i] = weights(i)[tap * kLanes<A>] == weights(i - 1)[tap * kLanes<A>];
       most = greater(most, used);
       all = {lesser(all.first, sources_[i].first), greater(all.end, sources_[i].end)};
     }
@@ -52,6 +56,8 @@ class TapTable {
   }
 
   BT_FN Interval sources(i64 i) const { return sources_[i]; }
+  // Whether its taps are those of the target before, moved along, as in pooling.
+  BT_FN bool repeats(i64 i) const { return repeats_[i]; }
   // Tap t is at t kLanes.
   BT_FN A* weights(i64 i) const { return weights_ + u64(i) / kLanes<A> * kLanes<A> * depth_ + u64(i) % kLanes<A>; }
   i64 depth() const { return depth_; }
@@ -72,6 +78,7 @@ class TapTable {
   const ResizeAxis& axis_;
   const i64 depth_, padded_;
   const Scratch<Interval> sources_;
+  const Scratch<bool> repeats_;
   const Scratch<A> weights_;
 };
 
@@ -157,16 +164,21 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
       }
       if (inner == 1) picks.resample(xs, blended, count, row);
       for (i64 i = 0; inner > 1 && i < count; ++i, row += inner) {
+        const i64 first = xs.sources(i).first;
         if (at_once) {
-          down.clear();
-          ys.for_taps(y, [&](i64 line, A share) {
-            xs.for_taps(i, [&](i64 source, A weight) { down.add(line * from_row + source * inner, share * weight); });
-          });
-          down.run(image, inner, row);
+          if (!xs.repeats(i)) {
+            down.clear();
+            ys.for_taps(y, [&](i64 line, A share) {
+              xs.for_taps(i, [&](i64 x, A weight) { down.add(line * from_row + (x - first) * inner, share * weight); });
+            });
+          }
+          down.run(image + first * inner, inner, row);
         } else {
-          across.clear();
-          xs.for_taps(i, [&](i64 source, A weight) { across.add((source - xs.all.first) * inner, weight); });
-          across.run(blended, inner, row);
+          if (!xs.repeats(i)) {
+            across.clear();
+            xs.for_taps(i, [&](i64 x, A weight) { across.add((x - first) * inner, weight); });
+          }
+          across.run(blended + (first - xs.all.first) * inner, inner, row);
         }
       }
       if (++y == p.to.height) y = 0, ++plane;
