@@ -16,6 +16,10 @@ BT_FN void unroll(Body&& body) {
       BT_INLINE { (body(std::integral_constant<int, kEach>{}), ...); }(std::make_integer_sequence<int, kCount>{});
 }
 
+// Such a formula waits only for its loads and its additions.
+template <typename Formula>
+inline constexpr bool kOnlySums = Formula::kInputs == 1 && Formula::kPasses == 1 && Formula::kOutputs == 0;
+
 // One row of a tile.
 template <typename Formula, typename T, typename A = Acc<T>>
 struct TileRow {
@@ -101,16 +105,18 @@ template <typename Formula, typename T, int kMode>
       Formula::settle(pass, line, args);
       V total[kTerms + 1];
       unroll<kTerms>([&](auto t) BT_INLINE { total[t] = nothing(t); });
-      // Two chains hide the latency; starting them afresh for each stretch keeps a long sum accurate.
+      // Several chains hide the latency; starting them afresh for each stretch keeps a long sum accurate.
       i64 i = row.map_pairs(line, args, n);
-      while (i + 2 * kWidth <= n) {
-        V even[kTerms + 1], odd[kTerms + 1];
-        unroll<kTerms>([&](auto t) BT_INLINE { even[t] = odd[t] = nothing(t); });
-        for (const i64 end = lesser(n, i + kStretch); i + 2 * kWidth <= end; i += 2 * kWidth) {
-          step(i, Full{}, even);
-          step(i + kWidth, Full{}, odd);
-        }
-        unroll<kTerms>([&](auto t) BT_INLINE { total[t] = join(t, total[t], join(t, even[t], odd[t])); });
+      constexpr int kChains = kOnlySums<Formula> ? 4 : 2;
+      while (i + kChains * kWidth <= n) {
+        V sums[kChains][kTerms + 1];
+        unroll<kChains * kTerms>([&](auto k) BT_INLINE { sums[k % kChains][k / kChains] = nothing(k / kChains); });
+        for (const i64 end = lesser(n, i + kStretch); i + kChains * kWidth <= end; i += kChains * kWidth)
+          unroll<kChains>([&](auto chain) BT_INLINE { step(i + chain * kWidth, Full{}, sums[chain]); });
+        unroll<kTerms>([&](auto t) BT_INLINE {
+          total[t] = join(t, total[t], join(t, sums[0][t], sums[1][t]));
+          if constexpr (kChains == 4) total[t] = join(t, total[t], join(t, sums[2][t], sums[3][t]));
+        });
       }
       for (; i < n; i += kWidth) step(i, int(lesser(kWidth, n - i)), total);
       unroll<kTerms>([&](auto t)
@@ -156,7 +162,7 @@ template <typename Formula, typename T, int kMode>
         unroll<kTerms>([&](auto t) BT_INLINE { sums[t] = next->sums[t]; });
         unroll<sizeof...(kRow)>([&](auto r) BT_INLINE {
           Element<V> e;
-          if constexpr (pass == 0) __builtin_prefetch(rows[r].from[0] + ahead + i, 0, 2);
+          if constexpr (pass == 0 && !kOnlySums<Formula>) __builtin_prefetch(rows[r].from[0] + ahead + i, 0, 2);
           rows[r].visit(pass, next->line, e, args, i, count);
           unroll<kTerms>([&](auto t) BT_INLINE { sums[t] = sums[t] + e.term[t]; });
         });
