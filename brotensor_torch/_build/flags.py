@@ -21,6 +21,7 @@ KERNEL_FLAGS = [
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}
 if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["baseline"].append("-DBT_PORTABLE")
     AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
     AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
     # GCC 12 warns about its own AVX-512 headers. The other two builds check the same code.

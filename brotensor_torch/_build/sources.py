@@ -47,7 +47,8 @@ def cpu(isa: str, generated: Path) -> list[Path]:
     files = find("*_cpu.cpp")
     if isa == "avx512":
         files = [path for path in files if not path.read_text(encoding="utf-8").startswith(NO_AVX512)]
-    return files + units(find(*FORMULAS), generated, "_formulas.cpp")
+    # The slowest come first, so that no core waits for them at the end.
+    return units(find(*FORMULAS), generated, "_formulas.cpp") + files
 
 
 def gpu_headers(probes: bool = False) -> list[Path]:

@@ -9,7 +9,6 @@
 #include "math/operand.h"
 #include "math/scalar.h"
 
-#define BT_INLINE __attribute__((always_inline))
 #define BT_UNROLLED _Pragma("GCC unroll 32")
 
 // Every 64-bit Arm processor has NEON, so there it is the baseline.

@@ -17,8 +17,14 @@
 #define BT_FN __device__ __forceinline__
 #define BT_UNROLL _Pragma("unroll")
 #else
-// Always inlined, so that the linker never sees a copy built for one instruction set.
-#define BT_FN inline __attribute__((always_inline))
+// Always inlined, so that the linker never sees a copy built for one instruction set. The portable build's copies run
+// anywhere, and its vectors go lane by lane: inlining those by force would triple the time that it takes to compile.
+#if defined(BT_PORTABLE)
+#define BT_INLINE
+#else
+#define BT_INLINE __attribute__((always_inline))
+#endif
+#define BT_FN inline BT_INLINE
 #define BT_UNROLL
 #endif
 #define BT_GLOBAL
