@@ -34,6 +34,26 @@ def test_a_large_int8_weight_is_expanded_in_parts(groups):
     assert len(parts) == 2
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_a_single_clip_takes_a_large_int8_weight_in_parts(last):
+    inputs = x, bias = leaves((1, 288, 3, 3, 8), (272,))
+    codes, scales = bt.quantize_int8(torch.randn(272, 288, 3, 3, 3) / 90)
+    clip = x.contiguous(memory_format=torch.channels_last_3d) if last else x
+    theirs = F.conv3d(x, codes * scales.view(-1, 1, 1, 1, 1), bias)
+    assert_same_function(bt.conv3d_int8w(clip, codes, scales, bias), theirs, inputs)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_single_clip_goes_to_onednn_unless_that_is_switched_off(enabled, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+    inputs = x, weight = leaves((1, 6, 5, 8, 87), (3, 6, 3, 3, 3))
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(bt.conv3d(x, weight).sum(), inputs)
+    used = {"aten::mkldnn_convolution", "aten::to_mkldnn"} & {event.name for event in profile.events()}
+    expected = enabled and torch.backends.mkldnn.is_available() and "AVX" in torch.ops._brotensor.instruction_set()
+    assert len(used) == 2 * expected
+
+
 def test_no_input_channels_give_the_bias(backend):
     inputs = x, weight, bias = leaves((2, 0, 4, 4), (3, 0, 3, 3), (3,), device=backend.device)
     y = bt.conv2d(x, weight, bias)

@@ -51,6 +51,9 @@ def _calls(kind: str, axes: int, make: Make) -> Iterator[Sample]:
     if axes == 2 and kind != "_transpose":  # Winograd's tiles, chunks, panels and blocks of channels
         yield call((2, 35, 9, 23), 67, (3, 3), padding=[1, 2])
         yield call((1, 17, 3, 103), 18, (3, 3), last=True) | {"bias": None}
+    if axes == 3:  # a single clip, which ATen would not hand to oneDNN
+        yield call((1, 6, 5, 8, 87), 3, taps, stride=[2, 3, 7], padding=[0, 1, 2])
+        yield call((1, 6, 5, 8, 87), 3, taps, last=True, stride=[2, 3, 7])
     mixed = call((1, 17, *size), 9, taps, last=True)
     yield mixed | {name: mixed[name].to(make.mixed) for name in ("weight", "bias") if mixed[name].is_floating_point()}
 

@@ -24,6 +24,20 @@ bool is_stored_form(DType dtype) {
   return dtype == DTypeOf<A>::value || (std::is_same_v<A, float> && (dtype == kF16 || dtype == kBF16));
 }
 
+// One colour of a photograph. Nothing past its last byte is read.
+void every_third_byte(const u8* from, i64 count, float* __restrict to) {
+  i64 i = 0;
+#if defined(BT_X86_VECTORS)
+  constexpr int kZeros = ~0xff;
+  const __m256i places = _mm256_setr_epi32(0, 3, 6, 9, 6, 9, 12, 15) | _mm256_set1_epi32(kZeros);
+  for (; i + 8 <= count; i += 8) {
+    const auto at = [=](int byte) { return reinterpret_cast<const __m128i*>(from + 3 * i + byte); };
+    _mm256_storeu_ps(to + i, _mm256_cvtepi32_ps(_mm256_shuffle_epi8(_mm256_loadu2_m128i(at(6), at(0)), places)));
+  }
+#endif
+  for (; i < count; ++i) to[i] = from[3 * i];
+}
+
 }  // namespace
 
 template <typename A>
@@ -39,8 +53,7 @@ void gather(const Block& from, i64 rows, i64 columns, A* __restrict to) {
       if (step == 1) {
         for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[i]);
       } else if (std::is_same_v<T, u8> && std::is_same_v<A, float> && step == 3) {
-        // A colour of a photograph. With a constant step, the compiler shuffles.
-        for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[3 * i]);
+        every_third_byte(reinterpret_cast<const u8*>(source), columns, reinterpret_cast<float*>(to));
       } else {
         for (i64 i = 0; i < columns; ++i, source += step) to[i] = stored_to(A(), *source);
       }

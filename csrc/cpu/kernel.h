@@ -22,6 +22,9 @@ struct Processor {
 
 const Processor& processor();
 
+// Whether torch has it, and the user has left it on.
+bool vendor_has_onednn();
+
 // Without bfloat16 instructions, or without oneDNN, ATen's half products and convolutions are many times slower than
 // float32's.
 bool vendor_has_bfloat16();

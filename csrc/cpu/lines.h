@@ -199,7 +199,11 @@ void loop_across(const LineParams& p, const LineTile& tile) {
 // A formula that does little to each element reads bfloat16 where it lies. For the others, one conversion serves all
 // passes.
 template <typename Formula>
-using Direct = std::conditional_t<Formula::kPasses == 1 || Formula::kOutputs == 0, bf16, float>;
+inline constexpr bool kIsLight =
+    Formula::kPasses == 1 || Formula::kOutputs == 0 || requires { requires Formula::kLight; };
+
+template <typename Formula>
+using Direct = std::conditional_t<kIsLight<Formula>, bf16, float>;
 
 template <typename Formula>
 const LineLoops& line_loops();

@@ -15,19 +15,20 @@ class Walker {
     // Rows too short for vectors are joined, so an input is then uniform only if it is so across rows too.
     joined_ = p.size[0] < kShortest && p.dims > 1;
     storage_ = p.out[0].dtype;
-    bool direct = !joined_ && storage_ <= kI64 && loops.by_dtype[storage_], turned = false;
+    bool direct = !joined_ && storage_ <= kI64 && loops.by_dtype[storage_];
     for (int k = 0; k < loops.inputs; ++k) {
       const PointwiseOperand& t = p.in[k];
       tile_.uniform[k] = loops.inputs > 1 && t.stride[0] == 0 && (!joined_ || t.stride[1] == 0);
       direct &= tile_.uniform[k] || (t.dtype == storage_ && t.stride[0] == 1);
-      turned |= t.stride[0] > 1 && t.stride[1] == 1;
+      turned_ |= t.stride[0] > 1 && t.stride[1] == 1;
     }
     for (int k = 0; k < loops.outputs; ++k) direct &= p.out[k].dtype == storage_ && p.out[k].stride[0] == 1;
     direct &= (storage_ == kF16 || storage_ == kBF16 ? kF32 : storage_) == DTypeOf<A>::value;
     if (!direct) storage_ = DTypeOf<A>::value;
     only_moves_ = loops.only_moves && !direct && p.in[0].dtype != kAbsent;
-    // A transposed input is read in squares, each of whose cache lines is used whole.
-    most_columns_ = direct ? p.size[0] : lesser(p.size[0], turned ? kSquare : kPiece);
+    // A transposed input is read in squares, each of whose cache lines is used whole, or several if it has few rows.
+    const i64 squares = turned_ ? greater<i64>(kPiece / kSquare / p.size[1], 1) : kPiece / kSquare;
+    most_columns_ = direct ? p.size[0] : lesser(p.size[0], squares * kSquare);
     most_rows_ = direct ? kPiece : kPiece / most_columns_;
   }
 
@@ -96,6 +97,8 @@ class Walker {
   }
 
   void run_tile(i64 row, i64 column, i64 rows, i64 columns) {
+    // The processor does not foresee the writes to so many rows.
+    if (turned_ && rows > 4) prefetch_rows(to_[0].at(row, column + 2 * columns), rows, columns);
     if (only_moves_) return move_tile(from_[0].at(row, column), to_[0].at(row, column), rows, columns);
     for (int k = 0; k < loops_.inputs; ++k) {
       const Block from = from_[k].at(row, column);
@@ -127,7 +130,7 @@ class Walker {
   const PointwiseParams& p_;
   const DenseLoops& loops_;
   DType storage_;  // of the loop that is used
-  bool joined_, only_moves_;
+  bool joined_, only_moves_, turned_ = false;
   i64 most_rows_, most_columns_;
   Block from_[kPointwiseInputs], to_[kPointwiseOutputs];
   Tile tile_;

@@ -46,9 +46,9 @@ Processor& in_use() {
 
 const Processor& processor() { return in_use(); }
 
-bool vendor_has_bfloat16() {
-  return processor().bf16_dot && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
-}
+bool vendor_has_onednn() { return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn(); }
+
+bool vendor_has_bfloat16() { return processor().bf16_dot && vendor_has_onednn(); }
 
 void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();

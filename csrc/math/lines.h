@@ -9,7 +9,8 @@
 //   };
 //
 // It is listed, inside namespace bt, with BT_LINES, for lanes that run along a line, or with BT_LINES_BOTH_WAYS, for
-// lanes that may also run across neighbouring lines.
+// lanes that may also run across neighbouring lines. For the CPU's sake it may have kUsualModes, as cpu/modes.h says,
+// or kLight, if converting its operands in a pass of their own would leave memory idle for the others.
 #pragma once
 #include "math/pointwise.h"
 

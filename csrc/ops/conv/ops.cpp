@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/mkldnn_convolution.h>
 #include <c10/util/strides.h>
 
 #include "core/layout.h"
@@ -47,11 +48,13 @@ class Convolution {
     const Tensor x = ready(x_, channels_last_);
     Tensor y;
     for (const Part& part : parts()) {
+      const OptionalTensor own_shift =
+          shift.defined() ? outputs_of(shift, 0, part).to(dtype_).contiguous() : OptionalTensor();
       const Tensor sums =
-          at::convolution(inputs_of(x, part), weight_of(part),
-                          shift.defined() ? outputs_of(shift, 0, part).to(dtype_).contiguous() : OptionalTensor(),
-                          widened(g_.stride, 1), widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
-                          widened(g_.output_padding, 0), part.groups);
+          misses_onednn() ? at::mkldnn_convolution(x, weight_of(part), own_shift, g_.padding, g_.stride, g_.dilation, 1)
+                          : at::convolution(inputs_of(x, part), weight_of(part), own_shift, widened(g_.stride, 1),
+                                            widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
+                                            widened(g_.output_padding, 0), part.groups);
       if (is_whole(part)) return as_result(sums, x_.scalar_type(), channels_last_);
       if (!y.defined()) y = allocate_result();
       move(check_, outputs_of(y, 1, part), lowered(sums));
@@ -76,13 +79,18 @@ class Convolution {
     if (by_winograd && !wants_weight) return {own, nothing(x_)};
     wants_x &= !by_winograd;
     const Tensor x = ready(x_, channels_last_), pull = ready(grad, channels_last_);
+    // Only operands in oneDNN's own format make ATen take a backward there.
+    const auto routed = [&](const Tensor& t) { return misses_onednn() ? ready(t, false).to_mkldnn() : t; };
     Tensor grad_x, grad_weight;
     for (const Part& part : parts()) {
       Tensor share;
       std::tie(share, grad_weight, std::ignore) = at::convolution_backward(
-          outputs_of(pull, 1, part), inputs_of(x, part), weight_of(part), std::nullopt, widened(g_.stride, 1),
-          widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed, widened(g_.output_padding, 0), part.groups,
-          {wants_x, wants_weight, false});
+          routed(outputs_of(pull, 1, part)), routed(inputs_of(x, part)), weight_of(part), std::nullopt,
+          widened(g_.stride, 1), widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
+          widened(g_.output_padding, 0), part.groups, {wants_x, wants_weight, false});
+      for (Tensor* t : {&share, &grad_weight}) {
+        if (t->defined() && t->is_mkldnn()) *t = t->to_dense();
+      }
       if (!grad_x.defined()) grad_x = is_whole(part) ? share : x.new_zeros(x.sizes());
       if (!is_whole(part)) inputs_of(grad_x, part).add_(share);
     }
@@ -112,6 +120,16 @@ class Convolution {
     bool native = x_.scalar_type() == at::kBFloat16 && cpu::vendor_has_bfloat16();
     for (size_t d = 0; d < g_.stride.size(); ++d) native &= g_.output_padding[d] < g_.stride[d];
     dtype_ = may_be_half && (native || !x_.is_cpu()) ? x_.scalar_type() : arithmetic_type(x_);
+  }
+
+  // ATen judges a volume's size without its last axis, and unfolds one of up to that many rows itself, several times
+  // more slowly than oneDNN convolves it.
+  bool misses_onednn() const {
+    constexpr i64 kMostUnfolded = 20480;
+    return check_.on_cpu() && dtype_ == at::kFloat && x_.dim() == 5 && x_.size(0) == 1 && !g_.transposed &&
+           g_.groups == 1 && x_.numel() > kMostUnfolded && x_.numel() / x_.size(4) <= kMostUnfolded &&
+           weight_.numel() > weight_.size(0) * weight_.size(1) && cpu::processor().isa != cpu::Isa::baseline &&
+           cpu::vendor_has_onednn();
   }
 
   // Its transforms outweigh what it saves where there are few channels, or few pixels for each filter.

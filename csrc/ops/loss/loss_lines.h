@@ -20,6 +20,7 @@ template <bool kMasked>
 struct Softmax {
   BT_CONST int kInputs = 1 + kMasked, kConstants = 0, kOutputs = 1, kResults = 0, kPasses = 3,
                kStyle = kPeakFirst | kKeeps;
+  BT_CONST bool kLight = !kMasked;
   static BT_FN constexpr int terms(int pass) { return pass < 2; }
   BT_VISIT {
     const V x = kMasked ? where_kept(e.in[1], e.in[0], V(-math::infinity())) : e.in[0];
@@ -38,6 +39,7 @@ BT_LINES(Softmax<true>)
 // (y, grad). Where the weight is 0, its gradient may be NaN.
 struct SoftmaxBackward {
   BT_CONST int kInputs = 2, kConstants = 0, kOutputs = 1, kResults = 0, kPasses = 2, kStyle = kPlain;
+  BT_CONST bool kLight = true;
   static BT_FN constexpr int terms(int pass) { return pass == 0; }
   BT_VISIT {
     if (pass == 0) e.term[0] = where_kept(e.in[0], e.in[0] * e.in[1], V(0));

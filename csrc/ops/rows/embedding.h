@@ -22,4 +22,8 @@ BT_CPU_KERNEL(embedding, const EmbeddingParams& p, const void* table, const void
 BT_CPU_KERNEL(scatter_rows, const EmbeddingParams& p, const void* rows, const void* indices, const i64* order,
               void* table)
 
+// The same from a table into a contiguous one, in a single pass. The indices need no sorting.
+BT_CPU_KERNEL(copy_and_scatter, const EmbeddingParams& p, const void* table, const void* rows, const void* indices,
+              void* out)
+
 }  // namespace bt

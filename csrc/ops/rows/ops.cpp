@@ -33,6 +33,18 @@ void scatter(const Check& check, IndexOp op, const Tensor& table, const Tensor& 
   gpu::launch<gpu::ScatterRows>(gpu::flat_blocks(p.count, p.width), p, rows, dense, order, table);
 }
 
+// Copying first would write the named entries twice. Returns false if they are too short for that to matter.
+bool copy_and_scatter(const Check& check, IndexOp op, const Tensor& x, const Tensor& indices, const Tensor& given_rows,
+                      const Tensor& out) {
+  if (!check.on_cpu() || x.numel() == 0 || x.numel() / x.size(0) < 64) return false;
+  const Tensor table = as_table(x), dense = indices.contiguous();
+  const Laid rows = as_rows(as_table(given_rows));
+  const EmbeddingParams p = {
+      dense.numel(), table.size(0), table.size(1), describe(table), rows.operand, dtype_of(dense), op};
+  cpu::launch(cpu::copy_and_scatter, p, table, rows, dense, out);
+  return true;
+}
+
 Tensor embedding_lookup(const Tensor& table, const Tensor& indices) {
   const Check check("embedding_lookup", "table", table);
   check.rank("table", table, 2, "[entries, width]");
@@ -87,8 +99,8 @@ std::conditional_t<kInPlace, void, Tensor> scatter_rows(const Tensor& x, const T
     check.apart("x", x, "indices", indices);
   }
   const Tensor out = kInPlace ? x : allocate(x);
-  if (!check.fake()) {
-    check.names_rows("indices", indices, x.size(0));
+  if (!check.fake()) check.names_rows("indices", indices, x.size(0));
+  if (!check.fake() && (kInPlace || !copy_and_scatter(check, kOp, x, indices, rows, out))) {
     const Tensor table = as_table(kInPlace ? x : out.copy_(x));
     scatter(check, kOp, table, indices, as_table(rows));
     if (!table.is_alias_of(out)) out.copy_(table.view(out.sizes()));
