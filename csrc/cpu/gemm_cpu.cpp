@@ -41,6 +41,16 @@ struct MatrixLoader {
     const auto read = [&](const Block& from) {
       depth_first ? read_block(from.transposed(), depth, count, to, pitch) : read_block(from, count, depth, to, pitch);
     };
+    if (product == Product::plain && depth_first && matrix.stride == 1) {
+      // Short runs that lie far apart, which the processor does not foresee.
+      constexpr i64 kRuns = 8;
+      for (i64 i = 0; i < depth; i += kRuns) {
+        const Block runs = matrix.at(row, k + i).transposed();
+        prefetch_rows(runs.at(2 * kRuns, 0), kRuns, count);
+        read_block(runs, lesser(kRuns, depth - i), count, to + i * pitch, pitch);
+      }
+      return;
+    }
     if (product == Product::plain) return read(matrix.at(row, k));
     if (matrix.step == 1) return read(as_pairs(matrix).at(row, k));
     if constexpr (std::is_same_v<A, float>) {

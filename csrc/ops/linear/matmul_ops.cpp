@@ -62,8 +62,9 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (check.fake()) return allocate(a, shape);
 
   const i64 rows = b.dim() <= 2 ? row_count(a) : a.dim() > 1 ? a.size(-2) : 1;
+  const bool along_depth = b.stride(b.dim() > 1 ? -2 : 0) == 1;
   if (!check.on_cpu() ||
-      (a.scalar_type() == b.scalar_type() && use_vendor(cpu_vendor_is_faster(a.scalar_type(), rows)))) {
+      (a.scalar_type() == b.scalar_type() && use_vendor(cpu_vendor_is_faster(a.scalar_type(), rows, along_depth)))) {
     return run_vendor(a, b);
   }
   const Tensor y = allocate(a, shape);

@@ -46,7 +46,14 @@ struct PackedRows {
 
 enum class Way { exact, integer, backward };
 
+// Without VNNI, integer products are AVX2's, which AVX-512's floats overtake once decoding is shared by enough rows.
+bool integers_pay(const PackedLinearParams& p) {
+  const cpu::Processor& processor = cpu::processor();
+  return processor.isa != cpu::Isa::avx512 || processor.int8_dot || p.rows <= (p.weight.type == kQ8_0 ? 3 : 32);
+}
+
 void launch_on_cpu(Way way, const PackedLinearParams& p, const auto&... tensors) {
+  if (way == Way::integer && !integers_pay(p)) way = Way::exact;
   auto kernel = way == Way::exact     ? cpu::packed_linear
                 : way == Way::integer ? cpu::integer_linear
                                       : cpu::packed_backward;

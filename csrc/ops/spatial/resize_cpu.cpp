@@ -131,6 +131,17 @@ class Picks {
   int farthest_ = 0;
 };
 
+// The taps along a row of pixels that fit in a vector, such as a photograph's. Each overwrites what the last overran.
+template <typename A>
+void resample_pixels(const TapTable<A>& table, const A* row, i64 count, i64 inner, A* to) {
+  for (i64 i = 0, first = table.all.first; i < count; ++i, to += inner) {
+    Vec<A> sum(table.sources(i).first < table.sources(i).end ? A(-0.0) : A(0));
+    table.for_taps(i, [&](i64 x, A weight)
+                          BT_INLINE { sum = at::vec::fmadd(Vec<A>(weight), load(row + (x - first) * inner), sum); });
+    store(to, sum);
+  }
+}
+
 // With channels last, up to this many taps are cheaper to take at once than an axis at a time.
 constexpr i64 kFewTaps = 4;
 
@@ -153,7 +164,7 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
     const Scratch<A> blended(room);
     fill<A>(blended + length, room - length, 0);
     Blend<A> across(xs.depth(), blended + room);
-    const bool at_once = inner > 1 && ys.most * xs.most <= kFewTaps;
+    const bool wide = inner > kLanes<A>, at_once = wide && ys.most * xs.most <= kFewTaps;
     for (i64 plane = begin % rows / p.to.height, y = begin % p.to.height; plane < p.to.planes && begin < end; ++begin) {
       const T* image = from + pixel_offset(p.from, plane, 0, 0);
       A* row = out.reserve(pixel_offset(p.to, plane, y, left), count * inner, (inner > 1 ? inner : count) % kLanes<A>);
@@ -163,7 +174,8 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
         down.run(image + xs.all.first * inner, length, blended);
       }
       if (inner == 1) picks.resample(xs, blended, count, row);
-      for (i64 i = 0; inner > 1 && i < count; ++i, row += inner) {
+      if (inner > 1 && !wide) resample_pixels<A>(xs, blended, count, inner, row);
+      for (i64 i = 0; wide && i < count; ++i, row += inner) {
         const i64 first = xs.sources(i).first;
         if (at_once) {
           if (!xs.repeats(i)) {
