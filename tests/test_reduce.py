@@ -13,14 +13,15 @@ def test_the_best_are_torchs(backend):
     assert bt.argmax_rows(x).tolist() == [77] * 3
 
 
-@pytest.mark.parametrize("width", [2, 16, 31, 32, 33, 60, 128, 2048, 2049])
+@pytest.mark.parametrize("width", [2, 8, 16, 31, 32, 33, 64, 65, 136, 2048, 2049])
 def test_a_few_of_a_short_row_are_a_stable_sorts(backend, width):
     x = torch.randn(8, width)
     x[1], x[2], x[3] = x[1].round(), (8 * x[2]).round(), x[3].sign() * 0
     x[4], x[5, 1:], x[6, -1] = x[4].masked_fill(x[4] > 1, torch.inf), -torch.inf, torch.nan
     x[7, ::32] += 9  # the best share a lane
+    x[0, : width // 9] = -torch.nan
     values, places = x.sort(descending=True, stable=True)
-    for k in {min(width, k) for k in (2, 8, 16, 17)}:
+    for k in {min(width, k) for k in (1, 2, 8, 16, 17)}:
         found = bt.top_k_rows(x.to(backend.device), k)
         assert_close(found, (values[:, :k], places[:, :k]), rtol=0, atol=0, equal_nan=True, check_device=False)
 

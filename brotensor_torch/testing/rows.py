@@ -76,9 +76,10 @@ def _scatter(name: str, eager: Callable[..., Tensor]) -> Entry:
         for i, sample in enumerate(_gathers(make)):
             shape = sample["indices"].numel(), *sample["x"].shape[1:]
             yield sample | {"rows": make(*shape, dtype=make.mixed if i == 1 else None)}
-        # Rows that are long enough to be copied one by one.
+        # Rows either side of the lengths from which threads share them, and a copy takes them one by one.
         yield {"x": make(6, 5, 15), "indices": make.exact([4, 0, 4, 2, 4]), "rows": make(5, 5, 15)}
         yield {"x": make(3, 64), "indices": make.exact([1, 1]), "rows": make(2, 64, dtype=make.mixed)}
+        yield {"x": make(3, 31), "indices": make.exact([2, 0, 2]), "rows": make(3, 31)}
         yield {"x": make(2, 65), "indices": make.below(2, 0), "rows": make(0, 65)}
 
     def bad(make: Make) -> Iterator[tuple[str, Sample]]:

@@ -139,7 +139,10 @@ void walk_lines(const LineParams& p, const LineLoops& loops, void* const* data) 
   const bool ready = lies_ready(p, loops, storage);
   const i64 room = p.across ? (ready && p.chunks > 1 ? 131072 : 65536) : ready ? kGrain : 2048;
   const i64 length = greater<i64>(p.chunk, 1), fitting = room / length;
-  const i64 most = greater<i64>(lesser(fitting, kMostTileLines), p.across ? 64 : 1);
+  // A transposed input is read in squares, so that its cache lines are used whole.
+  const auto is_turned = [](const LineOperand& t) { return t.step > 1 && t.stride[0] == 1; };
+  const bool turned = length <= kGrain && std::any_of(p.in, p.in + loops.inputs, is_turned);
+  const i64 most = greater<i64>(lesser(fitting, kMostTileLines), p.across ? 64 : turned ? 16 : 1);
   const i64 width = p.across ? lesser(round_up(ceil_div(p.size[0], ceil_div(p.size[0], most)), 16), kMostTileLines)
                              : lesser(most, p.size[0]);
   const i64 tiles = ceil_div(p.size[0], width);

@@ -61,10 +61,14 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (b.dim() > 1) shape.push_back(b.sym_size(-1));
   if (check.fake()) return allocate(a, shape);
 
-  const i64 rows = b.dim() <= 2 ? row_count(a) : a.dim() > 1 ? a.size(-2) : 1;
-  const bool along_depth = b.stride(b.dim() > 1 ? -2 : 0) == 1;
+  const i64 count = b.dim() <= 2 ? 1 : c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(shape).slice(0, batch_dims));
+  const ProductShape product = {count,
+                                b.dim() <= 2  ? row_count(a)
+                                : a.dim() > 1 ? a.size(-2)
+                                              : 1,
+                                b.dim() > 1 ? b.size(-1) : 1, a.size(-1), b.stride(b.dim() > 1 ? -2 : 0) == 1};
   if (!check.on_cpu() ||
-      (a.scalar_type() == b.scalar_type() && use_vendor(cpu_vendor_is_faster(a.scalar_type(), rows, along_depth)))) {
+      (a.scalar_type() == b.scalar_type() && use_vendor(cpu_vendor_is_faster(a.scalar_type(), product)))) {
     return run_vendor(a, b);
   }
   const Tensor y = allocate(a, shape);

@@ -27,7 +27,8 @@ bool suits_vendor(const Call& c) {
   if (c.weight.scalar_type() != dtype || (given(c.bias) && c.bias->scalar_type() != dtype)) return false;
   if (c.activation != kIdentity && !wide) return false;
   const i64 rows = row_count(c.x);
-  return use_vendor(c.check.on_cpu() ? cpu_vendor_is_faster(dtype, rows, c.weight.stride(1) == 1)
+  return use_vendor(c.check.on_cpu() ? cpu_vendor_is_faster(dtype, {1, rows, c.weight.size(0), c.weight.size(1),
+                                                                    c.weight.stride(1) == 1})
                                      : rows > gpu::kGemvMostRows);
 }
 

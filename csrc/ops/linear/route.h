@@ -6,12 +6,22 @@
 
 namespace bt {
 
-// Whether ATen's GEMM beats ours on this processor, for a product with this many rows. The right operand's unit
-// step is along the depth, as a weight's, or across it, which ours must pack for all but a few rows.
-inline bool cpu_vendor_is_faster(c10::ScalarType dtype, i64 rows, bool along_depth) {
+struct ProductShape {
+  i64 count, rows, columns, depth;
+  bool along_depth;  // the right operand's unit step, as a weight's. Else ours must pack it for all but a few rows.
+};
+
+// Whether ATen's GEMM beats ours on this processor.
+inline bool cpu_vendor_is_faster(c10::ScalarType dtype, const ProductShape& shape) {
   const cpu::Processor& processor = cpu::processor();
-  if (dtype == c10::kFloat || dtype == c10::kDouble)
-    return processor.tuned_blas && (along_depth ? rows >= 48 : rows == 1 || rows > 4);
+  const auto [count, rows, columns, depth, along_depth] = shape;
+  if (dtype == c10::kFloat || dtype == c10::kDouble) {
+    // It has a plain loop for a batch of tiny matrices.
+    if (count >= 64 && greater(greater(rows, columns), depth) < 8) return true;
+    // Ours does not split the depth between threads.
+    const bool one_task = count == 1 && columns < 64 && depth >= 4096;
+    return processor.tuned_blas && (one_task || (along_depth ? rows >= 48 : rows == 1 || rows > 4));
+  }
   return dtype == c10::kBFloat16 && cpu::vendor_has_bfloat16() && rows >= (processor.amx ? 32 : 192);
 }
 

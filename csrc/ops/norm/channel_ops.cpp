@@ -44,10 +44,10 @@ class Norm {
     check.floating("weight", weight, {x.sym_size(1)});
     check.floating("bias", bias, {x.sym_size(1)});
     if (check.fake()) return;
-    // Without positions, the samples of a batch norm take their place.
-    folded = groups == kBatch && positions_of(x) == 1;
-    lines = as_lines(x);
     across = is_channels_last(x);
+    // Where nothing lies between them, the samples of a batch norm are more positions.
+    folded = groups == kBatch && (across || positions_of(x) == 1);
+    lines = as_lines(x);
     chunk = chunk_length(check, across);
     members = groups == kBatch ? 1 : greater<i64>(x.size(1) / groups, 1);
   }
@@ -58,13 +58,15 @@ class Norm {
   Statistics measure() const {
     const Statistics s = {wide(set_shape()), wide(set_shape()), wide(set_shape())};
     if (check.fake() || s.mean.numel() == 0) return s;
-    // A set's chunks lie together.
-    const i64 samples = lines.size(0), channels = lines.size(1), chunks = chunk_count(lines.size(2), chunk);
+    // The channels of a group that lie in a row are one line. A set's chunks lie together.
+    const Tensor runs =
+        groups == kBatch || across ? lines : lines.reshape({x.size(0), groups, lines.size(1) / groups * lines.size(2)});
+    const i64 samples = runs.size(0), channels = runs.size(1), chunks = chunk_count(runs.size(2), chunk);
     const Tensor parts = groups == kBatch ? wide({4, channels, samples, chunks}) : wide({4, samples, channels, chunks});
     const std::vector<Tensor> by_line = (groups == kBatch ? parts.transpose(1, 2) : parts).unbind();
     run_lines(
-        check, lines_of<Moments>(), lines.sizes(),
-        {.in = {lines}, .result = {by_line[0], by_line[1], by_line[2], by_line[3]}, .across = across, .chunk = chunk});
+        check, lines_of<Moments>(), runs.sizes(),
+        {.in = {runs}, .result = {by_line[0], by_line[1], by_line[2], by_line[3]}, .across = across, .chunk = chunk});
     const std::vector<Tensor> by_set = parts.view({4, s.mean.numel(), parts.numel() / 4 / s.mean.numel()}).unbind();
     run_lines(check, lines_of<MergeMoments>(), by_set[0].sizes(),
               {.in = {by_set[0], by_set[1], by_set[2], by_set[3]},
@@ -134,7 +136,8 @@ class Norm {
  private:
   // As [samples, C, positions]. Of a result, it is a view.
   Tensor as_lines(const Tensor& t) const {
-    return folded ? t.reshape({1, t.size(0), t.size(1)}).mT() : t.reshape({t.size(0), t.size(1), positions_of(t)});
+    return folded ? t.movedim(1, -1).reshape({1, t.size(0) * positions_of(t), t.size(1)}).mT()
+                  : t.reshape({t.size(0), t.size(1), positions_of(t)});
   }
   LineSlot of_set(const Tensor& t) const { return LineSlot(t).shared_by(members); }
 

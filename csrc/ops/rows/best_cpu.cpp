@@ -6,6 +6,7 @@
 #include "cpu/block.h"
 #include "cpu/threads.h"
 #include "cpu/vec_math.h"
+#include "math/convert.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
@@ -31,7 +32,7 @@ BT_FN u32 at_most(const float* few, float bound) {
 
 // A few of a short row in order, as in routing to experts, with hardly a branch. Of kFew interleaved groups, the k-th
 // best peak is a bound that few values reach, and counting ranks those. Returns false for a NaN, or too many ties.
-bool rank_few(const float* x, i64 n, i64 k, Ranked<float>* best) {
+bool rank_few(const float* x, i64 n, i64 k, i64* best) {
   if (k > kFew / 2 || n > 64 * kFew) return false;
   alignas(64) float rest[kFew], peaks[kFew], values[kFew];
   for (float* few : {rest, peaks, values}) fill(few, kFew, -kInfinity<float>);
@@ -56,7 +57,7 @@ bool rank_few(const float* x, i64 n, i64 k, Ranked<float>* best) {
   const float bound =
       reduce_row<Max, float>(kFew, [&](i64 i, auto count) BT_INLINE { return load(reached + i, count); });
 
-  i64 places[kFew];
+  i64 places[kFew], ranked[kFew];
   int count = 0;
   for (i64 first = 0; first < n; first += kFew) {
     for (u32 hits = at_least(group(first), bound) & ~u32(0) >> greater<i64>(first + kFew - n, 0); hits;
@@ -69,12 +70,48 @@ bool rank_few(const float* x, i64 n, i64 k, Ranked<float>* best) {
   }
   for (int i = 0; i < count; ++i) {
     const u32 ahead = ~at_most(values, values[i]) | (at_least(values, values[i]) & ((1u << i) - 1));
-    best[std::popcount(ahead)].index = places[i];
+    ranked[std::popcount(ahead)] = places[i];
   }
+  std::copy_n(ranked, k, best);
   return true;
 }
 
-bool rank_few(const double*, i64, i64, Ranked<double>*) { return false; }
+// Where a row is very short, or much of it is wanted, the best are found among integers that sort as ranks_before does.
+bool suits_keys(i64 n, i64 k) { return n * (k + 1) <= 128 || (k > kFew / 2 && 8 * k >= n && n <= UINT32_MAX); }
+
+template <typename T>
+void rank_keys(const T* x, i64 step, i64 n, i64 k, u64* keys, i64* places) {
+  for (i64 i = 0; i < n; ++i) {
+    const float value = stored_to(float(), x[i * step]) + 0.0f;  // which makes the zeros one
+    const u32 bits = math::bits_of(value), flips = u32(int(bits) >> 31) | 0x80000000;
+    keys[i] = u64(value == value ? bits ^ flips : ~u32(0)) << 32 | ~u32(i);
+  }
+  if (k > kFew / 2) {
+    std::nth_element(keys, keys + k - 1, keys + n, std::greater());
+    std::sort(keys, keys + k, std::greater());
+    for (i64 i = 0; i < k; ++i) places[i] = ~u32(keys[i]);
+    return;
+  }
+  // Below the last one found, the difference is least for the next; at or above it, it wraps around.
+  u64 last = 0;
+  for (i64 i = 0; i < k; ++i) {
+    u64 gap = ~u64(0);
+    for (i64 j = 0; j < n; ++j) gap = lesser(gap, last - 1 - keys[j]);
+    last -= gap + 1;
+    places[i] = ~u32(last);
+  }
+}
+
+template <typename A>
+void rank_row(const A* x, i64 n, i64 k, Ranked<A>* best, i64* places) {
+  if (k == 1) return void(places[0] = first_best(x, n));
+  if constexpr (std::is_same_v<A, float>) {
+    if (rank_few(x, n, k, places)) return;
+  }
+  keep_best(x, n, k, best);
+  std::sort(best, best + k, ranks_before);
+  for (i64 i = 0; i < k; ++i) places[i] = best[i].index;
+}
 
 }  // namespace
 
@@ -82,21 +119,17 @@ void best_of_rows(const BestParams& p, const void* xs, void* values, i64* indice
   with_storage_type(p.x.dtype, [&]<typename T>(T) {
     using A = Acc<T>;
     parallel_for(p.rows, p.width + 32 * p.k, [&](i64 begin, i64 end) {
-      const Scratch<A> spare(round_up(p.width, kLanes<A>));
-      const Scratch<Ranked<A>> best(room_for_best(p.width, p.k));
+      const i64 n = p.width, k = p.k, step = p.x.step;
+      const bool by_keys = std::is_same_v<A, float> && suits_keys(n, k);
+      const Scratch<u64> keys(by_keys ? n : 0);
+      const Scratch<A> spare(by_keys ? 0 : round_up(n, kLanes<A>));
+      const Scratch<Ranked<A>> best(by_keys ? 0 : room_for_best(n, k));
       for (i64 row = begin; row < end; ++row) {
         const T* stored = static_cast<const T*>(xs) + offset(p.x, row);
-        const A* x = read_row<A>(stored, p.x.dtype, p.x.step, p.width, spare);
-        if (p.k == 1) {
-          best[0].index = first_best(x, p.width);
-        } else if (!rank_few(x, p.width, p.k, best.get())) {
-          keep_best<A>(x, p.width, p.k, best);
-          std::sort(best + 0, best + p.k, ranks_before);
-        }
-        for (i64 i = 0; i < p.k; ++i) {
-          indices[row * p.k + i] = best[i].index;
-          if (p.with_values) static_cast<T*>(values)[row * p.k + i] = stored[best[i].index * p.x.step];
-        }
+        i64* const places = indices + row * k;
+        by_keys ? rank_keys(stored, step, n, k, keys, places)
+                : rank_row<A>(read_row<A>(stored, p.x.dtype, step, n, spare), n, k, best, places);
+        for (i64 i = 0; p.with_values && i < k; ++i) static_cast<T*>(values)[row * k + i] = stored[places[i] * step];
       }
     });
   });

@@ -11,19 +11,29 @@ namespace {
 
 BT_FN Block row_of(const void* data, const Operand& t, i64 row) { return matrix(data, t).at(row, 0); }
 
-// Whole cache lines go by vectors, as memcpy's string instruction starts slowly. Meanwhile it asks for the next row.
-BT_FN void copy_entry(const Block& from, const void* next, i64 width, void* out, DType dtype) {
-  const i64 bytes = from.step == 1 && from.dtype == dtype ? width * size_of(dtype) / 64 * 64 : 0;
-  const char* const source = static_cast<const char*>(from.data);
+// memcpy is a call, and its string instruction starts slowly. Meanwhile this asks for a later row.
+BT_FN void copy_bytes(const void* from, const void* later, i64 bytes, void* out) {
+  const char* const source = static_cast<const char*>(from);
   char* const to = static_cast<char*>(out);
-  for (i64 at = 0; at < bytes; at += 64) {
-    __builtin_prefetch(static_cast<const char*>(next) + at, 0, 2);
+  const i64 whole = bytes & -64;
+  for (i64 at = 0; at < whole; at += 64) {
+    __builtin_prefetch(static_cast<const char*>(later) + at, 0, 2);
     BT_UNROLLED
     for (i64 part = at; part < at + 64; part += sizeof(Vec<float>)) Vec<float>::loadu(source + part).store(to + part);
   }
-  if (bytes < width * size_of(dtype))
-    copy_row(source + bytes, from.dtype, from.step, width - bytes / size_of(dtype), to + bytes, dtype, 1);
+  if (whole == bytes) return;
+  __builtin_prefetch(static_cast<const char*>(later) + whole, 0, 2);
+  copy_few<32, 2>(to + whole, source + whole, int(bytes - whole));
 }
+
+BT_FN void copy_entry(const Block& from, const void* later, i64 width, void* to, DType dtype, i64 step = 1) {
+  if (from.step == 1 && step == 1 && from.dtype == dtype)
+    return copy_bytes(from.data, later, width * size_of(dtype), to);
+  copy_row(from.data, from.dtype, from.step, width, to, dtype, step);
+}
+
+// How many rows ahead to ask for: about a kilobyte.
+BT_FN i64 lead(const EmbeddingParams& p) { return std::clamp<i64>(256 / p.width, 1, 16); }
 
 // sums = before + row. The row has a unit step.
 template <typename A>
@@ -36,31 +46,36 @@ BT_FN void add_row(const A* before, const Block& row, i64 width, A* sums) {
 
 }  // namespace
 
-void embedding(const EmbeddingParams& p, const void* table, const void* indices, void* rows) {
-  const auto entry = [&](i64 i) { return row_of(table, p.table, read_index(indices, p.index_dtype, i)); };
-  parallel_for(p.count, p.width, [&](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) {
-      copy_entry(entry(i), entry(lesser(i + 1, end - 1)).data, p.width, advance(rows, p.rows.dtype, offset(p.rows, i)),
-                 p.rows.dtype);
+void embedding(const EmbeddingParams& call, const void* table, const void* indices, void* rows) {
+  parallel_for(call.count, call.width, [&](i64 begin, i64 end) {
+    const EmbeddingParams p = call;  // which no store can alias
+    const auto entry = [&](i64 i) BT_INLINE { return row_of(table, p.table, read_index(indices, p.index_dtype, i)); };
+    for (i64 i = begin, ahead = lead(p); i < end; ++i) {
+      copy_entry(entry(i), entry(lesser(i + ahead, end - 1)).data, p.width,
+                 advance(rows, p.table.dtype, offset(p.rows, i)), p.table.dtype);
     }
   });
 }
 
 // An entry belongs to one thread: by its number, or if the indices are sorted, by where its run starts. Neighbours go
-// together, since the processor reads ahead into the next entry, and would take it from another core.
-void scatter_rows(const EmbeddingParams& p, const void* rows, const void* indices, const i64* order, void* table) {
-  const auto index = [&](i64 i) { return read_index(indices, p.index_dtype, i); };
-  const i64 owners = thread_count();
-  with_arithmetic_type(p.table.dtype, [&]<typename A>(A) {
-    parallel_for(order ? p.count : owners, order ? p.width : p.count * p.width / owners, [&](i64 begin, i64 end) {
+// together, since the processor reads ahead into the next entry, and would take it from another core. Short
+// rows cost less than finding their owner, so one thread has them all.
+void scatter_rows(const EmbeddingParams& call, const void* rows, const void* indices, const i64* order, void* table) {
+  const i64 owners = call.width < 32 ? 1 : thread_count(), tasks = order ? call.count : owners;
+  with_arithmetic_type(call.table.dtype, [&]<typename A>(A) {
+    parallel_for(tasks, call.count * call.width / tasks, [=](i64 begin, i64 end) {
+      const EmbeddingParams p = call;  // which no store can alias
+      const auto index = [&](i64 i) BT_INLINE { return read_index(indices, p.index_dtype, i); };
+      const i64 ahead = lead(p);
       const Scratch<A> spare(round_up(p.width, kLanes<A>));
       for (i64 first = order ? begin : 0; first < (order ? end : p.count); ++first) {
-        const i64 entry = index(first), owner = order ? 0 : i64(u32(entry / 16) % u32(owners));
+        const i64 entry = index(first), owner = order || owners == 1 ? 0 : i64(u32(entry / 16) % u32(owners));
         if (order ? first > 0 && index(first - 1) == entry : owner < begin || owner >= end) continue;
         void* const to = advance(table, p.table.dtype, offset(p.table, entry));
+        if (owners == 1) __builtin_prefetch(row_of(table, p.table, index(lesser(first + ahead, p.count - 1))).data);
         if (p.op == kScatter) {
-          copy_row(advance(rows, p.rows.dtype, offset(p.rows, first)), p.rows.dtype, 1, p.width, to, p.table.dtype,
-                   p.table.step);
+          const Block row = row_of(rows, p.rows, first);
+          copy_entry(row, row.data, p.width, to, p.table.dtype, p.table.step);
           continue;
         }
         A* const sums = const_cast<A*>(read_row<A>(to, p.table.dtype, p.table.step, p.width, spare));

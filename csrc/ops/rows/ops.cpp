@@ -33,10 +33,13 @@ void scatter(const Check& check, IndexOp op, const Tensor& table, const Tensor& 
   gpu::launch<gpu::ScatterRows>(gpu::flat_blocks(p.count, p.width), p, rows, dense, order, table);
 }
 
-// Copying first would write the named entries twice. Returns false if they are too short for that to matter.
+// Copying first would write the named entries twice, and sums in a half type would need a sort. Returns false where a
+// pass over the entries costs more than that.
 bool copy_and_scatter(const Check& check, IndexOp op, const Tensor& x, const Tensor& indices, const Tensor& given_rows,
                       const Tensor& out) {
-  if (!check.on_cpu() || x.numel() == 0 || x.numel() / x.size(0) < 64) return false;
+  if (!check.on_cpu() || x.numel() == 0) return false;
+  const bool spares_sort = op == kScatterAdd && x.element_size() == 2 && 4 * indices.numel() >= x.size(0);
+  if (x.numel() / x.size(0) < (spares_sort ? 8 : 64)) return false;
   const Tensor table = as_table(x), dense = indices.contiguous();
   const Laid rows = as_rows(as_table(given_rows));
   const EmbeddingParams p = {

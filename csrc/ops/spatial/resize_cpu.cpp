@@ -198,6 +198,21 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
   }
 }
 
+// With channels last, the nearest pixel is a copy of bytes.
+void copy_pixels(const ResizeParams& p, const void* from, void* to) {
+  const i64 bytes = p.to.inner * size_of(p.to.dtype), width = p.to.width;
+  const Scratch<i64> columns(width);
+  for (i64 x = 0; x < width; ++x) columns[x] = resize_sources(p.x, x).first * bytes;
+  parallel_for(p.to.planes * p.to.height, width * p.to.inner, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const i64 plane = quotient(row, p.to.height), y = resize_sources(p.y, row - plane * p.to.height).first;
+      const char* source = static_cast<const char*>(advance(from, p.from.dtype, pixel_offset(p.from, plane, y, 0)));
+      char* target = static_cast<char*>(to) + row * width * bytes;
+      for (i64 x = 0; x < width; ++x) std::memcpy(target + x * bytes, source + columns[x], bytes);
+    }
+  });
+}
+
 // The mean of each plane. Its last vector overlaps the one before, with the shared lanes cleared.
 template <typename T>
 void plane_means(const ResizeParams& p, const T* from, void* to, i64 begin, i64 end) {
@@ -229,6 +244,9 @@ void mean_of_planes(const ResizeParams& p, const void* from, void* to) {
 }
 
 void resize(const ResizeParams& p, const void* from, void* to) {
+  const auto picks = [](const ResizeAxis& axis) { return axis.rule < kLinear && !axis.transposed; };
+  if (picks(p.y) && picks(p.x) && p.to.inner > kLanes<float> && p.to.dtype == p.from.dtype)
+    return copy_pixels(p, from, to);
   // A strip's blended row stays in L1 where it can.
   const i64 per_column = p.to.inner * ceil_div(p.from.width, p.to.width);
   const i64 strip = lesser(p.to.width, round_up(ceil_div<i64>(2048, per_column), 16));

@@ -8,7 +8,8 @@ namespace {
 // For a short row, calling memcpy costs as much as copying.
 BT_FN void copy_bytes(char* to, const char* from, i64 n) {
   constexpr i64 kPiece = sizeof(Vec<float>);
-  if (n < kPiece || n > 1024) return void(std::memcpy(to, from, n));
+  if (n < kPiece) return copy_few<kPiece / 2, 2>(to, from, int(n));
+  if (n > 1024) return void(std::memcpy(to, from, n));
   for (i64 i = 0; i + kPiece < n; i += kPiece)
     store(reinterpret_cast<float*>(to + i), load(reinterpret_cast<const float*>(from + i)));
   std::memcpy(to + n - kPiece, from + n - kPiece, kPiece);
@@ -74,11 +75,13 @@ void unfold_as(const WindowParams& p, const T* image, T* windows) {
   parallel_for(p.image.planes * p.windows.height, row_size, [&](i64 row, i64 end) {
     TapColumns columns(p);
     for (i64 chosen = -1; row < end;) {
-      const i64 tap = row % p.windows.height / p.y.count, tap_y = tap / p.x.taps, image_row = p.x.size * p.image.inner;
+      const i64 index = quotient(row, p.windows.height), within = row - index * p.windows.height;
+      const i64 tap = quotient(within, p.y.count), tap_y = quotient(tap, p.x.taps),
+                image_row = p.x.size * p.image.inner;
       if (tap != chosen) columns.choose((chosen = tap) % p.x.taps);
-      const T* plane = image + pixel_offset(p.image, row / p.windows.height, 0, 0);
+      const T* plane = image + pixel_offset(p.image, index, 0, 0);
       T* to = windows + row * row_size;
-      for (i64 o = row % p.y.count; o < p.y.count && row < end; ++o, ++row, to += row_size) {
+      for (i64 o = within - tap * p.y.count; o < p.y.count && row < end; ++o, ++row, to += row_size) {
         const i64 y = shown_at(p.y, p.border, o * p.y.stride + tap_y);
         y < 0 ? void(std::memset(to, 0, row_size * sizeof(T))) : columns.unfold(plane + y * image_row, to);
       }
