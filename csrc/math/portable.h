@@ -18,7 +18,7 @@
 #define BT_UNROLL _Pragma("unroll")
 #else
 // Always inlined, so that the linker never sees a copy built for one instruction set. The portable build's copies run
-// anywhere, and its vectors go lane by lane: inlining those by force would triple the time that it takes to compile.
+// anywhere, and its vectors go lane by lane: inlining those by force would double the time that it takes to compile.
 #if defined(BT_PORTABLE)
 #define BT_INLINE
 #else
