@@ -101,11 +101,12 @@ def test_imports_wait_for_the_compilers_of_a_killed_build_and_then_one_carries_o
         time.sleep(0.05)
     os.killpg(victim.pid, signal.SIGKILL)  # ninja too, but it gives each compiler a group of its own
     victim.communicate()
+    started = miniature.compiled().count("first_cpu.o")  # once for each instruction set, at most
 
     processes = [miniature.start_import() for _ in range(4)]
     for process in processes:
         assert "Waiting for another process's build" in process.stderr.readline()
-    assert miniature.compiled().count("first_cpu.o") == 1
+    assert miniature.compiled().count("first_cpu.o") == started
     (miniature.control / "stall").unlink()
     assert sum("Building them once" in miniature.imports(process) for process in processes) == 1
     assert miniature.compiled().count("host.o") == 1
@@ -149,7 +150,7 @@ def test_a_cache_that_cannot_be_used_is_explained(miniature, cache, complaint):
 @pytest.mark.slow
 def test_precompiled_headers_work_in_a_path_with_spaces(miniature):
     miniature.variables["TORCH_NO_COMPILER_WRAPPER"] = "1"
-    assert "host [1/" in miniature.imports()
+    assert "] host host/common\n" in miniature.imports()
 
 
 def test_packages_hold_the_sources_and_nothing_stale(miniature):

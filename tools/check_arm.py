@@ -78,12 +78,8 @@ def on_arm(core: Core, *arguments: str | Path) -> None:
         "OMP_WAIT_POLICY": "PASSIVE",
     }
     command = [QEMU, "-cpu", core.name, "-L", SYSTEM, SYSTEM / "usr/bin/python3", *arguments]
-    with subprocess.Popen(command, cwd=TREE, env=environment, stdout=subprocess.PIPE, text=True) as run:
-        for line in run.stdout or ():
-            if " -MMD " not in line:  # a compiler's command
-                print(line, end="", flush=True)
-    if run.returncode:
-        sys.exit(f"failed on {core.name}, with status {run.returncode}")
+    if status := subprocess.run(command, cwd=TREE, env=environment).returncode:
+        sys.exit(f"failed on {core.name}, with status {status}")
 
 
 def main() -> None:

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 
-def present() -> bool:
-    """torch puts either in front of the compiler."""
-    return not os.environ.get("TORCH_NO_COMPILER_WRAPPER") and any(map(shutil.which, ("ccache", "sccache")))
+def launcher() -> list[str]:
+    """What goes in front of the compiler, if anything. The switch is torch's."""
+    if os.environ.get("TORCH_NO_COMPILER_WRAPPER"):
+        return []
+    return [name for name in ("ccache", "sccache") if shutil.which(name)][:1]
 
 
 def link(alias: Path, target: Path) -> Path:

@@ -19,12 +19,14 @@ class Toolkit:
 
 
 def find_toolkit() -> Toolkit | None:
-    """The toolkit in CUDA_HOME, or else the one behind the nvcc on the path, which may be a wrapper script."""
+    """The toolkit in CUDA_HOME, or else pip's beside torch, or else the one behind the nvcc on the path.
+
+    That one may be a wrapper script.
+    """
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = (
-        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    )
-    if not nvcc:
+    of_pip = f"{Path(torch.__file__).parent.parent}/nvidia/cu13/bin/nvcc"
+    places = [f"{home}/bin/nvcc"] if home else [of_pip, "nvcc", "/usr/local/cuda/bin/nvcc"]
+    if not (nvcc := next(filter(None, map(shutil.which, places)), None)):
         return None
     version = re.search(
         r"release (\d+\.\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
@@ -36,6 +38,14 @@ def find_toolkit() -> Toolkit | None:
         top = re.search(r"^#\$ TOP=(.+)$", steps, re.M)
         home = top[1] if top else str(Path(nvcc).parent.parent)
     return Toolkit(Path(home).resolve(), version[1])
+
+
+def target_flags() -> list[str]:
+    """nvcc's flags for the architectures and the host compiler, as torch would choose them."""
+    from torch.utils import cpp_extension
+
+    host_compiler = ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
+    return [*cpp_extension._get_cuda_arch_flags(), *host_compiler]
 
 
 def choose_toolkit() -> Toolkit | str:

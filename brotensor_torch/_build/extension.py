@@ -1,14 +1,12 @@
 """The setuptools extensions, and the command that compiles each group of sources with its own flags."""
 
-import hashlib
 import os
 import platform
 import re
 import shlex
 import shutil
-import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,59 +26,29 @@ from .flags import (
     SANITIZE_PORTABLE_FLAGS,
     SANITIZERS,
 )
-from .layout import CSRC, EMULATOR, LIBRARY, SANITIZE, library_path, path_with_ninja
+from .graph import Group, compile_groups, objects_of
+from .layout import CSRC, EMULATOR, LIBRARY, ONLY_AVX2, SANITIZE, library_path, path_with_ninja
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
 
 
-@dataclass
-class Group:
-    """Sources that share their flags, and a folder for their objects."""
-
-    name: str
-    files: list[Path]
-    flags: list[str]
-    common: tuple[str, ...] = ()  # torch's headers that nearly all of them read
-    includes: list[Path] = field(default_factory=list)
-
-
-def precompile(command: list[str], headers: tuple[str, ...], folder: Path) -> list[str]:
-    """The flags that spare each file from parsing `headers`, which is most of its time.
-
-    A compiler cache cannot hold what is built that way, so where there is one, it is used instead.
-    """
-    if not headers or ccache.present():
-        return []
-    version = subprocess.run([command[0], "--version"], capture_output=True, check=True).stdout
-    stamp = hashlib.sha256(version + repr(command).encode()).hexdigest()
-    header = sources.write_if_changed(
-        folder / "common.h", f"// {stamp}\n" + "".join(f"#include <{name}>\n" for name in headers)
-    )
-    compiled, partial = folder / "common.h.gch", folder / "common.partial"
-    if not compiled.exists() or compiled.stat().st_mtime < header.stat().st_mtime:
-        subprocess.run([*command, "-x", "c++-header", str(header), "-o", str(partial)], check=True)
-        partial.replace(compiled)
-    return ["-include", str(header)]
-
-
-def library_groups(generated: Path, with_cuda: bool) -> list[Group]:
-    with_mps = MACOS and torch.backends.mps.is_built()
-    defines = ["-DBT_WITH_CUDA"] * with_cuda + ["-DBT_WITH_MPS"] * with_mps
-    host = sources.host()
+def library_groups(generated: Path, with_cuda: bool, with_mps: bool) -> list[Group]:
+    """In the order of linking."""
+    host, defines = sources.host(), []
     if with_mps:
         host += sources.metal(generated)
+        defines.append("-DBT_WITH_MPS")
     if with_cuda:
-        host += sources.find("*.cpp", back_end="cuda") + sources.units(sources.gpu_headers(), generated, ".cu")
+        host += sources.find("*.cpp", back_end="cuda")
+        defines.append("-DBT_WITH_CUDA")
+    if ONLY_AVX2:
+        defines.append("-DBT_ONLY_AVX2")
     groups = [Group("host", host, OPENMP + defines, HOST_HEADERS)]
-    for isa, flags in INSTRUCTION_SETS.items():
-        groups.append(
-            Group(
-                isa,
-                sources.cpu(isa, generated),
-                ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *flags],
-                ("ATen/cpu/vec/vec.h",),
-            )
-        )
+    for isa in ["avx2"] if ONLY_AVX2 else INSTRUCTION_SETS:
+        flags = ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]]
+        groups.append(Group(isa, sources.cpu(isa, generated), flags, ("ATen/cpu/vec/vec.h",)))
+    if with_cuda:
+        groups.append(Group("cuda", sources.units(sources.gpu_headers(), generated, ".cu"), []))
     return groups
 
 
@@ -111,11 +79,16 @@ def _extension(name: str, groups: list[Group], with_cuda: bool) -> Any:
     extension = make(f"brotensor_torch._lib.{name}", [], language="c++")
     extension.groups = groups
     extension.libraries = [library for library in extension.libraries if library != "torch_python"]
+    if with_cuda:  # by its full name, the only one that it has in pip's toolkit
+        extension.libraries[extension.libraries.index("cudart")] = (
+            f":libcudart.so.{str(torch.version.cuda).split('.')[0]}"
+        )
     extension.extra_link_args += ["-Wl,-undefined,dynamic_lookup"] if MACOS else ["-fopenmp"]
     if SANITIZE:
         extension.extra_link_args += SANITIZERS
         for group in groups:
-            group.flags += _sanitizing(group)
+            if group.name != "cuda":
+                group.flags += _sanitizing(group)
     return extension
 
 
@@ -144,36 +117,45 @@ def setup_arguments(build: Path) -> dict[str, Any]:
             if self.inplace:
                 library_path(LIBRARY).parent.mkdir(exist_ok=True)
 
-        def build_extension(self, extension: Any) -> None:
+        def build_extensions(self) -> None:
             for path in (build, CSRC):
                 if awkward := re.search(r"[$:|\n]", str(path)):
-                    sys.exit(f"torch's build files cannot hold a path with {awkward[0]!r} in it, got {str(path)!r}")
-            strict = os.environ.get("BROTENSOR_WERROR") == "1"
-            csrc, headers = CSRC, [Path(folder) for folder in extension.include_dirs if folder != "/usr/include"]
-            if ccache.present():
+                    sys.exit(f"ninja's files cannot hold a path with {awkward[0]!r} in it, got {str(path)!r}")
+            # The host's files are many and alike, so they fill the cores at the end.
+            groups = [group for extension in self.extensions for group in extension.groups]
+            groups.sort(key=lambda group: group.name == "host")
+            compile_groups([self._completed(group) for group in groups], build)
+            super().build_extensions()
+
+        def _completed(self, group: Group) -> Group:
+            """With its compiler, and the flags that every group has."""
+            csrc, cache = CSRC, ccache.launcher()
+            headers = [Path(folder) for folder in library.include_dirs if folder != "/usr/include"]
+            if cache:
                 os.environ["CCACHE_BASEDIR"] = str(build)
-                self.compiler.include_dirs = []  # Python's, which no source reads
                 csrc = ccache.link(build / "csrc", CSRC)
                 headers = [ccache.link(build / f"include{i}", folder) for i, folder in enumerate(headers)]
-            system = [f"-isystem{folder}" for folder in headers]
 
-            def located(paths: list[Path]) -> list[str]:
-                return [str(csrc / path.relative_to(CSRC) if path.is_relative_to(CSRC) else path) for path in paths]
+            def located(paths: list[Path]) -> list[Path]:
+                return [csrc / path.relative_to(CSRC) if path.is_relative_to(CSRC) else path for path in paths]
 
-            objects = []
-            for group in extension.groups:
-                flags = FLAGS + system + group.flags + ["-Werror"] * strict
-                command = [*shlex.split(cpp_extension.get_cxx_compiler()), *self.compiler.compiler_so[1:], *flags]
-                flags += precompile(command, group.common, build / group.name)
-                objects += self.compiler.compile(
-                    located(group.files),
-                    output_dir=str(build / group.name),
-                    include_dirs=located([*group.includes, CSRC]),
-                    extra_postargs={"cxx": flags, "nvcc": NVCC_FLAGS + ["-Werror=all-warnings"] * strict},
-                )
-            self._link(extension, objects)
+            flags = [f"-I{folder}" for folder in located([*group.includes, CSRC])]
+            if group.name == "cuda":
+                compiler = [os.path.join(str(cpp_extension.CUDA_HOME), "bin/nvcc")]
+                flags += [*cpp_extension.COMMON_NVCC_FLAGS, *NVCC_FLAGS, "-Xcompiler=-fPIC", *cuda.target_flags()]
+            else:
+                compiler = shlex.split(cpp_extension.get_cxx_compiler())
+                flags += [*self.compiler.compiler_so[1:], *FLAGS, *(f"-isystem{folder}" for folder in headers)]
+                flags += group.flags
+            if os.environ.get("BROTENSOR_WERROR") == "1":
+                flags.append("-Werror=all-warnings" if group.name == "cuda" else "-Werror")
+            # A compiler cache cannot hold what is built on a precompiled header.
+            common = () if cache else group.common
+            return replace(group, files=located(group.files), flags=flags, common=common, compiler=cache + compiler)
 
-        def _link(self, extension: Any, objects: list[str]) -> None:
+        def build_extension(self, extension: Any) -> None:
+            """Links what `build_extensions` has compiled."""
+            objects = [str(path) for group in extension.groups for path in objects_of(group, build)]
             target = Path(self.get_ext_fullpath(extension.name))
             linked, partial, listing = (build / f"{target.name}{end}" for end in ("", ".partial", ".objects"))
             sources.write_if_changed(listing, ascii(objects))
@@ -204,6 +186,6 @@ def setup_arguments(build: Path) -> dict[str, Any]:
     if MACOS:
         # A universal Python would ask for both architectures, and torch has one.
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
-    with_cuda = not isinstance(toolkit, str)
-    library = _extension(LIBRARY, library_groups(build / "generated", with_cuda), with_cuda)
+    with_cuda, with_mps = not isinstance(toolkit, str), MACOS and torch.backends.mps.is_built()
+    library = _extension(LIBRARY, library_groups(build / "generated", with_cuda, with_mps), with_cuda)
     return {"ext_modules": [library], "cmdclass": {"build_ext": Build}}

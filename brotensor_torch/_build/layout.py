@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import platform
 import re
 from pathlib import Path
 
@@ -17,6 +18,9 @@ CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "cs
 LIBRARY = "torch_" + re.sub(r"\W", "_", torch.__version__)
 if SANITIZE := os.environ.get("BROTENSOR_SANITIZE") == "1":
     LIBRARY += "_sanitized"
+# A run on a GPU needs only one of x86's three builds of the CPU kernels.
+if ONLY_AVX2 := os.environ.get("BROTENSOR_ONLY_AVX2") == "1" and platform.machine() == "x86_64":
+    LIBRARY += "_avx2"
 EMULATOR = LIBRARY + "_emulator"
 
 

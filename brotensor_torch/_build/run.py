@@ -7,8 +7,6 @@ import errno
 import importlib
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,10 +30,8 @@ def run(*arguments: str, **options: Any) -> None:
     with subprocess.Popen([sys.executable, *arguments], **options) as build:
         assert build.stdout
         for line in build.stdout:
-            if step := re.match(
-                r"(\[\d+/\d+\]) .*? -o .*?/torch_\w+/(host|baseline|avx\d+|emulat\w+)/.*?(\w+/\w+)\.o\b", line
-            ):
-                print(f"  {step[2]} {step[1]} {step[3]}", file=sys.stderr, flush=True)
+            if re.match(r"\[\d+/\d+\] ", line):
+                print(f"  {line}", end="", file=sys.stderr, flush=True)
             elif line.startswith("brotensor_torch:"):
                 print(line, end="", file=sys.stderr, flush=True)
             elif " -MMD " not in line:
@@ -47,16 +43,7 @@ def run(*arguments: str, **options: Any) -> None:
 def run_into(folder: Path, lock: TextIO) -> None:
     """Builds against the torch that this process sees, however it came by its path. The build holds `lock` open."""
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    run(__file__, str(folder), cwd=folder, stdin=lock, env=os.environ | {"PYTHONPATH": path})
-
-
-def _hand_stdin_to_compilers(folder: Path) -> None:
-    """torch starts ninja with only the standard streams, and ninja replaces those, but passes on any others."""
-    if ninja := shutil.which("ninja"):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "ninja").write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.quote(ninja)} "$@" 9<&0\n'))
-        (folder / "ninja").chmod(0o755)
-        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    run(__file__, str(folder), cwd=folder, stdin=lock, pass_fds=[lock.fileno()], env=os.environ | {"PYTHONPATH": path})
 
 
 def build_into(folder: Path) -> None:
@@ -70,7 +57,6 @@ def build_into(folder: Path) -> None:
     import setuptools
 
     arguments = importlib.import_module("_build.extension").setup_arguments(folder / "objects")
-    _hand_stdin_to_compilers(folder / "objects/bin")
     setuptools.setup(
         name="brotensor_torch", packages=[], script_args=["-q", "build_ext", "-b", str(folder)], **arguments
     )

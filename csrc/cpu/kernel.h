@@ -57,7 +57,10 @@ struct Builds {
   namespace cpu::avx512 {      \
   __VA_ARGS__;                 \
   }
-#if defined(__x86_64__)
+// A library for a GPU run has the AVX2 build alone.
+#if defined(BT_ONLY_AVX2)
+#define BT_BUILDS_OF(name) {cpu::avx2::name, cpu::avx2::name, nullptr}
+#elif defined(__x86_64__)
 #define BT_BUILDS_OF(name) {cpu::baseline::name, cpu::avx2::name, cpu::avx512::name}
 #else
 #define BT_BUILDS_OF(name) {cpu::baseline::name, nullptr, nullptr}
@@ -65,18 +68,18 @@ struct Builds {
 
 // Use inside namespace bt. The AVX-512 build is weak, because memory-bound kernels have none.
 #if defined(__x86_64__)
-#define BT_CPU_KERNEL(name, ...)                                                             \
-  namespace cpu {                                                                            \
-  namespace baseline {                                                                       \
-  void name(__VA_ARGS__);                                                                    \
-  }                                                                                          \
-  namespace avx2 {                                                                           \
-  void name(__VA_ARGS__);                                                                    \
-  }                                                                                          \
-  namespace avx512 {                                                                         \
-  __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__);                        \
-  }                                                                                          \
-  inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, avx2::name, avx512::name}; \
+#define BT_CPU_KERNEL(name, ...)                                      \
+  namespace cpu {                                                     \
+  namespace baseline {                                                \
+  void name(__VA_ARGS__);                                             \
+  }                                                                   \
+  namespace avx2 {                                                    \
+  void name(__VA_ARGS__);                                             \
+  }                                                                   \
+  namespace avx512 {                                                  \
+  __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__); \
+  }                                                                   \
+  inline constexpr Builds<void(__VA_ARGS__)> name BT_BUILDS_OF(name); \
   }
 #else
 #define BT_CPU_KERNEL(name, ...)                                                     \

@@ -15,8 +15,13 @@ namespace {
 Processor detect() {
 #if defined(__x86_64__)
   // ATen has read ATEN_CPU_CAPABILITY, but takes it at its word, even where the processor lacks the set.
-  const std::string asked = at::get_cpu_capability();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(BT_ONLY_AVX2)
+  TORCH_CHECK(avx2, "brotensor: this library was built with BROTENSOR_ONLY_AVX2=1, and the processor lacks AVX2");
+  const std::string asked = "AVX2";
+#else
+  const std::string asked = at::get_cpu_capability();
+#endif
   const bool avx512 =
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const Isa isa = asked == "AVX512" && avx512                      ? Isa::avx512
