@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brotensor_torch._library import written_arguments
-from brotensor_torch.testing._compare import results
+from brotensor_torch.testing._compare import full_precision, results
 from brotensor_torch.testing._entry import Benchmark, Entry, Make, Sample
 
 from .roofline import least_seconds
@@ -62,18 +62,20 @@ def _require_agreement(what: str, ours: list[Tensor], theirs: list[Tensor], case
 
 
 def contenders(
-    entry: Entry, case: Benchmark, sample: Sample, peers: Mapping[str, Callable[..., Any]], device: torch.device
+    entry: Entry, case: Benchmark, sample: Sample, peers: Mapping[str, Callable[..., Any]], make: Make
 ) -> Calls:
     """Our call and those of the peers, which have been seen to agree with it."""
     functions = {OURS: entry.op, **peers}
     calls: Calls = {name: bound(entry, function, sample) for name, function in functions.items()}
     if case.backward:
         leaves = entry.leaves({name: value for name, value in sample.items() if name not in case.constant})
-        calls = with_backward(calls, leaves, Make(case.dtype, device))
-    if written_arguments(entry.op):
-        outputs = {name: results(entry, f, tree_map_only(Tensor, torch.clone, sample)) for name, f in functions.items()}
-    else:
-        outputs = {name: tree_leaves(call()) for name, call in calls.items()}
+        calls = with_backward(calls, leaves, make)
+    with full_precision():
+        if written_arguments(entry.op):
+            copies = {name: tree_map_only(Tensor, torch.clone, sample) for name in functions}
+            outputs = {name: results(entry, f, copies[name]) for name, f in functions.items()}
+        else:
+            outputs = {name: tree_leaves(call()) for name, call in calls.items()}
     for name in peers:
         if not case.agree:
             _require_agreement(f"{entry.name} {case_name(case)}: {name}", outputs[OURS], outputs[name], case)
@@ -82,25 +84,23 @@ def contenders(
     return calls
 
 
-def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Result:
+def prepare(entry: Entry, case: Benchmark, make: Make) -> tuple[Calls, float]:
+    """The contenders, compiled and compared, and the bytes that a call must move."""
     torch.compiler.reset()
-    sample = case.sample(Make(case.dtype, device))
+    sample = case.sample(make)
     peers = {"eager": case.eager, **case.peers}
     if case.compiled:
         peers["compiled"] = torch.compile(case.eager, fullgraph=True, dynamic=False)
+    calls = contenders(entry, case, sample, peers, make)
+    # Each argument and result moves once; a backward reads about as much again, and writes the gradients.
+    moved = sum(t.nbytes for t in tree_leaves([sample, results(entry, entry.op, sample)]) if isinstance(t, Tensor))
+    gradients = sum(t.nbytes for _, t in entry.wanting_gradients(sample))
+    return calls, case.traffic or (2 * moved + gradients if case.backward else moved)
 
+
+def run(entry: Entry, case: Benchmark, device: torch.device, rounds: int) -> Result:
     with torch.set_grad_enabled(case.backward):
-        calls = contenders(entry, case, sample, peers, device)
-        # Each argument and result moves once; a backward reads about as much again, and writes the gradients.
-        moved = sum(t.nbytes for t in tree_leaves([sample, results(entry, entry.op, sample)]) if isinstance(t, Tensor))
-        gradients = sum(t.nbytes for _, t in entry.wanting_gradients(sample))
-        traffic = case.traffic or (2 * moved + gradients if case.backward else moved)
+        calls, traffic = prepare(entry, case, Make(case.dtype, device))
         times = interleave(calls, device, rounds)
-    return summarise(
-        entry.name,
-        case_name(case),
-        case.model,
-        case.dtype,
-        times,
-        least_seconds(traffic, case.flops, case.arithmetic or case.dtype, device),
-    )
+    least = least_seconds(traffic, case.flops, case.arithmetic or case.dtype, device)
+    return summarise(entry.name, case_name(case), case.model, case.dtype, times, least)

@@ -94,7 +94,7 @@ def prepare(entry: Entry, call: Column, compiled: bool) -> Calls:
         torch.compiler.reset()
         peers["compiled"] = torch.compile(case.eager, dynamic=False)
     with torch.set_grad_enabled(call.backward):
-        return contenders(entry, case, sample, peers, CPU)
+        return contenders(entry, case, sample, peers, Make(case.dtype))
 
 
 def measure(entry: Entry, call: Column, compiled: bool, rounds: int) -> dict[Column, float]:

@@ -8,25 +8,18 @@ import torch
 
 from ._report import environment, has_kernels
 from .testing import table
-from .testing._compare import check_sample
-from .testing._entry import Make
+from .testing._compare import check_entry
 
 
 def check(device: torch.device) -> bool:
-    on_gpu = device.type != "cpu"
     entries, calls = table().values(), 0
     failures: list[str] = []
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.name} on {device} ... ", end="", flush=True)
-        before = len(failures)
-        for dtype in entry.dtypes(on_gpu):
-            try:
-                for sample in entry.samples(Make(dtype, device)):
-                    calls += 1
-                    check_sample(entry, sample, dtype, on_gpu)
-            except (AssertionError, RuntimeError) as error:
-                failures.append(f"{entry.name} in {dtype}: {error}")
-        print("ok" if len(failures) == before else "FAILED")
+        tried, failed = check_entry(entry, device, on_gpu=device.type != "cpu")
+        calls += tried
+        failures += failed
+        print("FAILED" if failed else "ok")
     print(*failures, f"{device}: {calls} calls of {len(entries)} ops, {len(failures)} failed", sep="\n")
     return not failures
 

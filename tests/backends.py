@@ -2,20 +2,27 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 from dataclasses import dataclass
 
 import torch
+from aten_stand_ins import cuda_card
 
 from brotensor_torch._build.layout import EMULATOR, library_path
 from brotensor_torch._library import LOADED
 
-ctypes.CDLL(str(LOADED), ctypes.RTLD_GLOBAL)  # the emulator links against it
-if not library_path(EMULATOR).exists():
-    raise ImportError("the tests need the emulator's library: run `make build`")
-torch.ops.load_library(str(library_path(EMULATOR)))
-if sys.platform == "darwin":  # where users' emulated ops look for its symbols as they load
-    ctypes.CDLL(str(library_path(EMULATOR)), ctypes.RTLD_GLOBAL)
+# `make gpu-report` tests one back end. For a card it builds no emulator.
+ONLY = os.environ.get("BROTENSOR_TEST_BACKEND")
+WITH_EMULATOR = ONLY not in ("cuda", "mps")
+
+if WITH_EMULATOR:
+    ctypes.CDLL(str(LOADED), ctypes.RTLD_GLOBAL)  # the emulator links against it
+    if not library_path(EMULATOR).exists():
+        raise ImportError("the tests need the emulator's library: run `make build`")
+    torch.ops.load_library(str(library_path(EMULATOR)))
+    if sys.platform == "darwin":  # where users' emulated ops look for its symbols as they load
+        ctypes.CDLL(str(library_path(EMULATOR)), ctypes.RTLD_GLOBAL)
 
 internal = torch.ops._brotensor
 
@@ -27,6 +34,7 @@ class Backend:
     level: int = 3  # of the instruction set
     emulation: str = "off"
     reversed: bool = False
+    capability: int = 0  # of the CUDA card whose routes the emulator takes
 
     @property
     def on_gpu(self):
@@ -37,13 +45,15 @@ class Backend:
 
     @contextlib.contextmanager
     def active(self):
-        internal.limit_instruction_set(self.level)
-        internal.emulate(self.emulation, self.reversed)
-        try:
+        with contextlib.ExitStack() as undo:
+            internal.limit_instruction_set(self.level)
+            undo.callback(internal.limit_instruction_set, 3)
+            if WITH_EMULATOR or self.emulation != "off":
+                internal.emulate(self.emulation, self.reversed)
+                undo.callback(internal.emulate, "off", False)
+            if self.capability:
+                undo.enter_context(cuda_card(self.capability))
             yield self
-        finally:
-            internal.limit_instruction_set(3)
-            internal.emulate("off", False)
 
 
 @contextlib.contextmanager
@@ -68,6 +78,9 @@ def threads(count):
 @contextlib.contextmanager
 def guard_bands():
     """New CPU tensors are full of NaN, and nothing may be written just outside one."""
+    if not WITH_EMULATOR:
+        yield
+        return
     internal.guard_allocations(True)
     try:
         yield
@@ -90,6 +103,9 @@ CPU = INSTRUCTION_SETS[-1]
 EMULATED = Backend("emulator", emulation="direct")
 # The other thread order, and the real Metal launcher on the way.
 MOCK_METAL = Backend("mock_metal", emulation="metal", reversed=True)
+# With stand-ins for ATen's CUDA kernels. SDPA prefers cuDNN's on the first and FlashAttention on the second, and the
+# third has neither.
+AS_CUDA = [Backend(f"as_sm{number}", emulation="direct", capability=number) for number in (90, 80, 75)]
 HARDWARE = [
     Backend(device, device)
     for device, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available()))

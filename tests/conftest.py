@@ -11,6 +11,7 @@ os.environ["BROTENSOR_STRICT"] = "1"
 from backends import KINDS, STRICT
 
 from brotensor_torch.testing import table
+from brotensor_torch.testing._compare import full_precision
 
 ROOT = Path(__file__).parent.parent
 
@@ -41,6 +42,12 @@ def pytest_collection_modifyitems(config, items):
     if families:
         config.hook.pytest_deselected(items=[item for item in items if family_of(item) not in families])
         items[:] = [item for item in items if family_of(item) in families]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _full_precision():
+    with full_precision():
+        yield
 
 
 @pytest.fixture(autouse=True)

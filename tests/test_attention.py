@@ -184,7 +184,7 @@ def test_flash_attention_contract():
     assert_expected_inline(
         contract("flash_attention"),
         """\
-brotensor::flash_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None) -> Tensor
+brotensor::flash_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False) -> Tensor
 q must be [B, Lq, H, D], got shape [9, 4, 8]
 q must have a head size from 1 to 256, got 257
 k must have shape [2, 11, 2, 8], got [2, 11, 2, 7]
@@ -211,7 +211,7 @@ def test_flash_attention_varlen_contract():
     assert_expected_inline(
         contract("flash_attention_varlen"),
         """\
-brotensor::flash_attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None) -> Tensor
+brotensor::flash_attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False) -> Tensor
 q must be [total, H, D], got shape [1, 13, 4, 8]
 v must have shape [16, 2, 5], got [15, 2, 5]
 cu_seqlens_q must be int32 or int64, got float32

@@ -85,6 +85,7 @@ def test_metal_accepts_a_kernel_for_a_torch_with_no_error_buffer():
         ("(void)(threadgroup const float*)table;", "address space"),
         ("int kernel = 0; (void)kernel;", "expected"),
         ("float vertex = 0; (void)vertex;", "expected"),
+        ("int quad = 0; (void)quad;", "expected"),
         ("if constexpr (true) {}", r"C\+\+17"),
         ("(void)[] {};", "a lambda"),
         ("long long wide = 0; (void)wide;", "long long"),
@@ -100,6 +101,23 @@ def test_the_metal_check_catches(planted, complaint):
     line = "    const Cell cell = flat_cell(at, p.width);\n"
     source = internal.metal_source("Embedding", True).replace(line, f"{line}{planted}\n", 1)
     assert re.search(complaint, "\n".join(metal_faults(source)))
+
+
+@pytest.mark.parametrize(
+    ("defines", "expected"),
+    [
+        (
+            ["-D__METAL_VERSION__=320", "-ffast-math"],
+            r"#pragma METAL fp math_mode\(safe\)\n#pragma METAL fp contract\(on\)",
+        ),
+        (["-D__METAL_VERSION__=310"], r"#pragma clang fp contract\(on\)"),
+        (["-D__METAL_VERSION__=310", "-ffast-math"], "error: .*unset PYTORCH_MPS_FAST_MATH"),
+    ],
+)
+def test_metals_source_pins_its_maths_before_any_code_or_is_refused(defines, expected):
+    command = ["clang", "-E", "-P", "-x", "c++", f"-isystem{Path(__file__).parent / 'metal'}", *defines, "-"]
+    done = subprocess.run(command, input=internal.metal_source("Embedding", True), capture_output=True, text=True)
+    assert re.search(expected, done.stderr) or re.match(expected, done.stdout.lstrip())
 
 
 def test_nvcc_compiles_every_kernel_without_spills(tmp_path):

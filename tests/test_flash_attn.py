@@ -179,3 +179,11 @@ flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
 flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
 flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, return_softmax_lse=False)""",
     )
+
+
+def test_the_cached_call_takes_tensors_that_require_gradients():
+    (q, k, v), caches = torch.randn(3, 1, 1, 2, 8, requires_grad=True), torch.randn(2, 1, 4, 2, 8)
+    with torch.no_grad():
+        expected = flash_attn.flash_attn_with_kvcache(q, *caches.clone(), k, v, cache_seqlens=2)
+    found = flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=2)
+    assert torch.equal(found, expected) and not found.requires_grad

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import ALL
+from backends import ALL, EMULATED
 from contract import assert_expected_inline, contract
 from gradients import assert_same_function, leaves
 
@@ -48,8 +48,11 @@ def test_repeated_indices_accumulate_with_the_same_bits_in_any_order_of_threads(
     for on in ALL:
         with on.active():
             found.append(bt.scatter_rows_add(*(t.to(on.device) for t in (x, indices, rows))).cpu())
-    assert all(torch.equal(found[0], other) for other in found)
-    torch.testing.assert_close(found[0], x.float().index_add(0, indices, rows.float()).to(dtype))
+    for on, total in zip(ALL, found, strict=True):
+        # A GPU sums a frequent index in segments, and a CPU row by row.
+        assert torch.equal(total, found[ALL.index(EMULATED) if on.on_gpu else 0])
+    for total, sums in ((found[0], torch.float32), (found[ALL.index(EMULATED)], torch.float64)):
+        torch.testing.assert_close(total, x.to(sums).index_add(0, indices, rows.to(sums)).to(dtype))
 
 
 def test_the_other_contracts():

@@ -5,8 +5,20 @@ from itertools import filterfalse
 
 import pytest
 import torch
-from backends import ALL, CPU, EMULATED, HARDWARE, INSTRUCTION_SETS, MOCK_METAL, guard_bands, internal, route, threads
-from torch.utils._pytree import tree_map_only
+from backends import (
+    ALL,
+    AS_CUDA,
+    EMULATED,
+    HARDWARE,
+    INSTRUCTION_SETS,
+    KINDS,
+    MOCK_METAL,
+    guard_bands,
+    internal,
+    route,
+    threads,
+)
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import brotensor_torch
 from brotensor_torch._library import all_ops, written_arguments
@@ -110,8 +122,9 @@ def test_same_bits_on_any_number_of_threads(entry):
             assert all(same_bits(a, b) for a, b in zip(alone, everything(), strict=True))
 
 
+@pytest.mark.parametrize("first", KINDS, ids=str)
 @each(PUBLIC)
-def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(entry):
+def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(entry, first):
     def everything(on):
         with on.active(), route("own"):
             for sample in typical(entry, make := Make(torch.float32, on.device)):
@@ -122,8 +135,8 @@ def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(e
 
     torch.use_deterministic_algorithms(True)
     try:
-        for first, second in ((EMULATED, MOCK_METAL), *((on, on) for on in (CPU, *HARDWARE))):
-            assert all(map(same_bits, list(everything(first)), list(everything(second))))
+        second = MOCK_METAL if first is EMULATED else first
+        assert all(map(same_bits, list(everything(first)), list(everything(second))))
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -141,6 +154,29 @@ def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
         with pytest.raises(RuntimeError, match=rf"^brotensor::{op}: {name} \w"):
             entry.op(**sample)
         assert is_unchanged(sample, before)
+
+
+def negative_view(t):
+    """The same values, stored as their negatives."""
+    return torch._neg_view(-t) if t.is_floating_point() else t
+
+
+@each([entry for entry in ENTRIES if written_arguments(entry.op)])
+def test_a_negative_view_is_read_and_never_written(entry):
+    sample, written = next(iter(entry.samples(Make(torch.float32)))), written_arguments(entry.op)
+    views = tree_map_only(torch.Tensor, negative_view, copy_of(sample))
+    found = results(entry, entry.op, views | {name: copy_of(sample[name]) for name in written if name in sample})
+    assert all(map(same_bits, found, results(entry, entry.op, copy_of(sample))))
+    for name in written:
+        if any(t.is_neg() for t in tree_leaves(views.get(name, []))):
+            with pytest.raises(
+                RuntimeError, match=f"^brotensor::{entry.function_name}: {name} is written, so .* negative"
+            ):
+                entry.op(**sample | {name: views[name]})
+            assert is_unchanged(views[name], sample[name])
+            conjugate = tree_map_only(torch.Tensor, lambda t: t.cfloat().conj(), sample[name])
+            with pytest.raises(RuntimeError, match=f"^brotensor::{entry.function_name}: .*complex64"):
+                entry.op(**sample | {name: conjugate})
 
 
 @each([entry for entry in ENTRIES if sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) > 1])
@@ -227,9 +263,9 @@ def test_every_gpu_kernel_is_launched_by_some_sample():
             for dtype in GPU_DTYPES:
                 for sample in entry.samples(Make(dtype)):
                     entry.op(**sample)
-    with EMULATED.active(), route("vendor"):
+    with AS_CUDA[0].active():
         for entry in ENTRIES:
-            for sample in typical(entry, Make(torch.float32)):
+            for sample in entry.samples(Make(torch.bfloat16)) if entry.has_vendor_route else ():
                 entry.op(**sample)
     ours = {name for name in internal.kernel_names() if not name.startswith("Probe") and "<User" not in name}
     assert set(internal.take_launched()) == ours

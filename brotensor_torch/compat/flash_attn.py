@@ -6,7 +6,7 @@ Import this module in its place. An option that is not supported raises `NotImpl
 import torch
 from torch import Tensor
 
-from .._arguments import as_count
+from .._arguments import as_count, unrecorded
 from .._check import Check
 from ..ops.attention import flash_attention, flash_attention_varlen
 from ..ops.decode import flash_attention_decode, kv_cache_append
@@ -55,10 +55,8 @@ def flash_attn_func(
     check = Check("flash_attn_func", "q", q)
     check.unsupported("return_attn_probs", return_attn_probs, False)
     left, right = _window(check, window_size)
-    # A mask keeps the call from torch's CUDA kernel, whose backward adds in any order. Ours never does here.
-    mask = q.new_ones((), dtype=torch.bool) if deterministic and q.is_cuda else None
     return flash_attention(
-        q, k, v, mask, None, causal, left, right, softmax_scale, softcap, dropout_p, None, alibi_slopes
+        q, k, v, None, None, causal, left, right, softmax_scale, softcap, dropout_p, None, alibi_slopes, deterministic
     )
 
 
@@ -113,14 +111,14 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor:
-    """`flash_attention_varlen`, which is always deterministic. `return_attn_probs` and `block_table` are refused."""
+    """`flash_attention_varlen`. `return_attn_probs` and `block_table` are refused."""
     check = Check("flash_attn_varlen_func", "q", q)
     check.unsupported("return_attn_probs", return_attn_probs, False)
     check.unsupported("block_table", block_table)
     left, right = _window(check, window_size)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return flash_attention_varlen(
-        q, k, v, *packing, causal, left, right, softmax_scale, softcap, dropout_p, None, alibi_slopes
+        q, k, v, *packing, causal, left, right, softmax_scale, softcap, dropout_p, None, alibi_slopes, deterministic
     )
 
 
@@ -195,7 +193,9 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Tensor:
-    """Appends k and v, if given, to the caches in place, and attends to the caches. There is no gradient.
+    """Appends k and v, if given, to the caches in place, and attends to the caches.
+
+    As in flash-attn, it takes tensors that require gradients, and its result has none.
 
     `cache_batch_idx`, `block_table`, `num_splits` and `return_softmax_lse` are not supported.
 
@@ -221,6 +221,10 @@ def flash_attn_with_kvcache(
         ("k", k, "rotary_cos", rotary_cos),
     ):
         check.that(value is not None or needed is None, name, "must be given with ", other, ", got None")
+    q, k_cache, v_cache = map(unrecorded, (q, k_cache, v_cache))
+    k, v, rotary_cos, rotary_sin, alibi_slopes = (
+        None if t is None else unrecorded(t) for t in (k, v, rotary_cos, rotary_sin, alibi_slopes)
+    )
     left, right = _window(check, window_size)
     lengths, key_mask = as_count(k_cache.shape[1] if cache_seqlens is None else cache_seqlens), None
     if cache_leftpad is not None:

@@ -21,8 +21,12 @@ def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of `linear(x, weight)`. A product has its first operand's dtype, and a float32 weight must not get a half one."""
-    return ops.linear(as_matrix(grad).to(torch.promote_types(dtype, grad.dtype)).t(), as_matrix(x).t())
+    """Of `linear(x, weight)`. A float32 weight beside half activations gets it unrounded."""
+    if torch.promote_types(dtype, grad.dtype) == grad.dtype:
+        return ops.linear(as_matrix(grad).t(), as_matrix(x).t())
+    if grad.dtype != x.dtype:
+        grad = grad.float()  # a GPU would round x to a half gradient's dtype
+    return ops._linear_forward.default(as_matrix(grad).t(), as_matrix(x).t(), None, "none", True)[0]
 
 
 def summed_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -25,6 +25,7 @@ def flash_attention(
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -48,6 +49,8 @@ def flash_attention(
         dropout_p: the share of the weights to drop.
         rng: int64 `[key, counter]` for the dropout, which is only read. By default one is drawn from `generator`.
         alibi_slopes: float32 `[H]` or `[B, H]`. A score loses its head's slope times the distance to the key.
+        deterministic: the gradients have the same bits on every run, as under `torch.use_deterministic_algorithms`.
+            On a CPU they always do.
         generator: torch's default one if None. Passing one breaks a compiled graph.
 
     Returns:
@@ -56,7 +59,20 @@ def flash_attention(
     if dropout_p > 0 or rng is not None:
         rng = as_rng("flash_attention", rng, generator, q.device)
     return ops.flash_attention.default(
-        q, k, v, mask, bias, causal, window_left, window_right, scale, softcap, dropout_p, rng, alibi_slopes
+        q,
+        k,
+        v,
+        mask,
+        bias,
+        causal,
+        window_left,
+        window_right,
+        scale,
+        softcap,
+        dropout_p,
+        rng,
+        alibi_slopes,
+        deterministic,
     )
 
 
@@ -76,6 +92,7 @@ def flash_attention_varlen(
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
@@ -99,7 +116,19 @@ def flash_attention_varlen(
         rng = as_rng("flash_attention_varlen", rng, generator, q.device)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return ops.flash_attention_varlen.default(
-        q, k, v, *packing, causal, window_left, window_right, scale, softcap, dropout_p, rng, alibi_slopes
+        q,
+        k,
+        v,
+        *packing,
+        causal,
+        window_left,
+        window_right,
+        scale,
+        softcap,
+        dropout_p,
+        rng,
+        alibi_slopes,
+        deterministic,
     )
 
 
@@ -162,10 +191,10 @@ def _share_formula(op: Any) -> None:
         named = dict(zip(names, args, strict=True))
         if named.get("alibi_slopes") is not None:
             refuse_gradient(op, alibi_slopes=named["alibi_slopes"])
-        # torch's CUDA kernel, which takes the plain calls, has no use for a remainder.
-        plain = not any(isinstance(value, Tensor) for value in args[3:])
-        for_torch = named["q"].is_cuda and plain and not named["softcap"] and named["window_left"] < 0
-        kept = {_NAMES[0]: named["q"].element_size() == 2 and not for_torch}
+        # ATen's CUDA kernels, which take most calls that have none of these, have no use for a remainder.
+        only_ours = any(named.get(name) is not None for name in ("alibi_slopes", "rel_pos_h"))
+        for_aten = named["q"].is_cuda and not (only_ours or named["softcap"] or named["dropout_p"])
+        kept = {_NAMES[0]: named["q"].element_size() == 2 and not for_aten}
         return ops._attention_forward.default(*(defaults | named | kept).values())[0]
 
     gradient_through(op, forward)

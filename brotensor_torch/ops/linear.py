@@ -34,7 +34,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.activation = inputs
+    x, weight, bias, ctx.activation, _ = inputs
     ctx.weight_dtype, ctx.bias_dtype = weight.dtype, None if bias is None else bias.dtype
     ctx.set_materialize_grads(False)
     if ctx.activation == "none":
@@ -54,7 +54,7 @@ def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[T
     if pre is not None and grad_pre is not None:
         grad = grad_pre if grad is None else grad + grad_pre
     if grad is None:
-        return None, None, None, None
+        return (None,) * len(ctx.needs_input_grad)
     grad_x = grad_weight = grad_bias = None
 
     if ctx.needs_input_grad[0]:
@@ -63,7 +63,7 @@ def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[T
         grad_weight = weight_gradient(grad, x, ctx.weight_dtype)
     if ctx.needs_input_grad[2]:
         grad_bias = bias_gradient(grad, ctx.bias_dtype)
-    return grad_x, grad_weight, grad_bias, None
+    return grad_x, grad_weight, grad_bias, None, None
 
 
 def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

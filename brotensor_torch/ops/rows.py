@@ -40,7 +40,7 @@ def scatter_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 def scatter_rows_add(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    """`x.index_add(0, indices, rows)`. Rows with the same index are added in order, in float32, and rounded once."""
+    """`x.index_add(0, indices, rows)`. Rows with the same index are added in float32, and rounded once."""
     return ops.scatter_rows_add.default(x, indices, rows)
 
 

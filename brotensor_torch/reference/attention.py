@@ -41,6 +41,7 @@ class _Call(NamedTuple):
     rel_pos_w: Tensor | None = None
     grid_h: int = 0
     grid_w: int = 0
+    deterministic: bool = False
     lengths: Tensor | None = None
 
     def by_head(self, t: Tensor, of_keys: bool = False) -> Tensor:
@@ -132,13 +133,17 @@ def _attention_backward(
     return found if bias_grad else (*found[:3], *[grad.new_empty(0)] * 3)
 
 
+def _public_arguments(first: str) -> tuple[str, ...]:
+    return (*_Call._fields[_Call._fields.index(first) : _Call._fields.index("rel_pos_h")], "deterministic")
+
+
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    names = ("mask", "bias", *_Call._fields[_Call._fields.index("causal") :])
+    names = ("mask", "bias", *_public_arguments("causal"))
     return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
 
 
 def flash_attention_varlen(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    names = _Call._fields[_Call._fields.index("cu_seqlens_q") :]
+    names = _public_arguments("cu_seqlens_q")
     return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
 
 

@@ -7,7 +7,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     return _linear_forward(x, weight, bias, activation)[0]
 
 
-def _linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+def _linear_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, unrounded: bool = False
+) -> tuple[Tensor, Tensor]:
     pre = wide(x) @ wide(weight).T + (0 if bias is None else wide(bias))
     return ACTIVATIONS[activation](pre), x.new_empty(0) if activation == "none" else pre
 

@@ -1,5 +1,6 @@
 """Holds an op against its reference in float64, by the worst element."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -15,6 +16,25 @@ from ._entry import Entry, Make, Sample
 
 # Of float32 arithmetic, as a share of the largest expected value, or of 1 if that is larger.
 ARITHMETIC_ERROR = 3e-6
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turns off the shortcuts that torch allows CUDA's libraries, which the ops otherwise follow.
+
+    TF32, the default for convolutions and LSTMs, is 60 to 100 times our tolerance.
+    """
+    matmul = torch.backends.cuda.matmul
+    flags = [(torch.backends.cudnn, "allow_tf32"), (matmul, "allow_tf32")]
+    flags += [(matmul, f"allow_{dtype}_reduced_precision_reduction") for dtype in ("fp16", "bf16")]
+    allowed = [(owner, name) for owner, name in flags if getattr(owner, name)]
+    for owner, name in allowed:
+        setattr(owner, name, False)
+    try:
+        yield
+    finally:
+        for owner, name in allowed:
+            setattr(owner, name, True)
 
 
 def describe(sample: Sample) -> str:
@@ -146,10 +166,24 @@ def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bo
         assert_close(gradient, theirs, f"{what}, gradient of {name}", dtype, in_backward)
 
 
+@full_precision()
 def check_sample(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
     if entry.wanting_gradients(sample):
         check_gradients(entry, sample, dtype, on_gpu)
     return check_values(entry, sample, dtype, on_gpu)
+
+
+def check_entry(entry: Entry, device: torch.device, on_gpu: bool) -> tuple[int, list[str]]:
+    """How many samples were tried, and the first failure in each dtype."""
+    calls, failures = 0, []
+    for dtype in entry.dtypes(on_gpu):
+        try:
+            for sample in entry.samples(Make(dtype, device)):
+                calls += 1
+                check_sample(entry, sample, dtype, on_gpu)
+        except (AssertionError, RuntimeError) as error:
+            failures.append(f"{entry.name} in {dtype}: {error}")
+    return calls, failures
 
 
 def typical(entry: Entry, make: Make) -> Iterator[Sample]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..reference import attention as reference
+from ._compare import assert_close
 from ._entry import Benchmark, Entry, Make, Sample
 
 
@@ -79,6 +80,18 @@ def _denses(make: Make) -> Iterator[Sample]:
         yield _dense(make, queries, keys_, (1, 1), (8, 8))
     yield _dense(make, 270, 410, (2, 2), (8, 8), causal=True, bias=make(270, 410))  # panels of keys, and threads
 
+    # A GPU splits these keys among blocks.
+    yield _poisoned(_dense(make, 9, 700, mask=keeping(make, 1, 1, 9, 700) & keeping(make, 700), causal=True))
+    yield _dense(make, 20, 600, (1, 1), (8, 70), window_left=530, dropout_p=0.2, rng=make.exact([4, 4]))
+    # ATen's kernels need care with these.
+    left_padded = torch.arange(40, device=make.device) >= make.exact([0, 13]).view(2, 1, 1, 1)
+    yield _poisoned(_dense(make, 40, 40, batch=2, mask=left_padded, causal=True, deterministic=True))
+    yield _dense(make, 24, 24, (4, 2), bias=make(4, 1, 24), causal=True)
+    yield _dense(make, 50, 12, window_left=4)
+    yield _dense(make, 50, 12, window_right=20)
+    early = _dense(make, 20, 70, window_left=9, window_right=3)
+    yield early | {name: early[name].index_fill(1, make.exact([0, 40]), torch.nan) for name in "kv"}
+
 
 def _bad_scoring(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "window_left", {"window_left": -2}
@@ -139,6 +152,9 @@ def _packeds(make: Make) -> Iterator[Sample]:
     yield _packed(make, [70, 2, 33], [70, 100, 20], causal=True, alibi_slopes=slopes(make, 3, 2))
     yield _packed(make, [9, 4], [9, 4], sizes=(80, 72)) | {"max_seqlen_q": 2**62, "max_seqlen_k": 2**62}
     yield _packed(make, [40, 130], [420, 60], (2, 2), (8, 8), window_left=390)  # panels of keys, and threads
+    yield _packed(make, [30, 3], [4, 5], margin=1, window_left=2, deterministic=True)
+    early = _packed(make, [4, 6], [20, 30], causal=True, window_left=5)
+    yield early | {name: early[name].index_fill(0, make.exact([0, 10, 20, 38]), torch.nan) for name in "kv"}
 
 
 def _bad_packeds(make: Make) -> Iterator[tuple[str, Sample]]:
@@ -205,6 +221,16 @@ def _is_remainder(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
         return False
     largest = sample["v"].abs().max() * 2 if sample["v"].numel() else 0
     assert (ours.abs() <= torch.finfo(ours.dtype).eps * largest).all()
+    return True
+
+
+def _judge_forward(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
+    """ATen's kernels give another pair for each row, with the same log-sum-exp."""
+    if not _may_go_to_aten(sample) or ours.shape != (*sample["q"].shape[:-1], 2) or sample["v"].shape[-1] == 2:
+        return _is_remainder(sample, ours, theirs)
+    sees_a_key = theirs[..., 1] > 0
+    found, expected = (t.cpu()[..., 0] - t.cpu()[..., 1].log() for t in (ours, theirs))
+    assert_close(found[sees_a_key], expected[sees_a_key], "the log-sum-exp", sample["q"].dtype)
     return True
 
 
@@ -335,16 +361,27 @@ def always(sample: Sample) -> bool:
     return True
 
 
-def _may_go_to_torch(sample: Sample) -> bool:
-    """torch's kernels round the weights on a CPU too."""
-    ours = {"mask", "bias", "softcap", "dropout_p", "alibi_slopes"} & {*sample}
-    return not ours and (sample["q"].is_cuda or not torch.ops._brotensor.own_route_is_forced())
+def _may_go_to_aten(sample: Sample) -> bool:
+    """ATen's kernels round the weights on a CPU too. On CUDA such a call keeps no remainder on either route."""
+    q, given = sample["q"], {name for name, value in sample.items() if value is not None}
+    if given & {"softcap", "dropout_p", "alibi_slopes", "rel_pos_h"}:
+        return False
+    has_kernel = torch.ops._brotensor.cuda_capability(q) > 0 or not given & {"mask", "bias", "cu_seqlens_q"}
+    return q.is_cuda or (has_kernel and torch.ops._brotensor.forced_route() != "own")
 
 
 def remainder_rounds(sample: Sample) -> float:
     """The backward is given the result and its remainder, which lack a rounding's share of a rounding."""
     return torch.finfo(sample["q"].dtype).eps
 
+
+_WITH_ATEN: Sample = {"has_vendor_route": True, "schema_version": 2, "rounds_on_gpu": always}
+_PUBLIC_WITH_ATEN: Sample = _WITH_ATEN | {
+    "deterministic": False,  # on a GPU, unless asked to be
+    "roundings": _may_go_to_aten,
+    # Their backward has no remainder, and subtracts the rounded result from a term of its own size.
+    "rounds_in_backward": lambda sample: 2 if _may_go_to_aten(sample) else remainder_rounds(sample),
+}
 
 ENTRIES = (
     Entry(
@@ -362,12 +399,7 @@ ENTRIES = (
             _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
         ),
         differentiable=("q", "k", "v", "bias"),
-        has_vendor_route=True,
-        deterministic=False,  # on a GPU, unless torch is set to be
-        roundings=_may_go_to_torch,
-        # Their backward has no remainder, and subtracts the rounded result from a term of its own size.
-        rounds_in_backward=lambda sample: 2 if _may_go_to_torch(sample) else remainder_rounds(sample),
-        rounds_on_gpu=always,
+        **_PUBLIC_WITH_ATEN,
     ),
     Entry(
         "flash_attention_varlen",
@@ -375,8 +407,7 @@ ENTRIES = (
         _bad_packeds,
         (_varlen_benchmark(False), _varlen_benchmark(True)),
         differentiable=("q", "k", "v"),
-        rounds_in_backward=remainder_rounds,
-        rounds_on_gpu=always,
+        **_PUBLIC_WITH_ATEN,
     ),
     Entry(
         "rel_pos_attention",
@@ -387,6 +418,14 @@ ENTRIES = (
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),
-    Entry("_attention_forward", _forwards, _bad_forwards, typical=3, rounds_on_gpu=always, judge=_is_remainder),
-    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, rounds_on_gpu=always),
+    Entry(
+        "_attention_forward",
+        _forwards,
+        _bad_forwards,
+        typical=3,
+        judge=_judge_forward,
+        roundings=_may_go_to_aten,
+        **_WITH_ATEN,
+    ),
+    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, roundings=_may_go_to_aten, **_WITH_ATEN),
 )

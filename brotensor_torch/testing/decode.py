@@ -96,6 +96,7 @@ def _decodes(make: Make) -> Iterator[Sample]:
         yield _decode(make, [140, 23], queries, lookahead=-1, alibi_slopes=slopes(make, 2, 4))
         yield _decode(make, [50], queries, (9, 3), mixed=True, softcap=1.5)
         yield _decode(make, [70], queries, scale=2.0)  # a peaked softmax
+    yield _decode(make, [900, 3, 300], 9, masked=True)  # a GPU splits the keys of several queries too
     for sizes in ((1, 1), (7, 9), (40, 40), (64, 65), (80, 127), (129, 64), (160, 160), (256, 256)):
         yield _decode(make, [35], 1, (2, 1), sizes)
         yield _decode(make, [35], 17, (1, 1), sizes)

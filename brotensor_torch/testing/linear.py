@@ -22,6 +22,12 @@ def _forwards(make: Make) -> Iterator[Sample]:
     yield _call(make, (2,), 11, 19) | {"bias": None}
 
 
+def _unrounded_too(make: Make) -> Iterator[Sample]:
+    yield from _forwards(make)
+    for rows in (2, 40):
+        yield _call(make, (rows,), 11, 33) | {"bias": None, "unrounded": True}
+
+
 def _linears(make: Make) -> Iterator[Sample]:
     yield from _forwards(make)
     yield _call(make, (), 9, 24)
@@ -130,7 +136,8 @@ def _entry(name: str, **rest: object) -> Entry:
         has_vendor_route=True,
         same_bits_for_any_strides=False,  # strides choose the kernel, and with it the order of the sum
         rounds_on_gpu=lambda sample: sample["weight"].dtype != sample["x"].dtype,
-        rounds_in_backward=lambda sample: sample["activation"] != "none",
+        # The activation's argument is saved, or the gradient is wider than the operands.
+        rounds_in_backward=lambda sample: sample["activation"] != "none" or sample.get("unrounded", False),
         **rest,  # type: ignore[arg-type]
     )
 
@@ -152,7 +159,7 @@ ENTRIES = (
             _benchmark("GPT-J-6B", 1, 16384, 4096, torch.float32),
         ),
     ),
-    _entry("_linear_forward", samples=_forwards),
+    _entry("_linear_forward", samples=_unrounded_too, schema_version=2),
     Entry(
         "matmul",
         _products,

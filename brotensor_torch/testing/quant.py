@@ -235,7 +235,7 @@ _entry = functools.partial(Entry, float64=False)
 
 
 # A half tile rounds the expanded weight, and strides choose the kernel.
-_PRODUCT: Sample = {"rounds_on_gpu": lambda sample: True, "same_bits_for_any_strides": False}
+_PRODUCT: Sample = {"rounds_on_gpu": lambda sample: True, "same_bits_for_any_strides": False, "has_vendor_route": True}
 
 ENTRIES = (
     _entry(

@@ -33,11 +33,13 @@ def _contests(make: Make) -> Iterator[Sample]:
     yield {"x": make(4, 70).masked_fill(make.below(40, 4, 70) == 0, torch.nan)}
     yield {"x": make(2, 70).masked_fill(keeping(make, 2, 70), -torch.inf).index_fill(0, make.exact([0]), -torch.inf)}
     yield {"x": torch.arange(2100, device=make.device).to(make.dtype)}  # each value passes the threshold
+    yield {"x": make(2, 20001).round().clamp(max=2)}  # a GPU splits these rows, and the parts tie
+    yield {"x": make(16390).index_fill(0, make.exact([5000, 16389]), torch.nan)}
 
 
 def _tops(make: Make) -> Iterator[Sample]:
     for i, sample in enumerate(_contests(make)):
-        for k in (3, 11) if i < 2 or sample["x"].shape[-1] in (70, 2100) else (2 + i % 2 * 40,):
+        for k in (3, 11) if i < 2 or sample["x"].shape[-1] in (70, 2100, 20001) else (2 + i % 2 * 40,):
             yield sample | {"k": min(k, sample["x"].shape[-1])}
     for k in (0, 1, 8, 9, 1024, 1025, 1100):
         yield {"x": make(2, 1100), "k": k}

@@ -80,6 +80,8 @@ def _scatter(name: str, eager: Callable[..., Tensor]) -> Entry:
         yield {"x": make(6, 5, 15), "indices": make.exact([4, 0, 4, 2, 4]), "rows": make(5, 5, 15)}
         yield {"x": make(3, 64), "indices": make.exact([1, 1]), "rows": make(2, 64, dtype=make.mixed)}
         yield {"x": make(3, 31), "indices": make.exact([2, 0, 2]), "rows": make(3, 31)}
+        # A GPU sums a frequent index in segments.
+        yield {"x": make(9, 10), "indices": (make.below(40, 500) - 34).clamp(min=3), "rows": make(500, 10)}
         yield {"x": make(2, 65), "indices": make.below(2, 0), "rows": make(0, 65)}
 
     def bad(make: Make) -> Iterator[tuple[str, Sample]]:

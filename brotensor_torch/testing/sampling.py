@@ -30,6 +30,10 @@ def _samples(make: Make) -> Iterator[Sample]:
     yield {"logits": make(4, 40).masked_fill(make.below(8, 4, 40) == 0, torch.inf), "rng": rng, "top_p": 0.99}
     for width in (*SMALL_EDGES[1:], 255, 256, 257, 2049):
         yield {"logits": make(2, width), "rng": rng, "top_p": 0.8}
+    # A GPU splits these rows among blocks.
+    for options in _FILTERS:
+        yield {"logits": make(1, 16390, scale=3), "rng": rng, **options}
+    yield {"logits": make.below(3, 2, 16384).to(make.dtype), "rng": rng, "top_k": 4000, "top_p": 0.5}  # ties
     yield {"logits": make(2, 70001, scale=3), "rng": rng, "top_p": 0.9}
 
 

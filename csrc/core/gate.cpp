@@ -24,6 +24,8 @@ void for_each_tensor(const c10::OperatorHandle& op, const Stack& stack, Visit vi
   }
 }
 
+bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
+
 bool returns_floats(const c10::OperatorHandle& op, const Stack& stack) {
   for (const c10::IValue& value : torch::jit::last(stack, op.schema().returns().size())) {
     if (!value.isTensor() || value.toTensor().is_floating_point()) return true;
@@ -62,7 +64,7 @@ void gate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)
 void bump_versions(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   c10::SmallVector<at::Tensor, 4> written;
   for_each_tensor(op, *stack, [&](const c10::Argument& argument, const at::Tensor& t) {
-    if (!argument.alias_info() || !argument.alias_info()->isWrite()) return;
+    if (!is_written(argument)) return;
     TORCH_CHECK(!t.is_inference() || c10::InferenceMode::is_enabled(), op.schema().name(), ": ", argument.name(),
                 " is an inference tensor, which may be written only under torch.inference_mode()");
     written.push_back(t);
@@ -74,6 +76,25 @@ void bump_versions(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
   for (const at::Tensor& t : written) t.unsafeGetTensorImpl()->bump_version();
 }
 
+// A negative view, such as the imaginary part of a conjugate, stores the negatives of its values. ATen's own kernel for
+// these assumes that an op returns what it writes, and ours return nothing.
+void resolve_negatives(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+  for_each_tensor(op, *stack, [&](const c10::Argument& argument, const at::Tensor& t) {
+    TORCH_CHECK(!is_written(argument) || !t.is_neg(), op.schema().name(), ": ", argument.name(),
+                " is written, so it must not be a negative view, got one; write to its resolve_neg() instead");
+  });
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
+    if (value->isTensor() && value->toTensor().defined()) {
+      *value = value->toTensor().resolve_neg();
+    } else if (value->isTensorList()) {
+      c10::List<at::Tensor> resolved;
+      for (const at::Tensor& t : value->toTensorVector()) resolved.push_back(t.resolve_neg());
+      *value = std::move(resolved);
+    }
+  }
+  op.callBoxed(stack);
+}
+
 }  // namespace
 
 void install_gate(torch::Library& m, const char* name, bool mutates) {
@@ -83,8 +104,11 @@ void install_gate(torch::Library& m, const char* name, bool mutates) {
         Key::AutogradHPU, Key::AutogradMTIA, Key::AutogradLazy, Key::AutogradPrivateUse1, Key::AutogradOther}) {
     m.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<gate>()));
   }
-  if (mutates)
-    m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
+  if (!mutates) return;
+  m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
+  m.impl(name, torch::dispatch(Key::Negative, torch::CppFunction::makeFromBoxedFunction<resolve_negatives>()));
+  // No op writes a complex tensor, or takes one beside what it writes: the host function refuses it by name.
+  m.impl(name, torch::dispatch(Key::Conjugate, torch::CppFunction::makeFallthrough()));
 }
 
 // For ops that Python declares, none of which mutates.

@@ -13,6 +13,8 @@ namespace {
 enum class Route { automatic, own, vendor };
 std::atomic<Route> route = Route::automatic;
 
+constinit std::atomic<CapabilityOf*> capabilities[c10::COMPILE_TIME_MAX_DEVICE_TYPES] = {};
+
 void force_route(std::string_view name) {
   TORCH_CHECK(name == "automatic" || name == "own" || name == "vendor", "no route is named ", name);
   route = name == "own" ? Route::own : name == "vendor" ? Route::vendor : Route::automatic;
@@ -41,6 +43,13 @@ std::string take_fallback_cause() { return std::exchange(fallback_cause(), ""); 
 
 bool use_vendor(bool faster) { return route == Route::automatic ? faster : route == Route::vendor; }
 
+int cuda_capability(const at::Tensor& t) {
+  CapabilityOf* source = capabilities[int(t.device().type())];
+  return source ? source(t.device().index()) : 0;
+}
+
+void set_cuda_capability(c10::DeviceType device, CapabilityOf* source) { capabilities[int(device)] = source; }
+
 std::string& fallback_cause() {
   thread_local std::string cause;
   return cause;
@@ -48,7 +57,10 @@ std::string& fallback_cause() {
 
 TORCH_LIBRARY(_brotensor, m) {
   m.def("force_route(str name) -> ()", force_route);
-  m.def("own_route_is_forced() -> bool", [] { return route == Route::own; });
+  m.def("forced_route() -> str", [] {
+    return std::string(route == Route::own ? "own" : route == Route::vendor ? "vendor" : "automatic");
+  });
+  m.def("cuda_capability(Tensor t) -> int", [](const at::Tensor& t) { return int64_t(cuda_capability(t)); });
   m.def("instruction_set() -> str", instruction_set);
   m.def("limit_instruction_set(int level) -> ()", limit_instruction_set);
   m.def("take_fallback_cause() -> str", take_fallback_cause);

@@ -65,7 +65,9 @@ BT_FN void store_pairs(bf16* p, Vec<float> even, Vec<float> odd) {
                                          _mm256_blend_epi16(e, _mm256_slli_epi32(o, 16), 0xaa)));
   }
 #elif defined(BT_NEON)
-  return vst2_u16(reinterpret_cast<uint16_t*>(p), {{narrow_lanes(bf16{}, even), narrow_lanes(bf16{}, odd)}});
+  const uint16x4x2_t both = {{narrow_lanes(bf16{}, even), narrow_lanes(bf16{}, odd)}};
+  vst2_u16(reinterpret_cast<uint16_t*>(p), both);  // a macro in clang
+  return;
 #endif
   using Bits = Vec<int32_t>;
   const auto rounded = [](Vec<float> v) BT_INLINE {

@@ -5,7 +5,12 @@
 
 #include <atomic>
 #include <memory>
+#include <utility>
 #include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 #include "core/poison.h"
 
@@ -32,13 +37,40 @@ struct Arena {
 
 thread_local Arena thread_arena;
 
+thread_local bool flush_is_wanted = false;
+
+// Sets what this thread's processor does with subnormals, for as long as it lives.
+class SubnormalMode {
+#if defined(__x86_64__)
+ public:
+  explicit SubnormalMode(bool flush) { _mm_setcsr(flush ? before_ | kFlush : before_ & ~kFlush); }
+  ~SubnormalMode() { _mm_setcsr(before_); }
+
+ private:
+  static constexpr unsigned kFlush = 0x8040;  // flush results to zero, and read operands as zero
+  const unsigned before_ = _mm_getcsr();
+#else
+ public:
+  explicit SubnormalMode(bool) {}
+#endif
+};
+
 }  // namespace
 
 int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
 void parallel_for(i64 n, i64 cost, c10::function_ref<void(i64, i64)> body) {
-  at::parallel_for(0, n, grain_for(cost), body);
+  if (!flush_is_wanted) return at::parallel_for(0, n, grain_for(cost), body);
+  // A thread that the pool starts now would keep its maker's mode for good.
+  const SubnormalMode for_new_threads(false);
+  at::parallel_for(0, n, grain_for(cost), [&](i64 begin, i64 end) {
+    const SubnormalMode for_the_body(true);
+    body(begin, end);
+  });
 }
+
+FlushSubnormals::FlushSubnormals() : before_(std::exchange(flush_is_wanted, true)) {}
+FlushSubnormals::~FlushSubnormals() { flush_is_wanted = before_; }
 
 void parallel_tasks(i64 n, i64 cost, c10::function_ref<void(i64)> body) {
   std::atomic<i64> next{0};

@@ -56,13 +56,13 @@ BT_FN Raw convert(Raw raw, DType from, DType to) {
   return round_to(to, unpack(raw, from));
 }
 
-// Words 4 quad to 4 quad + 3.
-BT_FN Words words_of(Raw raw, int quad) {
+// Words 4 part to 4 part + 3.
+BT_FN Words words_of(Raw raw, int part) {
   Words words;
-  words.x = raw.word[4 * quad];
-  words.y = raw.word[4 * quad + 1];
-  words.z = raw.word[4 * quad + 2];
-  words.w = raw.word[4 * quad + 3];
+  words.x = raw.word[4 * part];
+  words.y = raw.word[4 * part + 1];
+  words.z = raw.word[4 * part + 2];
+  words.w = raw.word[4 * part + 3];
   return words;
 }
 
@@ -92,14 +92,14 @@ BT_FN Raw fetch(BT_GLOBAL const void* data, Span s) {
   if (is_wide(s)) {
     BT_GLOBAL const Words* from = (BT_GLOBAL const Words*)((BT_GLOBAL const u8*)data + s.first * size_of(s.dtype));
     BT_UNROLL
-    for (int quad = 0; quad < 2; ++quad) {
-      if (quad == 1 && s.dtype != kF32) break;
-      touch(from + quad, 16);
-      const Words words = from[quad];
-      raw.word[4 * quad] = words.x;
-      raw.word[4 * quad + 1] = words.y;
-      raw.word[4 * quad + 2] = words.z;
-      raw.word[4 * quad + 3] = words.w;
+    for (int part = 0; part < 2; ++part) {
+      if (part == 1 && s.dtype != kF32) break;
+      touch(from + part, 16);
+      const Words words = from[part];
+      raw.word[4 * part] = words.x;
+      raw.word[4 * part + 1] = words.y;
+      raw.word[4 * part + 2] = words.z;
+      raw.word[4 * part + 3] = words.w;
     }
   } else if (s.count > 0) {
     BT_GLOBAL const u8* from = (BT_GLOBAL const u8*)data + s.first * size_of(s.dtype);
@@ -122,10 +122,10 @@ BT_FN void put(BT_GLOBAL void* data, Span s, Raw raw) {
   BT_GLOBAL u8* to = (BT_GLOBAL u8*)data + s.first * size_of(s.dtype);
   if (is_wide(s)) {
     BT_UNROLL
-    for (int quad = 0; quad < 2; ++quad) {
-      if (quad == 1 && s.dtype != kF32) break;
-      touch(to + 16 * quad, 16);
-      ((BT_GLOBAL Words*)to)[quad] = words_of(raw, quad);
+    for (int part = 0; part < 2; ++part) {
+      if (part == 1 && s.dtype != kF32) break;
+      touch(to + 16 * part, 16);
+      ((BT_GLOBAL Words*)to)[part] = words_of(raw, part);
     }
   } else {
     BT_UNROLL

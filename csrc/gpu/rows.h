@@ -16,6 +16,9 @@ BT_FN int team_for(i64 width) { return width > 4 * kWarp * kPack ? kRowThreads :
 
 BT_FN i64 row_blocks(i64 rows, i64 width) { return ceil_div(rows, kRowThreads / team_for(width)); }
 
+// A kernel that gives each row one block leaves most of a GPU idle for a few long rows, as in decoding.
+BT_FN bool is_worth_splitting(i64 rows, i64 width) { return rows <= 64 && width >= 16384; }
+
 // A thread's share of a row: the packs at first, first + jump, ... below width.
 struct Row {
   i64 index;

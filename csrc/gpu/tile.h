@@ -98,7 +98,7 @@ template <typename T>
 BT_FN void stage(BT_SHARED T* to, Raw raw, DType dtype) {
   raw = convert(raw, dtype, DTypeOf<T>::value);
   BT_UNROLL
-  for (int quad = 0; quad < int(sizeof(T)) / 2; ++quad) ((BT_SHARED Words*)to)[quad] = words_of(raw, quad);
+  for (int part = 0; part < int(sizeof(T)) / 2; ++part) ((BT_SHARED Words*)to)[part] = words_of(raw, part);
 }
 
 // Hands a sum to the lanes: lane i gets row i / 2, from column 8 (i % 2). `scratch` is as for a RowScale.

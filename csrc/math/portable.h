@@ -2,6 +2,16 @@
 #pragma once
 
 #if defined(__METAL_VERSION__)
+// Masks are infinite and kernels test for NaN, whatever PYTORCH_MPS_FAST_MATH says. A product is fused with a sum only
+// within one expression, so that rounded_product() rounds.
+#if __METAL_VERSION__ >= 320
+#pragma METAL fp math_mode(safe)
+#pragma METAL fp contract(on)
+#elif defined(__FAST_MATH__) || __METAL_FAST_MATH__
+#error "before Metal 3.2 a source cannot turn fast maths off: unset PYTORCH_MPS_FAST_MATH"
+#else
+#pragma clang fp contract(on)
+#endif
 #include <metal_stdlib>
 #define BT_FN inline __attribute__((always_inline))
 #define BT_GLOBAL device

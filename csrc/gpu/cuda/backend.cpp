@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
+#include "core/settings.h"
 #include "gpu/entries.h"
 #include "gpu/launch.h"
 
@@ -21,7 +22,18 @@ void launch_on_cuda(const Launch& launch) {
                                   dim3(launch.kernel.threads), arguments, 0, c10::cuda::getCurrentCUDAStream()));
 }
 
-const bool installed = (set_backend(c10::DeviceType::CUDA, launch_on_cuda), true);
+int capability_of(c10::DeviceIndex device) {
+  int major = 0, minor = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  return 10 * major + minor;
+}
+
+const bool installed = [] {
+  set_backend(c10::DeviceType::CUDA, launch_on_cuda);
+  set_cuda_capability(c10::DeviceType::CUDA, capability_of);
+  return true;
+}();
 
 std::vector<std::string> missing_kernels() {
   std::vector<std::string> names;

@@ -2,6 +2,7 @@
 #include <ATen/native/mps/MetalShaderLibrary.h>
 #include <torch/library.h>
 
+#include "core/settings.h"
 #include "gpu/emulator/buffers.h"
 #include "gpu/emulator/probes_gpu.h"
 #include "gpu/entries.h"
@@ -31,6 +32,13 @@ void emulate(std::string_view how, bool reversed) {
   mock_state().calls.clear();
 }
 
+// Has emulated calls choose their routes as on a CUDA card of this compute capability, or with 0, as on any other GPU.
+void emulate_cuda(int64_t capability) {
+  static int answer;
+  answer = int(capability);
+  set_cuda_capability(c10::DeviceType::CPU, [](c10::DeviceIndex) { return answer; });
+}
+
 const Kernel& kernel_named(std::string_view name) {
   for (const Kernel* kernel : all_kernels()) {
     if (name == kernel->name) return *kernel;
@@ -58,6 +66,7 @@ void probe(std::string_view name, int64_t blocks, int64_t variant, const at::Ten
 
 TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
   m.def("emulate(str how, bool reversed) -> ()", emulate);
+  m.def("emulate_cuda(int capability) -> ()", emulate_cuda);
   m.def("kernel_names() -> str[]", kernel_names);
   m.def("adopt_emulated(str library) -> ()", [](std::string library) { Entry::adopt(library.c_str()); });
   m.def("take_launched() -> str[]", take_launched);

@@ -57,10 +57,11 @@ template <typename T>
   d = sum;
 }
 
-inline void simdgroup_multiply(Square<float>& d, const Square<float>& a, const Square<float>& b) {
-  static constexpr Square<float> kZeros = {};
-  simdgroup_multiply_accumulate(d, a, b, kZeros);
+}  // namespace metal
+
+[[gnu::noinline]] inline void multiply_elements(metal::Square<float>& m, const metal::Square<float>& by) {
+  if (!in_first_lane()) return;
+  for (int i = 0; i < 64; ++i) m.v[i / 8][i % 8] *= by.v[i / 8][i % 8];
 }
 
-}  // namespace metal
 }  // namespace bt::gpu

@@ -39,6 +39,13 @@ BT_FN void global_add(device float* target, float value) {
   metal::atomic_fetch_add_explicit((device metal::atomic_float*)target, value, metal::memory_order_relaxed);
 }
 
+// Element by element. Each of the 32 lanes holds two of the 64.
+BT_FN void multiply_elements(thread metal::simdgroup_matrix<float, 8, 8>& m,
+                             thread metal::simdgroup_matrix<float, 8, 8>& by) {
+  m.thread_elements()[0] *= by.thread_elements()[0];
+  m.thread_elements()[1] *= by.thread_elements()[1];
+}
+
 BT_FN void touch(device const void*, int) {}
 BT_FN void touch_tile(threadgroup const void*, int, int) {}
 

@@ -15,7 +15,7 @@ struct SimdgroupTile {
   typedef Quarters<Native, true> RightTransposed;
   typedef Quarters<float, false> Sum;
   struct RowScale {
-    metal::simdgroup_matrix<float, 8, 8> diagonal[2];
+    metal::simdgroup_matrix<float, 8, 8> factors[2];  // for the upper rows and the lower, the same in every column
   };
 
   template <bool kTransposed>
@@ -51,21 +51,20 @@ struct SimdgroupTile {
       metal::simdgroup_store(sum.at[i / 2][i % 2], corner + 8 * (i / 2 * pitch + i % 2), u64(pitch));
   }
 
-  // Which lane holds which element is unspecified: scale by multiplying with a diagonal matrix.
+  // Which lane holds which element is unspecified, but alike for two matrices: load the factors as one. A product with
+  // a diagonal matrix would spread one row's NaN to the others.
   static BT_FN void load(Place at, BT_LOCAL RowScale& scale, BT_SHARED float* scratch, float factor) {
-    const int row = lane_of(at) / 2, first = lane_of(at) % 2 * 4;
     BT_UNROLL
-    for (int i = 0; i < 4; ++i) scratch[row * 8 + first + i] = first + i == row % 8 ? factor : 0.0f;
+    for (int i = 0; i < 4; ++i) scratch[lane_of(at) * 4 + i] = factor;
     warp_barrier();
     BT_UNROLL
-    for (int i = 0; i < 2; ++i) metal::simdgroup_load(scale.diagonal[i], (BT_SHARED const float*)scratch + 64 * i, 8);
+    for (int i = 0; i < 2; ++i) metal::simdgroup_load(scale.factors[i], (BT_SHARED const float*)scratch + 64 * i, 8);
     warp_barrier();
   }
 
-  static BT_FN void scale_rows(BT_LOCAL Sum& sum, BT_LOCAL const RowScale& scale) {
+  static BT_FN void scale_rows(BT_LOCAL Sum& sum, BT_LOCAL RowScale& scale) {
     BT_UNROLL
-    for (int i = 0; i < 4; ++i)
-      metal::simdgroup_multiply(sum.at[i / 2][i % 2], scale.diagonal[i / 2], sum.at[i / 2][i % 2]);
+    for (int i = 0; i < 4; ++i) multiply_elements(sum.at[i / 2][i % 2], scale.factors[i / 2]);
   }
 };
 

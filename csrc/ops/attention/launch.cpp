@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
+#include "cpu/threads.h"
+#include "ops/attention/aten.h"
 #include "ops/attention/backward_gpu.h"
-#include "ops/attention/request.h"
 #include "ops/attention/split_gpu.h"
 #include "ops/attention/tiled_gpu.h"
 
@@ -67,6 +69,7 @@ struct Call {
 
   template <typename Kernel, typename Params, typename... Tensors>
   void on_cpu(const Kernel& kernel, const Params& params, const Tensors&... more) const {
+    const cpu::FlushSubnormals flush;
     cpu::launch(kernel, params, q, k, v, query_bounds, key_bounds, r.mask, bias, r.alibi_slopes, rng, more...);
   }
 
@@ -134,20 +137,51 @@ bool suits_split(const AttentionParams& p) {
          p.dropout_bits == 0 && p.grid_w == 0;
 }
 
-void attend_split_on_gpu(const Call& call, const Tensor& out) {
+// Launches a kernel that has `blocks` for each split of the keys, and merges what the splits leave.
+void attend_in_splits(const Call& call, i64 blocks, const Tensor& out, const auto& launch) {
   // Enough blocks to fill a large GPU several times, but none for fewer keys than repay its start.
   constexpr i64 kBlocks = 512, kLeastKeys = 256, kMostSplits = 64;
   AttentionParams p = call.p;
-  const i64 rows = p.queries * p.group, groups = p.batch * p.kv_heads * ceil_div(rows, 4);
   const i64 keys = lesser(p.keys, p.left + p.queries);
-  p.splits = int(std::clamp<i64>(lesser(ceil_div(kBlocks, groups), ceil_div(keys, kLeastKeys)), 1, kMostSplits));
+  p.splits = int(std::clamp<i64>(lesser(ceil_div(kBlocks, blocks), ceil_div(keys, kLeastKeys)), 1, kMostSplits));
   const Tensor states = p.splits > 1 ? allocate(out, {gpu::state_offset(p, p.batch, 0, 0, 0)}, at::kFloat) : Tensor();
-  const auto launch = [&](auto kernel) { call.on_gpu(kernel, groups * p.splits, p, out, states); };
-  gpu::with_storage_type(p.k.dtype, [&]<typename T>(T) {
-    rows == 1 ? launch(gpu::AttendSplit<T, 1>{}) : launch(gpu::AttendSplit<T, 4>{});
-  });
+  launch(p, states);
   if (p.splits > 1) gpu::launch<gpu::MergeSplits>(gpu::MergeSplits::blocks(p), p, states, out);
 }
+
+void attend_split_on_gpu(const Call& call, const Tensor& out) {
+  const i64 rows = call.p.queries * call.p.group, blocks = call.p.batch * call.p.kv_heads * ceil_div(rows, 4);
+  attend_in_splits(call, blocks, out, [&](const AttentionParams& p, const Tensor& states) {
+    const auto launch = [&](auto kernel) { call.on_gpu(kernel, blocks * p.splits, p, out, states); };
+    gpu::with_storage_type(p.k.dtype, [&]<typename T>(T) {
+      rows == 1 ? launch(gpu::AttendSplit<T, 1>{}) : launch(gpu::AttendSplit<T, 4>{});
+    });
+  });
+}
+
+template <typename Kernel>
+void attend_tiled_on_gpu(const Call& call, const Results& to) {
+  const auto launch = [&](AttentionParams p, const Tensor& states) {
+    if (states.defined()) p.out = describe(states);
+    call.on_gpu(Kernel{}, Kernel::blocks(p), p, states.defined() ? states : to.out, to.statistics, to.remainder);
+  };
+  const AttentionParams& p = call.p;
+  if (p.statistics || p.packed || p.queries * p.group > kMostRowsToSplit) return launch(p, Tensor());
+  attend_in_splits(call, Kernel::blocks(p), to.out, launch);
+}
+
+// ATen's kernels take no argument for it, and read torch's setting as they are launched.
+class DeterministicLaunches {
+ public:
+  DeterministicLaunches() { at::globalContext().setDeterministicAlgorithms(true, false); }
+  ~DeterministicLaunches() { at::globalContext().setDeterministicAlgorithms(was_on_, warned_only_); }
+
+ private:
+  static inline std::mutex mutex_;
+  const std::lock_guard<std::mutex> lock_{mutex_};
+  const bool was_on_ = at::globalContext().deterministicAlgorithms();
+  const bool warned_only_ = at::globalContext().deterministicAlgorithmsWarnOnly();
+};
 
 // Where the kernels sum the bias's gradient. Rows that would race for an element get one each, to be added up later.
 Tensor bias_sums(const Check& check, const Call& call) {
@@ -184,33 +218,34 @@ void zero(std::initializer_list<Tensor> tensors) {
 
 }  // namespace
 
-void attend(const Check& check, const Request& r, const Results& to) {
+void attend(const Check& check, const Request& r, Results& to) {
   const Tensor &out = to.out, &statistics = to.statistics, &remainder = to.remainder;
   Call call(check, r);
   AttentionParams& p = call.p;
-  if (!call.writes_all_queries || out.numel() == 0) zero({out, statistics, remainder});
-  if (out.numel() == 0) return;
+  if (out.numel() == 0) return zero({statistics, remainder});
   p.out = call.lay(out).operand;
   p.statistics = statistics.defined(), p.remainder = remainder.defined();
 
   if (suits_split(p)) return check.on_cpu() ? call.on_cpu(cpu::attend_split, p, out) : attend_split_on_gpu(call, out);
-  if (suits_vendor(check, r, p)) {
-    zero({remainder});
-    return attend_by_vendor(r, p, out, statistics);
-  }
+  if (const AtenKernel kernel = choose_aten_kernel(check, r, p, {statistics.defined()}); kernel != AtenKernel::none)
+    return attend_by_aten(kernel, r, p, to);
+  if (!call.writes_all_queries) zero({out, statistics, remainder});
   if (check.on_cpu()) return call.on_cpu(cpu::attend_tiled, p, out, statistics, remainder);
-  const auto launch = [&](auto kernel) { call.on_gpu(kernel, kernel.blocks(p), p, out, statistics, remainder); };
   gpu::with_storage_type(p.q.dtype, [&]<typename T>(T) {
-    p.value_size <= 64 ? launch(gpu::AttendTiled<T, 64>{}) : launch(gpu::AttendTiled<T, 128>{});
+    p.value_size <= 64 ? attend_tiled_on_gpu<gpu::AttendTiled<T, 64>>(call, to)
+                       : attend_tiled_on_gpu<gpu::AttendTiled<T, 128>>(call, to);
   });
 }
 
 void attend_backward(const Check& check, const Request& r, const Tensor& given_grad, const Results& saved,
-                     const Gradients& to) {
+                     Gradients& to) {
   const Call call(check, r);
   if (saved.out.numel() == 0) return zero({to.q, to.k, to.v, to.bias, to.rel_pos_h, to.rel_pos_w});
-  if (suits_vendor(check, r, call.p))
-    return attend_backward_by_vendor(r, call.p, given_grad, saved.out, saved.statistics, to);
+  std::optional<DeterministicLaunches> deterministic;
+  if (r.deterministic && !check.on_cpu()) deterministic.emplace();
+  const bool bias_counts = to.bias_varies();
+  if (const AtenKernel kernel = choose_aten_kernel(check, r, call.p, {true, bias_counts}); kernel != AtenKernel::none)
+    return attend_backward_by_aten(kernel, r, call.p, given_grad, saved, to);
 
   const Laid grad = call.lay(given_grad), out = call.lay(saved.out.contiguous());
   const Tensor statistics = saved.statistics.contiguous();
@@ -219,8 +254,6 @@ void attend_backward(const Check& check, const Request& r, const Tensor& given_g
   const Tensor grad_q = sums_q && to.q.element_size() == 2 ? allocate(r.q, r.q.sym_sizes(), at::kFloat) : to.q;
   if (check.on_cpu() || !call.writes_all_queries) grad_q.zero_();
   if (!call.writes_all_keys) zero({to.k, to.v});
-  // The softmax takes no notice of a bias that is the same for every key.
-  const bool bias_counts = to.bias.defined() && to.bias.dim() > 0 && to.bias.size(-1) > 1;
   const Tensor grad_bias = bias_counts || r.on_grid() ? bias_sums(check, call) : Tensor();
   AttentionGradientParams g = {call.p,
                                grad.operand,

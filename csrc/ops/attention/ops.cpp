@@ -100,9 +100,9 @@ Tensor flash_attention_decode(const Tensor& q, const Tensor& k_cache, const Tens
     check.shape("key_mask", *key_mask, {q.sym_size(0), k_cache.sym_size(1)});
   }
   check_scoring(check, r, q.sym_size(0));
-  const Tensor out = allocate(q, with_last(q, v_cache.sym_size(3)));
-  if (!check.fake()) attend(check, r, {out});
-  return out;
+  Results results = {allocate(q, with_last(q, v_cache.sym_size(3)))};
+  if (!check.fake()) attend(check, r, results);
+  return results.out;
 }
 
 void check_broadcasts(const Check& check, const char* name, const Tensor& t, const Request& r) {
@@ -183,7 +183,7 @@ Results forward(const Request& r, bool keep_statistics = false, bool keep_remain
   check_request(check, r);
   const Tensor out = allocate(r.q, with_last(r.q, r.v.sym_size(-1)));
   const Tensor statistics = keep_statistics ? allocate(r.q, with_last(r.q, 2), arithmetic_type(r.q)) : Tensor();
-  const Results results = {out, statistics, keep_remainder ? allocate(out) : Tensor()};
+  Results results = {out, statistics, keep_remainder ? allocate(out) : Tensor()};
   if (!check.fake()) attend(check, r, results);
   return results;
 }
@@ -191,14 +191,16 @@ Results forward(const Request& r, bool keep_statistics = false, bool keep_remain
 using In = const Tensor&;
 using Maybe = const OptionalTensor&;
 
+// `deterministic` matters to the backward alone.
 Tensor flash_attention(In q, In k, In v, Maybe mask, Maybe bias, bool causal, int64_t left, int64_t right,
-                       std::optional<double> scale, double softcap, double dropout_p, Maybe rng, Maybe slopes) {
+                       std::optional<double> scale, double softcap, double dropout_p, Maybe rng, Maybe slopes,
+                       bool /*deterministic*/) {
   return forward({q, k, v, mask, bias, {}, {}, 0, 0, causal, left, right, scale, softcap, dropout_p, rng, slopes}).out;
 }
 
 Tensor flash_attention_varlen(In q, In k, In v, In cu_q, In cu_k, SymInt max_q, SymInt max_k, bool causal, int64_t left,
                               int64_t right, std::optional<double> scale, double softcap, double dropout_p, Maybe rng,
-                              Maybe slopes) {
+                              Maybe slopes, bool /*deterministic*/) {
   Check("flash_attention_varlen", "q", q).indices("cu_seqlens_q", cu_q);
   return forward(
              {q, k, v, {}, {}, cu_q, cu_k, max_q, max_k, causal, left, right, scale, softcap, dropout_p, rng, slopes})
@@ -223,7 +225,8 @@ std::tuple<Tensor, Tensor, Tensor> attention_forward(bool keep_remainder, In q, 
                                                      Maybe cu_q, Maybe cu_k, SymInt max_q, SymInt max_k, bool causal,
                                                      int64_t left, int64_t right, std::optional<double> scale,
                                                      double softcap, double dropout_p, Maybe rng, Maybe slopes,
-                                                     Maybe rel_pos_h, Maybe rel_pos_w, int64_t grid_h, int64_t grid_w) {
+                                                     Maybe rel_pos_h, Maybe rel_pos_w, int64_t grid_h, int64_t grid_w,
+                                                     bool /*deterministic*/) {
   const Results results =
       forward({q,     k,     v,       mask,      bias, cu_q,   cu_k,      max_q,     max_k,  causal, left,
                right, scale, softcap, dropout_p, rng,  slopes, rel_pos_h, rel_pos_w, grid_h, grid_w},
@@ -235,10 +238,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> attention_backward(
     In grad, In out, In statistics, Maybe remainder, bool bias_grad, In q, In k, In v, Maybe mask, Maybe bias,
     Maybe cu_q, Maybe cu_k, SymInt max_q, SymInt max_k, bool causal, int64_t left, int64_t right,
     std::optional<double> scale, double softcap, double dropout_p, Maybe rng, Maybe slopes, Maybe rel_pos_h,
-    Maybe rel_pos_w, int64_t grid_h, int64_t grid_w) {
+    Maybe rel_pos_w, int64_t grid_h, int64_t grid_w, bool deterministic) {
   const Check check("_attention_backward", "q", q);
-  const Request r = {q,     k,     v,       mask,      bias, cu_q,   cu_k,      max_q,     max_k,  causal, left,
-                     right, scale, softcap, dropout_p, rng,  slopes, rel_pos_h, rel_pos_w, grid_h, grid_w};
+  const Request r = {q,      k,         v,         mask,   bias,   cu_q,         cu_k,      max_q,
+                     max_k,  causal,    left,      right,  scale,  softcap,      dropout_p, rng,
+                     slopes, rel_pos_h, rel_pos_w, grid_h, grid_w, deterministic};
   check_request(check, r);
   check.dtype("out", out, q.scalar_type());
   check.shape("out", out, with_last(q, v.sym_size(-1)));
@@ -247,7 +251,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> attention_backward(
   check.dtype("statistics", statistics, arithmetic_type(q));
   check.shape("statistics", statistics, with_last(q, 2));
   const auto wanted = [&](Maybe t) { return bias_grad && given(t) ? allocate(*t) : Tensor(); };
-  const Gradients to = {allocate(q), allocate(k), allocate(v), wanted(bias), wanted(rel_pos_h), wanted(rel_pos_w)};
+  Gradients to = {allocate(q), allocate(k), allocate(v), wanted(bias), wanted(rel_pos_h), wanted(rel_pos_w)};
   if (!check.fake()) attend_backward(check, r, grad, {out, statistics, remainder.value_or(Tensor())}, to);
   const auto or_nothing = [&](In t) { return t.defined() ? t : nothing(q); };
   return {to.q, to.k, to.v, or_nothing(to.bias), or_nothing(to.rel_pos_h), or_nothing(to.rel_pos_w)};
@@ -267,11 +271,12 @@ TORCH_LIBRARY_FRAGMENT(brotensor, m) {
       "bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., "
       "float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None";
   const std::string dense = "Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, ";
-  define(m, ("flash_attention(" + dense + scoring + ") -> Tensor").c_str(), flash_attention);
+  define(m, ("flash_attention(" + dense + scoring + ", bool deterministic=False) -> Tensor").c_str(), flash_attention);
   const std::string packed =
       "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
       "max_seqlen_k, ";
-  define(m, ("flash_attention_varlen(" + packed + scoring + ") -> Tensor").c_str(), flash_attention_varlen);
+  define(m, ("flash_attention_varlen(" + packed + scoring + ", bool deterministic=False) -> Tensor").c_str(),
+         flash_attention_varlen);
   define(m,
          "rel_pos_attention(Tensor q, Tensor k, Tensor v, Tensor rel_pos_h, Tensor rel_pos_w, int grid_h, int grid_w, "
          "float? scale=None) -> Tensor",
@@ -280,7 +285,8 @@ TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   // These take the arguments of all three. `bias_grad` also stands for the tables' gradients.
   const std::string all =
       dense + "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, SymInt max_seqlen_k=0, " +
-      scoring + ", Tensor? rel_pos_h=None, Tensor? rel_pos_w=None, int grid_h=0, int grid_w=0";
+      scoring +
+      ", Tensor? rel_pos_h=None, Tensor? rel_pos_w=None, int grid_h=0, int grid_w=0, bool deterministic=False";
   define(m, ("_attention_forward(bool keep_remainder, " + all + ") -> (Tensor, Tensor, Tensor)").c_str(),
          attention_forward);
   define(m,

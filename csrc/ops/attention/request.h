@@ -17,6 +17,7 @@ struct Request {
   OptionalTensor rng = {}, alibi_slopes = {};
   OptionalTensor rel_pos_h = {}, rel_pos_w = {};
   i64 grid_h = 0, grid_w = 0;
+  bool deterministic = false;   // of the backward
   OptionalTensor lengths = {};  // k and v are caches, and the mask is [B, Lmax]
 
   bool packed() const { return given(cu_seqlens_q) || given(cu_seqlens_k); }
@@ -28,20 +29,20 @@ struct Results {
   Tensor out, statistics = {}, remainder = {};
 };
 
-void attend(const Check& check, const Request& r, const Results& to);
+// Up to this many rows of a key head, a GPU that decodes splits the keys among its blocks.
+inline constexpr i64 kMostRowsToSplit = 256;
+
+// Both functions fill the tensors of `to`, or replace them with others like them.
+void attend(const Check& check, const Request& r, Results& to);
 
 // Those that are not wanted are undefined.
 struct Gradients {
   Tensor q, k, v, bias, rel_pos_h, rel_pos_w;
+
+  // The softmax takes no notice of a bias that is the same for every key.
+  bool bias_varies() const { return bias.defined() && bias.dim() > 0 && bias.size(-1) > 1; }
 };
 
-void attend_backward(const Check& check, const Request& r, const Tensor& grad, const Results& saved,
-                     const Gradients& to);
-
-// torch's flash attention, where it means the same and is faster. `p` describes the request.
-bool suits_vendor(const Check& check, const Request& r, const AttentionParams& p);
-void attend_by_vendor(const Request& r, const AttentionParams& p, const Tensor& out, const Tensor& statistics);
-void attend_backward_by_vendor(const Request& r, const AttentionParams& p, const Tensor& grad, const Tensor& out,
-                               const Tensor& statistics, const Gradients& to);
+void attend_backward(const Check& check, const Request& r, const Tensor& grad, const Results& saved, Gradients& to);
 
 }  // namespace bt

@@ -11,6 +11,24 @@ BT_FN bool fits(i64 first, i64 count, i64 most, i64 total) {
   return first >= 0 && count >= 0 && count <= most && first <= total - count;
 }
 
+// Whether a packed sequence's offsets are in range. If not, a thread that `reports` says so.
+BT_FN bool check_packed(Place at, BT_CONSTANT AttentionParams& p, Head h, bool reports) {
+  const bool queries_fit = fits(h.first_query, h.queries, p.queries, p.packed_queries);
+  if (queries_fit && fits(h.first_key, h.keys, p.keys, p.packed_keys)) return true;
+  if (reports && !queries_fit) {
+    report(at,
+           "brotensor::flash_attention_varlen: cu_seqlens_q must rise within q, by at most max_seqlen_q, got a fault "
+           "in sequence ",
+           h.b);
+  } else if (reports) {
+    report(at,
+           "brotensor::flash_attention_varlen: cu_seqlens_k must rise within k, by at most max_seqlen_k, got a fault "
+           "in sequence ",
+           h.b);
+  }
+  return false;
+}
+
 // A sequence whose bounds are out of range is reported, and has no keys.
 BT_FN Head checked_head(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, i64 b, i64 index) {
   Head h = head_of(p, in, b, index);
@@ -20,20 +38,16 @@ BT_FN Head checked_head(Place at, BT_CONSTANT AttentionParams& p, AttentionInput
     h.keys = 0;
     return h;
   }
-  const bool queries_fit = fits(h.first_query, h.queries, p.queries, p.packed_queries);
-  if (queries_fit && fits(h.first_key, h.keys, p.keys, p.packed_keys)) return h;
-  if (at.rank == 0 && !queries_fit) {
-    report(at,
-           "brotensor::flash_attention_varlen: cu_seqlens_q must rise within q, by at most max_seqlen_q, got a fault "
-           "in sequence ",
-           b);
-  } else if (at.rank == 0) {
-    report(at,
-           "brotensor::flash_attention_varlen: cu_seqlens_k must rise within k, by at most max_seqlen_k, got a fault "
-           "in sequence ",
-           b);
-  }
+  if (check_packed(at, p, h, at.rank == 0)) return h;
   return {b, 0, 0, 0, 0, int(index)};
+}
+
+// Where a sequence's keys are split among blocks, each leaves a state for each of its rows, in float32: the weighted
+// values, then a pack with the peak and the weights' sum.
+BT_FN int state_size(BT_CONSTANT AttentionParams& p) { return round_up(p.value_size, kPack) + kPack; }
+
+BT_FN i64 state_offset(BT_CONSTANT AttentionParams& p, i64 b, i64 head, int row, i64 split) {
+  return (((b * p.kv_heads + head) * p.queries * p.group + row) * p.splits + split) * state_size(p);
 }
 
 BT_FN float read_float(BT_GLOBAL const void* data, DType dtype, i64 at) {

@@ -6,14 +6,6 @@
 namespace bt {
 namespace gpu {
 
-// A split's state for one row, in float32: the weighted values, then a pack with the peak and the weights'
-// sum.
-BT_FN int state_size(BT_CONSTANT AttentionParams& p) { return round_up(p.value_size, kPack) + kPack; }
-
-BT_FN i64 state_offset(BT_CONSTANT AttentionParams& p, i64 b, i64 head, int row, i64 split) {
-  return (((b * p.kv_heads + head) * p.queries * p.group + row) * p.splits + split) * state_size(p);
-}
-
 BT_FN Span state_span(i64 first) { return {first, 1, kPack, kF32, 1}; }
 
 // A block takes kRows rows and one split. A team of lanes takes a key, a pack to a lane, and keeps a softmax

@@ -9,7 +9,8 @@ BT_FN float as_stored(float, float x) { return x; }
 BT_FN float as_stored(f16, float x) { return widen(to_f16(x)); }
 BT_FN float as_stored(bf16, float x) { return widen(to_bf16(x)); }
 
-// A block owns 64 rows, and kFeatures features of their output. Two lanes share a row's softmax.
+// A block owns 64 rows, and kFeatures features of their output. Two lanes share a row's softmax. With several
+// splits it takes one share of their keys, and `out` is the states that MergeSplits reads.
 template <typename T, int kFeatures>
 struct AttendTiled {
   typedef AttentionParams Params;
@@ -22,12 +23,20 @@ struct AttendTiled {
   };
 
   static BT_FN i64 blocks(BT_CONSTANT Params& p) {
-    return p.batch * p.kv_heads * line_blocks(p.queries * p.group) * ceil_div(p.value_size, kFeatures);
+    return p.batch * p.kv_heads * line_blocks(p.queries * p.group) * ceil_div(p.value_size, kFeatures) * p.splits;
+  }
+
+  // A split's share of the keys in reach: whole tiles, from a multiple of four.
+  static BT_FN Range share_of(BT_CONSTANT Params& p, Range reach, i64 split) {
+    const i64 first = reach.begin / 4 * 4;
+    const i64 share = round_up(quotient(reach.end - first + p.splits - 1, p.splits), kVisitors);
+    return {first + split * share, lesser(first + (split + 1) * share, reach.end)};
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_ATTENTION_INPUTS,
                         BT_GLOBAL void* out, BT_GLOBAL float* statistics, BT_GLOBAL void* remainder) {
     const AttentionInputs in = BT_GATHER_INPUTS;
+    const i64 split = peel(at.block, p.splits);
     const RowWork w = row_work(at, p, in, p.value_size, kFeatures);
     if (w.count <= 0) return;
     const int row = w.first + own_line(at);
@@ -37,7 +46,8 @@ struct AttendTiled {
     P::zero(sums);
 
     bool staged = false;
-    for (i64 key = w.reach.begin / 4 * 4; key < w.reach.end; key += kVisitors) {
+    const Range keys = share_of(p, w.reach, split);
+    for (i64 key = keys.begin; key < keys.end; key += kVisitors) {
       const Stretch<false> s = stretch_at<false>(p, in, w.h, row, key + first_visitor(at));
       const u64 seen = seen_visitors(at, p, shared.slots, s.visible, w.reach, key);
       if (!seen) continue;
@@ -68,9 +78,13 @@ struct AttendTiled {
 
     total = reduce_lanes<Sum>(total, 2);
     const float inverse = total == 0.0f ? 0.0f : 1.0f / total;
-    const bool exists = own_line(at) < w.count;
-    P::write(at, shared.room, sums, inverse, out, p.out, row_offset(p, p.out, w.h, row), w.first_feature,
-             exists ? p.value_size : 0, p.remainder ? remainder : nullptr);
+    const bool exists = own_line(at) < w.count, partial = p.splits > 1;
+    const i64 start = partial ? state_offset(p, w.h.b, w.h.index, row, split) : row_offset(p, p.out, w.h, row);
+    const int size = partial ? state_size(p) - kPack : p.value_size;
+    P::write(at, shared.room, sums, partial && total != 0.0f ? 1.0f : inverse, out, p.out, start, w.first_feature,
+             exists ? size : 0, p.remainder ? remainder : nullptr);
+    if (partial && exists && w.first_feature == 0)
+      ((BT_GLOBAL float*)out)[start + size + at.rank % 2] = at.rank % 2 ? total : peak;
     if (p.statistics && exists && w.first_feature == 0)
       statistics[2 * row_number(p, w.h, row) + at.rank % 2] = at.rank % 2 || total == 0.0f ? inverse : peak;
   }

@@ -1,4 +1,5 @@
 #pragma once
+#include "gpu/epilogue.h"
 #include "gpu/gemm.h"
 #include "gpu/gemv.h"
 #include "ops/linear/linear.h"
@@ -30,17 +31,7 @@ struct LinearProblem {
   }
 
   static BT_FN void finish(BT_LOCAL const LinearProblem& q, i64 row, i64 column, Pack sums) {
-    BT_CONSTANT LinearParams& p = *q.p;
-    if (row >= p.rows) return;
-    if (p.bias.dtype != kAbsent) {
-      const Pack shift = load(q.bias, span(p.bias, 0, column, p.outputs));
-      BT_UNROLL
-      for (int i = 0; i < kPack; ++i) sums.v[i] += shift.v[i];
-    }
-    if (p.pre.dtype != kAbsent) store(q.pre, span(p.pre, offset(p.pre, row), column, p.outputs), sums);
-    BT_UNROLL
-    for (int i = 0; i < kPack; ++i) sums.v[i] = math::activate(p.activation, sums.v[i]);
-    store(q.y, span(p.y, offset(p.y, row), column, p.outputs), sums);
+    if (row < q.p->rows) store_activated(*q.p, q.bias, q.y, q.pre, row, column, q.p->outputs, sums);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "core/library.h"
 #include "core/pointwise.h"
+#include "core/product.h"
 #include "core/settings.h"
 #include "ops/linear/linear_gpu.h"
 #include "ops/linear/linear_pointwise.h"
@@ -20,23 +21,29 @@ struct Call {
   Tensor y, pre;
 };
 
-// The vendor's GEMM means the same only for one dtype, and rounds a half result before any activation.
+// On a CPU ATen's GEMM means the same only for one dtype, and rounds a half result before any activation.
 bool suits_vendor(const Call& c) {
-  const at::ScalarType dtype = c.x.scalar_type();
-  const bool wide = dtype == arithmetic_type(c.x);
-  if (c.weight.scalar_type() != dtype || (given(c.bias) && c.bias->scalar_type() != dtype)) return false;
-  if (c.activation != kIdentity && !wide) return false;
   const i64 rows = row_count(c.x);
-  return use_vendor(c.check.on_cpu() ? cpu_vendor_is_faster(dtype, {1, rows, c.weight.size(0), c.weight.size(1),
-                                                                    c.weight.stride(1) == 1})
-                                     : rows > gpu::kGemvMostRows);
+  if (!c.check.on_cpu()) return use_vendor(rows > gpu::kGemvMostRows || c.weight.stride(1) != 1);
+  const at::ScalarType dtype = c.x.scalar_type();
+  if (c.weight.scalar_type() != dtype || c.y.scalar_type() != dtype) return false;
+  if (given(c.bias) && c.bias->scalar_type() != dtype) return false;
+  if (c.activation != kIdentity && dtype != arithmetic_type(c.x)) return false;
+  return use_vendor(
+      cpu_vendor_is_faster(dtype, {1, rows, c.weight.size(0), c.weight.size(1), c.weight.stride(1) == 1}));
 }
 
 void run_vendor(const Call& c) {
   const i64 rows = row_count(c.x);
+  const auto as_matrix = [&](const Tensor& t) { return t.defined() ? t.reshape({rows, t.size(-1)}) : t; };
+  const Tensor x = as_matrix(c.x);
+  if (!c.check.on_cpu()) {
+    // As in our tiles, a float32 weight beside half activations is rounded to theirs.
+    const Epilogue epilogue = {.bias = c.bias, .activation = c.activation, .pre = as_matrix(c.pre)};
+    return product_by_aten(x, c.weight.to(x.scalar_type()).t(), epilogue, as_matrix(c.y));
+  }
   const Tensor& product = c.pre.defined() ? c.pre : c.y;
-  const Tensor x = c.x.reshape({rows, c.x.size(-1)});
-  Tensor out = product.view({rows, c.weight.size(0)});
+  Tensor out = as_matrix(product);
   given(c.bias) ? at::addmm_out(out, *c.bias, x, c.weight.t()) : at::mm_out(out, x, c.weight.t());
   if (c.activation != kIdentity)
     pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
@@ -72,30 +79,30 @@ void run_own(const Call& c) {
   }
 }
 
-// Returns y and, if it is kept and differs from y, the activation's argument.
+// Returns y and, if it is kept and differs from y, the activation's argument. An `unrounded` y has the
+// arithmetic type.
 std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                                   std::string_view activation, bool keep_pre) {
+                                   std::string_view activation, bool keep_pre, bool unrounded) {
   const Check check("linear", "x", x);
   check.has_rows("x", x);
   check.floating("weight", weight);
   check.rank("weight", weight, 2, "[out, in]");
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
   check.floating("bias", bias, {weight.sym_size(0)});
-  Call call = {
-      check, x, weight, bias, check.activation("activation", activation), allocate(x, with_last(x, weight.sym_size(0))),
-      {}};
+  const Tensor y = allocate(x, with_last(x, weight.sym_size(0)), unrounded ? arithmetic_type(x) : x.scalar_type());
+  Call call = {check, x, weight, bias, check.activation("activation", activation), y, {}};
   if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
   if (!check.fake() && call.y.numel() > 0) suits_vendor(call) ? run_vendor(call) : run_own(call);
   return {std::move(call.y), std::move(call.pre)};
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, std::string_view activation) {
-  return std::get<0>(project(x, weight, bias, activation, false));
+  return std::get<0>(project(x, weight, bias, activation, false, false));
 }
 
 std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                                          std::string_view activation) {
-  const auto [y, pre] = project(x, weight, bias, activation, true);
+                                          std::string_view activation, bool unrounded) {
+  const auto [y, pre] = project(x, weight, bias, activation, true, unrounded);
   return {y, pre.defined() ? pre : nothing(x)};
 }
 
@@ -103,7 +110,9 @@ std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight,
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "linear(Tensor x, Tensor weight, Tensor? bias=None, str activation=\"none\") -> Tensor", linear);
-  define(m, "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation) -> (Tensor, Tensor)",
+  define(m,
+         "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation, bool unrounded=False) -> (Tensor, "
+         "Tensor)",
          linear_forward);
 }
 

@@ -1,6 +1,7 @@
 #include "core/layout.h"
 #include "core/library.h"
 #include "core/lines.h"
+#include "cpu/threads.h"
 #include "ops/loss/loss_lines.h"
 #include "ops/loss/loss_pointwise.h"
 
@@ -13,6 +14,7 @@ Tensor softmax(const Tensor& x, const OptionalTensor& mask) {
   check.mask("mask", mask, x.sym_sizes());
   const Tensor y = allocate(x);
   if (check.fake()) return y;
+  const cpu::FlushSubnormals flush;
   run_lines(check, given(mask) ? lines_of<Softmax<true>>() : lines_of<Softmax<false>>(), x.sizes(),
             {.in = {x, {mask, 1}}, .out = {y}});
   return y;
@@ -23,6 +25,7 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& y) {
   check.has_rows("y", y);
   check.twin("grad", grad, y);
   const Tensor grad_x = allocate(y);
+  const cpu::FlushSubnormals flush;
   if (!check.fake()) run_lines(check, lines_of<SoftmaxBackward>(), y.sizes(), {.in = {y, grad}, .out = {grad_x}});
   return grad_x;
 }

@@ -3,6 +3,7 @@
 
 #include "core/library.h"
 #include "core/lines.h"
+#include "cpu/threads.h"
 #include "ops/loss/classes_gpu.h"
 #include "ops/loss/loss_lines.h"
 
@@ -56,6 +57,7 @@ class Call {
     if (check.fake()) return {loss, statistics};
     if (classes) vet_classes();
     const Tensor parts = offsets ? wide(with_last(logits, segments())) : Tensor();
+    const cpu::FlushSubnormals flush;
     const LineKernels kernels[] = {lines_of<Xent<kOnlyClasses>>(), lines_of<Xent<kClasses>>(),
                                    lines_of<Xent<kProbabilities>>()};
     for (i64 i = 0; i < segments(); ++i) {
@@ -78,6 +80,7 @@ class Call {
     if (check.fake()) return {grad_logits, grad_target};
     if (classes) vet_classes();
     if (offsets && offsets->back() - offsets->front() < logits.size(-1)) grad_logits.zero_(), grad_target.zero_();
+    const cpu::FlushSubnormals flush;
     const LineKernels kernels[] = {lines_of<XentBackward<kOnlyClasses>>(), lines_of<XentBackward<kClasses>>(),
                                    lines_of<XentBackward<kProbabilities>>()};
     for (i64 i = 0; i < segments(); ++i) {

@@ -47,13 +47,13 @@ BT_FN Pack dequantize_pack(QType type, BT_GLOBAL const u8* row, i64 column) {
   }
   Pack pack;
   BT_UNROLL
-  for (int quad = 0; quad < 2; ++quad) {
-    const u32 codes = four_codes(type, block, g, i + 4 * quad);
+  for (int part = 0; part < 2; ++part) {
+    const u32 codes = four_codes(type, block, g, i + 4 * part);
     BT_UNROLL
     for (int j = 0; j < 4; ++j) {
       // A byte under the exponent of 2^23 is a float, with no conversion.
       const float code = math::from_bits(0x4b000000u | (codes >> 8 * j & 255u)) - float(8388608 + code_zero(type));
-      pack.v[4 * quad + j] = code * scale + least;
+      pack.v[4 * part + j] = code * scale + least;
     }
   }
   return pack;

@@ -8,6 +8,13 @@
 namespace bt {
 namespace gpu {
 
+BT_FN Pack scaled_by_row(BT_CONSTANT PackedLinearParams& p, BT_GLOBAL const void* scales, i64 row, Pack pack) {
+  const float scale = load(scales, span(p.scales, 0, row, lesser(row + 1, i64(p.weight.rows)))).v[0];
+  BT_UNROLL
+  for (int i = 0; i < kPack; ++i) pack.v[i] *= scale;
+  return pack;
+}
+
 template <bool kBackward>
 struct PackedProblem {
   BT_CONSTANT PackedLinearParams* p;
@@ -29,11 +36,7 @@ struct PackedProblem {
   // Forward, an int8 weight enters a half tile exactly, and its scales wait for the sums.
   static BT_FN Raw fetch_right(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
     Pack pack = load_packed(q.type, q.p->weight, q.weight, row, column);
-    if (kBackward && q.type == kInt8) {
-      const float scale = load(q.scales, span(q.p->scales, 0, row, lesser(row + 1, i64(q.p->weight.rows)))).v[0];
-      BT_UNROLL
-      for (int i = 0; i < kPack; ++i) pack.v[i] *= scale;
-    }
+    if (kBackward && q.type == kInt8) pack = scaled_by_row(*q.p, q.scales, row, pack);
     return round_to(kF32, pack);
   }
 
@@ -80,6 +83,22 @@ struct PackedTiled {
   }
 };
 
+// Writes the weight to y, for ATen's GEMM. An int8 one is multiplied by its scales if they are given.
+struct ExpandWeight {
+  typedef PackedLinearParams Params;
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads;
+
+  static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const u8* weight,
+                        BT_GLOBAL const void* scales, BT_GLOBAL void* y) {
+    const Cell cell = flat_cell(at, p.weight.columns);
+    if (cell.row >= p.weight.rows) return;
+    Pack pack = load_packed(p.weight.type, p.weight, weight, cell.row, cell.column);
+    if (p.scales.dtype != kAbsent) pack = scaled_by_row(p, scales, cell.row, pack);
+    store(y, span(p.y, offset(p.y, cell.row), cell.column, p.weight.columns), pack);
+  }
+};
+
 #define BT_PACKED_KERNELS(kType)     \
   BT_KERNEL(PackedFewRows<kType, 1>) \
   BT_KERNEL(PackedFewRows<kType, 4>)
@@ -94,6 +113,7 @@ BT_PACKED_KERNELS(kQ6_K)
 BT_PACKED_KERNELS(kInt8)
 BT_KERNEL_FLOATS(PackedTiled, false)
 BT_KERNEL_FLOATS(PackedTiled, true)
+BT_KERNEL(ExpandWeight)
 
 }  // namespace gpu
 }  // namespace bt

@@ -1,4 +1,6 @@
 #include "core/library.h"
+#include "core/product.h"
+#include "core/settings.h"
 #include "ops/quant/convert_gpu.h"
 #include "ops/quant/linear_gpu.h"
 
@@ -79,10 +81,46 @@ void launch_on_gpu(Way way, const PackedLinearParams& p, const auto&... tensors)
   }(std::make_integer_sequence<int, kInt8 + 1>{});
 }
 
+// In x's dtype.
+Tensor expanded(const Check& check, const Tensor& x, const Tensor& weight, QType type, const OptionalTensor& scales) {
+  const PackedRows w(check, weight, type);
+  const Tensor out = allocate(x, {w.packed.rows, w.packed.columns});
+  const PackedLinearParams p = {0, w.packed, {}, describe(scales), {}, describe(out)};
+  gpu::launch<gpu::ExpandWeight>(gpu::flat_blocks(w.packed.rows, w.packed.columns), p, w.laid, scales, out);
+  return out;
+}
+
+// Expands the weight a panel at a time for ATen's GEMM. A panel gives whole columns of y, so no sum spans two.
+void multiply_by_panels(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
+                        const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
+  constexpr i64 kPanelValues = 1 << 24, kLargestBlock = 256;
+  const i64 rows = row_count(x), depth = x.size(-1), columns = y.size(-1);
+  const i64 most = round_up(ceil_div(kPanelValues, depth), kLargestBlock);
+  const Tensor left = x.reshape({rows, depth}), result = y.view({rows, columns});
+  for (i64 first = 0; first < columns; first += most) {
+    const i64 count = lesser(most, columns - first);
+    const Tensor part = result.narrow(1, first, count);
+    if (way == Way::backward) {
+      const auto bytes = [&](i64 values) {
+        return type == kInt8 ? values : values / block_values(type) * block_bytes(type);
+      };
+      const Tensor panel = expanded(check, x, weight.narrow(1, bytes(first), bytes(count)), type, scales);
+      product_by_aten(left, panel, {}, part);
+    } else {
+      // An int8 weight is exact in a half type, and its scales wait for the sums.
+      const auto share = [&](const OptionalTensor& t) { return given(t) ? t->narrow(0, first, count) : Tensor(); };
+      const Tensor panel = expanded(check, x, weight.narrow(0, first, count), type, std::nullopt);
+      product_by_aten(left, panel.t(), {share(scales), share(bias)}, part);
+    }
+  }
+}
+
 // `y` has rows that one stride walks.
 void multiply(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
               const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
   if (check.fake() || y.numel() == 0) return;
+  if (!check.on_cpu() && x.size(-1) > 0 && use_vendor(way == Way::backward || row_count(x) > gpu::kGemvMostRows))
+    return multiply_by_panels(check, way, x, weight, type, scales, bias, y);
   const Laid rows = as_rows(x, /*any_step=*/check.on_cpu());
   const PackedRows w(check, weight, type);
   const PackedLinearParams p = {row_count(x),     w.packed,       rows.operand,

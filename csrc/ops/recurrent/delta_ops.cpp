@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "core/library.h"
+#include "cpu/threads.h"
 #include "ops/recurrent/delta_backward_gpu.h"
 
 namespace bt {
@@ -99,6 +100,7 @@ void Call::run(const OptionalTensor& initial, const Tensor& o, const Tensor& sta
   clear_padding(o);
   if (state.numel() == 0) return;
   const DeltaParams p = params(initial, o, state);
+  const cpu::FlushSubnormals flush;
   if (check.on_cpu()) return cpu::launch(cpu::delta_rule, p, q, k, v, g, beta, initial, cu_seqlens, o, state);
   launch_for<gpu::DeltaRule>(p.key_size, gpu::sweep_blocks(p), p, q, k, v, g, beta, initial, cu_seqlens, o, state);
 }
@@ -159,6 +161,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
     stateless ? void(t.zero_()) : call.clear_padding(t);
   if (stateless) return grads;
   if (check.on_cpu()) {
+    const cpu::FlushSubnormals flush;
     cpu::launch(cpu::delta_rule_backward, p, q, k, v, g, beta, initial_state, cu_seqlens, grad, grad_state, grad_q,
                 grad_k, grad_v, grad_g, grad_beta, grad_initial);
     return grads;

@@ -2,6 +2,7 @@
 // cell. Metal has no barrier across blocks, so steps cannot share a launch.
 #pragma once
 #include "gpu/element.h"
+#include "gpu/epilogue.h"
 #include "gpu/gemm.h"
 #include "gpu/gemv.h"
 #include "ops/recurrent/lstm.h"
@@ -132,6 +133,17 @@ struct LstmTiled {
   }
 };
 
+// ATen has made the product, and `left` is its float32 sums.
+struct LstmFromSums {
+  typedef NoShared Shared;
+  BT_CONST int kThreads = kFlatThreads;
+  static BT_FN void multiply(Place at, BT_SHARED Shared&, BT_LOCAL const LstmProblem& q) {
+    const Cell cell = flat_cell(at, q.p->columns);
+    if (cell.row >= q.p->rows) return;
+    LstmProblem::finish(q, cell.row, cell.column, load_sums((BT_GLOBAL const float*)q.left, cell, q.p->columns));
+  }
+};
+
 template <typename Engine>
 struct LstmStep {
   typedef LstmStepParams Params;
@@ -153,6 +165,7 @@ BT_KERNEL(LstmStep<LstmStreamed<4>>)
 BT_KERNEL(LstmStep<LstmTiled<float>>)
 BT_KERNEL(LstmStep<LstmTiled<f16>>)
 BT_KERNEL(LstmStep<LstmTiled<bf16>>)
+BT_KERNEL(LstmStep<LstmFromSums>)
 
 }  // namespace gpu
 }  // namespace bt

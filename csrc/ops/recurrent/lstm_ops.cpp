@@ -1,4 +1,9 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/lstm.h>
+
 #include "core/library.h"
+#include "core/product.h"
+#include "core/settings.h"
 #include "ops/recurrent/lstm_gpu.h"
 
 namespace bt {
@@ -10,21 +15,77 @@ Tensor carried(const Tensor& like, const OptionalTensor& t, c10::SymIntArrayRef 
   return given(t) ? dense.copy_(*t) : dense.zero_();
 }
 
+bool is_for_aten(i64 rows) { return use_vendor(rows > gpu::kLstmMostStreamedRows); }
+
+// The right operand of the products of one phase, each with so many rows.
+struct StepWeight {
+  StepWeight(const Tensor& weight, gpu::LstmPhase phase, i64 rows, at::ScalarType tiles)
+      : tiles(tiles), by_aten(is_for_aten(rows)) {
+    if (!by_aten) {
+      laid = with_unit_step(weight);
+      return;
+    }
+    // Our cores do both as they fetch: they round to the tiles' type, and going forward, put a unit's gates side by
+    // side.
+    laid.tensor = weight.to(tiles);
+    if (phase == gpu::kAdvance) laid.tensor = laid.tensor.unflatten(0, {kGates, -1}).transpose(0, 1).flatten(0, 1);
+  }
+
+  at::ScalarType tiles;
+  bool by_aten;
+  Laid laid;
+};
+
+// Fills in p's operands, and launches one product with its epilogue.
 template <typename... Tensors>
-void launch_step(const gpu::LstmStepParams& p, DType tiles, const Tensors&... tensors) {
+void launch_step(gpu::LstmStepParams p, const Laid& left, const StepWeight& right, const Tensors&... tensors) {
+  if (right.by_aten) {
+    Tensor sums;
+    if (p.depth == 0) {
+      sums = left.tensor.new_zeros({p.rows, p.columns}, at::kFloat);
+    } else {
+      const Tensor rows = left.tensor.reshape({-1, p.depth}).narrow(0, p.left_first, p.rows);
+      sums = float32_product(rows.to(right.tiles), right.laid.tensor.t());
+    }
+    return gpu::launch<gpu::LstmStep<gpu::LstmFromSums>>(gpu::flat_blocks(p.rows, p.columns), p, sums, Tensor(),
+                                                         tensors...);
+  }
+  p.left = left.operand;
+  p.right = right.laid.operand;
+  const auto launch = [&]<typename Engine>(Engine, i64 blocks) {
+    gpu::launch<gpu::LstmStep<Engine>>(blocks, p, left, right.laid, tensors...);
+  };
   if (p.rows > gpu::kLstmMostStreamedRows) {
-    return gpu::with_storage_type(tiles, [&]<typename T>(T) {
-      gpu::launch<gpu::LstmStep<gpu::LstmTiled<T>>>(gpu::gemm_blocks(p.rows, p.columns), p, tensors...);
+    return gpu::with_storage_type(element_type(right.tiles), [&]<typename T>(T) {
+      launch(gpu::LstmTiled<T>{}, gpu::gemm_blocks(p.rows, p.columns));
     });
   }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.columns);
-  p.rows == 1 ? gpu::launch<gpu::LstmStep<gpu::LstmStreamed<1>>>(blocks, p, tensors...)
-              : gpu::launch<gpu::LstmStep<gpu::LstmStreamed<4>>>(blocks, p, tensors...);
+  p.rows == 1 ? launch(gpu::LstmStreamed<1>{}, blocks) : launch(gpu::LstmStreamed<4>{}, blocks);
 }
 
 struct Unrolled {
   Tensor y, hidden, cell, gates, cells;
 };
+
+// ATen's LSTM, which is cuDNN's, keeps no gates, so it serves inference alone. It runs in float32, as the states must.
+Unrolled unroll_by_aten(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const Tensor& bias,
+                        const Tensor& hidden, const Tensor& cell) {
+  // cuDNN wants the parameters end to end in one buffer, and ATen warns if it has to copy them there.
+  std::vector<Tensor> parameters = {w_ih, w_hh, bias, bias.new_zeros(bias.sizes())}, flat;
+  for (const Tensor& t : parameters) flat.push_back(t.flatten().to(at::kFloat));
+  const Tensor buffer = at::cat(flat);
+  i64 first = 0;
+  for (Tensor& t : parameters) {
+    t = buffer.narrow(0, first, t.numel()).view(t.sizes());
+    first += t.numel();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto [y, h, c] = at::lstm(x.to(at::kFloat), {hidden.unsqueeze(0), cell.unsqueeze(0)}, parameters,
+                                  /*has_biases=*/true, 1, 0, /*train=*/false, false, false);
+  const auto state = [&](const Tensor& t) { return allocate(x, hidden.sym_sizes()).copy_(t[0]); };
+  return {y.to(x.scalar_type()).contiguous(), state(h), state(c), {}, {}};
+}
 
 Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const OptionalTensor& b_ih,
                 const OptionalTensor& b_hh, const OptionalTensor& h0, const OptionalTensor& c0, bool keep) {
@@ -42,13 +103,17 @@ Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const O
   check.floating("c0", c0, {batch, size});
   Unrolled out;
   out.y = allocate(x, {length, batch, size});
-  if (keep || check.target() == Target::gpu) out.gates = allocate(x, {length, batch, width}, arithmetic_type(x));
+  if (keep) out.gates = allocate(x, {length, batch, width}, arithmetic_type(x));
   if (keep) out.cells = allocate(x, {length, batch, size}, arithmetic_type(x));
   if (check.fake()) return {out.y, allocate(x, {batch, size}), allocate(x, {batch, size}), out.gates, out.cells};
 
   Tensor hidden = carried(x, h0, {batch, size});
   const Tensor cell = carried(x, c0, {batch, size}), bias = carried(x, b_ih, {width}), none;
   if (given(b_hh)) bias.add_(*b_hh);
+  const bool on_cuda = !check.on_cpu() && cuda_capability(x) > 0;
+  if (on_cuda && !keep && x.numel() > 0 && out.y.numel() > 0 && is_for_aten(x.size(1)))
+    return unroll_by_aten(x, w_ih, w_hh, bias, hidden, cell);
+
   const Laid tokens = as_rows(x, /*any_step=*/check.on_cpu()), from_input = with_unit_step(w_ih),
              from_hidden = with_unit_step(w_hh);
   const LstmParams p = {x.size(0),
@@ -63,12 +128,15 @@ Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const O
   if (out.y.numel() > 0 && check.on_cpu()) {
     cpu::launch(cpu::lstm, p, tokens, from_input, from_hidden, bias, hidden, cell, out.y, out.gates, out.cells);
   } else if (out.y.numel() > 0) {
-    launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, p.x, p.w_ih}, p.y.dtype, tokens,
-                from_input, bias, none, none, none, out.gates, none, none, none, none);
+    if (!keep) out.gates = allocate(x, {length, batch, width}, at::kFloat);
+    const StepWeight projection(from_input.tensor, gpu::kProject, p.length * p.batch, x.scalar_type());
+    launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, {}, {}}, tokens, projection,
+                bias, none, none, none, out.gates, none, none, none, none);
+    const StepWeight recurrence(from_hidden.tensor, gpu::kAdvance, p.batch, x.scalar_type());
     Tensor next = allocate(hidden);
     for (i64 t = 0; t < p.length; ++t, std::swap(hidden, next)) {
-      launch_step({p, gpu::kAdvance, t, p.batch, kGates * p.size, p.size, 0, describe(hidden), p.w_hh}, p.y.dtype,
-                  hidden, from_hidden, none, none, none, none, out.gates, out.cells, next, cell, out.y);
+      launch_step({p, gpu::kAdvance, t, p.batch, kGates * p.size, p.size, 0, {}, {}}, as_rows(hidden), recurrence, none,
+                  none, none, none, out.gates, out.cells, next, cell, out.y);
     }
   }
   out.hidden = hidden.to(x.scalar_type()), out.cell = cell.to(x.scalar_type());
@@ -117,12 +185,12 @@ std::tuple<Tensor, Tensor, Tensor> lstm_backward(const OptionalTensor& grad_y, c
     cpu::launch(cpu::lstm_backward, p, w_hh, pulls, kept_gates, kept_cells, first_cell, hidden, cell, grad_gates);
     return {grad_gates, hidden, cell};
   }
-  const Laid turned = with_unit_step(w_hh.t()), later = as_rows(grad_gates);
-  const DType tiles = given(grad_y) ? p.y.dtype : kF32;
+  const Laid later = as_rows(grad_gates);
+  const StepWeight turned(w_hh.t(), gpu::kRetreat, p.batch, given(grad_y) ? grad_y->scalar_type() : at::kFloat);
   for (i64 t = p.length - 1; t >= -1; --t) {
     const i64 depth = t + 1 < p.length ? kGates * p.size : 0;
-    launch_step({p, gpu::kRetreat, t, p.batch, p.size, depth, (t + 1) * p.batch, later.operand, turned.operand}, tiles,
-                later, turned, pulls, kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
+    launch_step({p, gpu::kRetreat, t, p.batch, p.size, depth, (t + 1) * p.batch, {}, {}}, later, turned, pulls,
+                kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
   }
   return {grad_gates, hidden, cell};
 }

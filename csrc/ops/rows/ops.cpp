@@ -1,4 +1,6 @@
 // Rows by index.
+#include <cmath>
+
 #include "core/library.h"
 #include "ops/rows/embedding_gpu.h"
 
@@ -30,7 +32,14 @@ void scatter(const Check& check, IndexOp op, const Tensor& table, const Tensor& 
   const EmbeddingParams p = {
       dense.numel(), table.size(0), table.size(1), describe(table), rows.operand, dtype_of(dense), op};
   if (check.on_cpu()) return cpu::launch(cpu::scatter_rows, p, rows, dense, order, table);
-  gpu::launch<gpu::ScatterRows>(gpu::flat_blocks(p.count, p.width), p, rows, dense, order, table);
+
+  // A thread adds up to two segments' rows and count / segment sums. A short call has no whole segment.
+  constexpr i64 kFewRows = 128;
+  const gpu::ScatterParams s = {p, p.count <= kFewRows ? p.count + 1 : greater<i64>(std::sqrt(p.count / 2), 32)};
+  const i64 segments = op == kScatter ? 0 : p.count / s.segment;
+  const Tensor segment_sums = allocate(table, {segments, p.width}, at::kFloat);
+  gpu::launch<gpu::SumSegments>(gpu::flat_blocks(segments, p.width), s, rows, dense, order, segment_sums);
+  gpu::launch<gpu::ScatterRows>(gpu::flat_blocks(p.count, p.width), s, rows, dense, order, segment_sums, table);
 }
 
 // Copying first would write the named entries twice, and sums in a half type would need a sort. Returns false where a

@@ -61,6 +61,29 @@ Tensor rows_count_above(const Tensor& x, double low, double high) {
   return counts;
 }
 
+void launch_best(const BestParams& p, i64 part_width, const Laid& x, const Tensor& origins, const Tensor& values,
+                 const Tensor& indices) {
+  const gpu::BestOfPartsParams s = {p, p.width / part_width, part_width, origins.defined()};
+  if (p.k <= gpu::kFewBest) {
+    gpu::launch<gpu::BestInTurn>(gpu::row_blocks(p.rows * s.parts, part_width), s, x, origins, values, indices);
+  } else {
+    gpu::launch<gpu::BestByRadix>(p.rows * s.parts, s, x, origins, values, indices);
+  }
+}
+
+void find_best_on_gpu(const BestParams& p, const Laid& x, const Tensor& values, const Tensor& indices) {
+  // A part is about as long as all the candidates together, so that both launches have the same work for a block.
+  const i64 part_width = round_up(i64(std::sqrt(p.width * p.k)), gpu::kRowThreads * gpu::kPack);
+  const i64 parts = p.width / part_width;
+  if (!gpu::is_worth_splitting(p.rows, p.width) || parts < 2) return launch_best(p, p.width, x, {}, values, indices);
+
+  const Laid candidates = as_rows(allocate(x.tensor, {p.rows, parts * p.k}));
+  const Tensor origins = allocate(x.tensor, {p.rows, parts * p.k}, at::kLong);
+  launch_best({p.rows, p.width, p.k, p.x, true}, part_width, x, {}, candidates.tensor, origins);
+  launch_best({p.rows, parts * p.k, p.k, candidates.operand, p.with_values}, parts * p.k, candidates, origins, values,
+              indices);
+}
+
 // `values` may be undefined.
 void find_best(const Check& check, const Tensor& x, i64 k, const Tensor& values, const Tensor& indices) {
   if (check.fake() || indices.numel() == 0) return;
@@ -68,9 +91,7 @@ void find_best(const Check& check, const Tensor& x, i64 k, const Tensor& values,
   const BestParams p = {row_count(x), x.size(-1), k, rows.operand, values.defined()};
   if (check.on_cpu()) return cpu::launch(cpu::best_of_rows, p, rows, values, indices);
   check.that(p.width <= INT32_MAX, "x", "must have rows of under 2^31 values on a GPU, got ", p.width);
-  if (k <= gpu::kFewBest)
-    return gpu::launch<gpu::BestInTurn>(gpu::row_blocks(p.rows, p.width), p, rows, values, indices);
-  if (k <= gpu::kMostBest) return gpu::launch<gpu::BestByRadix>(p.rows, p, rows, values, indices);
+  if (k <= gpu::kMostBest) return find_best_on_gpu(p, rows, values, indices);
   const auto [sorted, order] = x.sort(/*stable=*/true, -1, /*descending=*/true);
   values.copy_(sorted.narrow(-1, 0, k));
   indices.copy_(order.narrow(-1, 0, k));

@@ -2,10 +2,37 @@
 #include <cfloat>
 
 #include "core/library.h"
+#include "cpu/threads.h"
 #include "ops/sampling/sample_gpu.h"
 
 namespace bt {
 namespace {
+
+// Each pass over the row is a launch, in which every part of the row has a block.
+void sample_in_parts(const SampleParams& p, const Laid& logits, const Tensor& rng, const Tensor& tokens) {
+  using gpu::SamplePass;
+  std::vector<SamplePass> passes = {{gpu::kFindBest, 0}};
+  const auto add_filter = [&](gpu::SampleGoal goal) {
+    for (int shift = gpu::kFirstShift; shift >= 0; shift -= 8) passes.push_back({goal, shift});
+  };
+  if (p.top_k > 1) {
+    if (p.top_k < p.width) add_filter(gpu::kCutTopK);
+    if (p.top_p >> 32 == 0) add_filter(gpu::kCutTopP);
+    passes.push_back({gpu::kWeighSurvivors, 0});
+  }
+  passes.push_back({gpu::kDrawToken, 0});
+
+  constexpr i64 kMostParts = 32;
+  const i64 part_width = round_up(ceil_div(p.width, kMostParts), gpu::kSampleThreads * gpu::kPack);
+  gpu::SampleInPartsParams s = {p, ceil_div(p.width, part_width), part_width, {}, {}};
+  Tensor before = allocate(tokens, {p.rows, s.parts, gpu::kSampleRecord}), after = allocate(before);
+  for (const SamplePass& pass : passes) {
+    s.previous = std::exchange(s.current, pass);
+    const i64 blocks = pass.goal == gpu::kDrawToken ? p.rows : p.rows * s.parts;
+    gpu::launch<gpu::SampleInParts>(blocks, s, logits, rng, before, after, tokens);
+    std::swap(before, after);
+  }
+}
 
 Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature, int64_t top_k, double top_p,
                      double min_p) {
@@ -35,9 +62,14 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
                           .inverse_temperature = float(std::clamp<double>(1 / temperature, FLT_MIN, FLT_MAX)),
                           .min_p = float(min_p)};
   if (!check.on_cpu()) {
-    gpu::launch<gpu::Sample>(p.rows, p, rows, rng, tokens);
+    if (gpu::is_worth_splitting(p.rows, width)) {
+      sample_in_parts(p, rows, rng, tokens);
+    } else {
+      gpu::launch<gpu::Sample>(p.rows, p, rows, rng, tokens);
+    }
     return tokens;
   }
+  const cpu::FlushSubnormals flush;
   cpu::launch(cpu::sample, p, rows, rng, tokens);
   const i64* drawn = tokens.const_data_ptr<i64>();
   for (i64 row = 0; row < p.rows; ++row) {

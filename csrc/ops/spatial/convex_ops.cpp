@@ -1,4 +1,5 @@
 #include "core/library.h"
+#include "cpu/threads.h"
 #include "ops/spatial/convex_gpu.h"
 #include "ops/spatial/sliding.h"
 
@@ -47,6 +48,7 @@ Tensor convex_upsample(const Tensor& x, const Tensor& weights, i64 factor, std::
   const Tensor fine = allocate(x, call.fine_shape()), neighbours = call.neighbours(),
                dense = dense_images(check, weights, false);
   const ConvexParams p = call.params(weights);
+  const cpu::FlushSubnormals flush;
   check.on_cpu() ? cpu::launch(cpu::convex, p, neighbours, dense, fine)
                  : gpu::launch<gpu::Convex>(gpu::convex_blocks(p, gpu::subpixel_parts(p)), p, neighbours, dense, fine);
   return dense_images(check, fine, has_channels_last(x));
@@ -65,6 +67,7 @@ std::tuple<Tensor, Tensor> convex_backward(const Tensor& grad, const Tensor& x, 
   const Tensor neighbours = call.neighbours(), grad_neighbours = allocate(neighbours);
   const Tensor dense = dense_images(check, weights, false), fine = dense_images(check, grad, false);
   const ConvexParams p = call.params(weights);
+  const cpu::FlushSubnormals flush;
   if (check.on_cpu()) {
     cpu::launch(cpu::convex_backward, p, neighbours, dense, fine, grad_neighbours, grad_weights);
   } else {
