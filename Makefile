@@ -7,11 +7,14 @@ CUDA_VENV := .venv-cuda
 SIDE_BY_SIDE := -n logical --maxprocesses 4 --dist worksteal
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow sanitize bench sweep growth build lint format docs check-kernels check-cuda check-arm check-install gpu-report clean
+.PHONY: demo test test-slow sanitize bench sweep growth build lint format docs check-kernels check-cuda check-apple check-arm check-install gpu-report clean
 
-demo: $(VENV)/.installed
-	$(BIN)/python brotensor_torch/_build/run.py
-	$(BIN)/python examples/demo.py
+# Beside an NVIDIA GPU the demo takes the environment whose torch is a CUDA build.
+DEMO_VENV := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo $(CUDA_VENV) || echo $(VENV))
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python brotensor_torch/_build/run.py
+	PYTHONPATH="$(CURDIR)" $(DEMO_VENV)/bin/python examples/demo.py
 
 # Idle OpenMP threads must not spin, as they would take the other processes' cores.
 test: build
@@ -65,6 +68,10 @@ check-cuda: $(CUDA_VENV)/.installed
 	$(CUDA_VENV)/bin/python -m tools.check_cuda
 	$(CUDA_VENV)/bin/python -m pytest -q --noconftest tests/beside_torchvision.py
 
+# Every C++ file through clang for Apple silicon, with no Mac.
+check-apple: $(VENV)/.linters
+	$(BIN)/python -m tools.check_apple
+
 # The CPU kernels, cross-compiled for aarch64 and run under qemu. Needs g++-aarch64-linux-gnu and qemu-user.
 check-arm: build
 	$(BIN)/python -m tools.check_arm $(ARGS)
@@ -88,10 +95,12 @@ $(VENV)/.installed: pyproject.toml requirements.txt
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed
-	$(PIP) ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
+	$(PIP) ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0 ziglang==0.17.1
 	touch $@
 
+# It has an nvcc of its own, for a machine that has only the driver.
 $(CUDA_VENV)/.installed: Makefile
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 numpy ninja pytest tqdm 'setuptools>=70.1'
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 numpy ninja pytest tqdm 'setuptools>=70.1' \
+		'transformers==5.27.*' 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]'
 	touch $@

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._report import environment
 from brotensor_torch.testing import table
 
-from . import chain, models, ops, patched
+from . import chain, gpu, models, ops, patched
 from .timing import OURS, Result
 
 HEADER = (
@@ -23,7 +23,7 @@ HEADER = (
 )
 
 
-def cases() -> dict[str, Callable[[torch.device, int], Result]]:
+def cases(device: torch.device) -> dict[str, Callable[[torch.device, int], Result]]:
     found: dict[str, Callable[[torch.device, int], Result]] = {}
     for entry in table().values():
         for case in entry.benchmarks:
@@ -31,7 +31,13 @@ def cases() -> dict[str, Callable[[torch.device, int], Result]]:
             found[f"{entry.family} {entry.name} {ops.case_name(case)} {dtype}"] = functools.partial(
                 ops.run, entry, case
             )
-    return {**found, chain.NAME: chain.run, models.NAME: models.run, **patched.CASES}
+    return {
+        **found,
+        chain.NAME: chain.run,
+        models.NAME: models.run,
+        **patched.CASES,
+        **(gpu.RUNS if device.type != "cpu" else {}),
+    }
 
 
 def duration(seconds: float) -> str:
@@ -66,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     chosen = {
         name: run
-        for name, run in cases().items()
+        for name, run in cases(args.device).items()
         if all(word in name for word in args.words) and args.family in (None, name.split()[0])
     }
     if not chosen:

@@ -1,4 +1,7 @@
-"""What `make demo` runs: SmolLM2 if it can be fetched, and otherwise a random model beside plain PyTorch."""
+"""What `make demo` runs: SmolLM2 if it can be fetched, and otherwise a random model beside plain PyTorch.
+
+It uses the GPU if the pack has kernels for one.
+"""
 
 import sys
 import time
@@ -10,6 +13,18 @@ import llama
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import brotensor_torch as bt
+
+
+def choose_device() -> torch.device:
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if gpu is None:
+        return torch.device("cpu")
+    if bt.op_info("rms_norm").kernels.get(gpu.type) == "kernel":
+        return gpu
+    print(f"The pack was built without {gpu.type} kernels, so this runs on the CPU.", file=sys.stderr)
+    return torch.device("cpu")
 
 
 def random_weights(layers: int, width: int, kv_width: int, hidden: int, vocabulary: int) -> dict[str, Tensor]:
@@ -59,18 +74,20 @@ PLAIN_PYTORCH = SimpleNamespace(
 def decode(model: llama.Llama, step: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, float]:
     """The logits after each token, and the tokens per second."""
     cache, began = model.new_cache(len(tokens)), time.perf_counter()
-    logits = torch.cat([step(token.view(1, 1).clone(), torch.tensor([i]), cache) for i, token in enumerate(tokens)])
+    steps = enumerate(tokens.to(model.device))
+    logits = torch.cat([step(token.view(1, 1).clone(), token.new_tensor([i]), cache) for i, token in steps]).cpu()
     return logits, len(tokens) / (time.perf_counter() - began)
 
 
-def compare_on_a_random_model() -> None:
+def compare_on_a_random_model(device: torch.device) -> None:
     sizes = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
     config = llama.Config.parse({"model_type": "llama", **sizes})
     weights = random_weights(layers=6, width=512, kv_width=128, hidden=1536, vocabulary=8192)
+    weights = {name: t.to(device) for name, t in weights.items()}
     ours, plain = llama.Llama(config, dict(weights)), llama.Llama(config, dict(weights), PLAIN_PYTORCH)
     compiled = torch.compile(ours, fullgraph=True, dynamic=False)
     tokens = torch.randint(8192, (128,), generator=torch.Generator().manual_seed(1))
-    print("Compiling a random 6-layer model...", flush=True)
+    print(f"Compiling a random 6-layer model for {device}...", flush=True)
     runs = [(decode(ours, compiled, tokens), decode(plain, plain, tokens)) for _ in range(2)]
     (logits, speed), (expected, plain_speed) = runs[-1]
     print(f"brotensor, compiled  {speed:7.1f} tokens/s")
@@ -79,16 +96,17 @@ def compare_on_a_random_model() -> None:
 
 
 def main() -> None:
+    device = choose_device()
     try:
         folder = generate.fetch(generate.DEFAULT_MODEL)
     except Exception as error:  # the hub's client and its HTTP library share no narrower base
         reason = (str(error) or type(error).__name__).splitlines()[0]
         print(f"No network: {generate.DEFAULT_MODEL} could not be fetched ({reason})", file=sys.stderr)
-        compare_on_a_random_model()
+        compare_on_a_random_model(device)
     else:
         prompt = "Explain in a few sentences why the sky is blue."
-        print(f"{generate.DEFAULT_MODEL}\n> {prompt}\n", flush=True)
-        generate.main(["--model", str(folder), "--chat", "--prompt", prompt])
+        print(f"{generate.DEFAULT_MODEL} on {device}\n> {prompt}\n", flush=True)
+        generate.main(["--model", str(folder), "--chat", "--prompt", prompt, "--device", str(device)])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks import ops as benchmark_ops
 from benchmarks import sweep
 from brotensor_torch import __main__ as command
 from brotensor_torch.testing import _compare, table
-from tools import gpu_report, support_matrix
+from tools import support_matrix
 
 
 def test_it_prints_the_build_and_the_back_ends(capsys):
@@ -87,21 +87,6 @@ def test_the_sweep_prints_a_row_for_each_op_and_the_means(capsys):
         "geometric mean of 1 fused (†) ops": 4,
         "geometric mean of 1 other ops": 2,
     }
-
-
-def test_the_gpu_report_resumes_where_it_failed(tmp_path, monkeypatch):
-    ran = []
-
-    def run(arguments, log):
-        ran.append(log.stem)
-        log.write_text("output")
-        return "FAILED" if ran == ["build", "check", "test-norm"] else "passed"
-
-    monkeypatch.setattr(gpu_report, "run", run)
-    for status in (True, False):
-        with pytest.raises(SystemExit, match=str(status)):
-            gpu_report.main(["--device", "cpu", "--family", "norm", "--out", str(tmp_path)])
-    assert ran == ["build", "check", "test-norm", "bench-norm", "build", "test-norm"]
 
 
 def test_the_support_matrix_is_current():

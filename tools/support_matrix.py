@@ -1,4 +1,4 @@
-"""Writes docs/support.md from the dispatcher, the op table, and the kernels that each op launches in the emulator."""
+"""Writes docs/support.md from the dispatcher, the op table, what each op launches in the emulator, and GPUs' reports."""
 
 import json
 import re
@@ -9,6 +9,8 @@ import torch
 
 from brotensor_torch.testing import table
 from brotensor_torch.testing._entry import Entry, Make
+
+from .gpu_report import published
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/support.md"
@@ -21,6 +23,7 @@ INTRODUCTION = """\
 | word | meaning |
 |---|---|
 | run | The op's whole table has passed on that hardware. |
+| failed | It has not, in the latest report from such a GPU. |
 | compiled, emulated | nvcc compiles its kernels without spills, and the table passes in the emulator. No GPU has run them. |
 | checked, emulated | Its Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
 | ATen's | The op hands its work to torch's kernels for that device. No GPU has run that. |
@@ -45,6 +48,8 @@ def emulated_kernels(entry: Entry) -> list[str]:
 
 
 def page() -> str:
+    reports = published.reports()
+    on_gpus = published.statuses(reports)
     runs = json.loads((ROOT / "docs/hardware.json").read_text(encoding="utf-8"))
     lines = [
         INTRODUCTION,
@@ -59,22 +64,27 @@ def page() -> str:
             return torch._C._dispatch_has_kernel_for_dispatch_key(entry.op.name(), key)
 
         kernels = emulated_kernels(entry)
-        ran = {run["device"] for run in runs if entry.name in run.get("ops", [entry.name])}
         gradient = ", ".join(entry.differentiable) + " (twice)" * entry.twice_differentiable
         cells = [
             f"`{entry.name}`",
-            "run" if (has("CPU") or entry.composed) and "cpu" in ran else "none",
+            "run" if has("CPU") or entry.composed else "none",
             "yes" if entry.float64 else "no",
-            "run" if "cuda" in ran else "compiled, emulated" if kernels else "ATen's",
-            "run" if "mps" in ran else "checked, emulated" if kernels else "ATen's",
+            on_gpus.get(("cuda", entry.name), "compiled, emulated" if kernels else "ATen's"),
+            on_gpus.get(("mps", entry.name), "checked, emulated" if kernels else "ATen's"),
             gradient if has("Autograd") or entry.composed else "none",
             "casts" if has("AutocastCPU") else "leaves alone",
             ", ".join(kernels),
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    lines += ["", "## Hardware that has run the table", "", "From `docs/hardware.json`.", ""]
+    lines += [
+        "",
+        "## Hardware that has run the table",
+        "",
+        "From `docs/hardware.json`, and for GPUs `benchmarks/results`.",
+        "",
+    ]
     lines += [f"- {run['device']}: {run['hardware']}, with torch {run['torch']}." for run in runs]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *published.sections(reports)]) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,5 @@
+"""`make gpu-report`: everything that a GPU can tell about the pack, in one short run.
+
+`__main__` shares the time among the stages, `pool` runs their jobs in processes that may crash or hang, `worker` is such
+a process, `jobs` and `decoder` are what it does, `report` writes the results, and `published` reads them for the manual.
+"""
