@@ -93,9 +93,9 @@ def open_model(args: argparse.Namespace) -> tuple[llama.Llama, Any, set[int]]:
     """The model, its tokenizer, and the tokens that end a text."""
     dtype, device = args.dtype and getattr(torch, args.dtype), torch.device(args.device)
     if Path(args.model).is_file():
-        file = brotensor_torch.read_gguf(args.model)
+        file = brotensor_torch.read_gguf(args.model, mmap=False)
         model = llama_gguf.load(file, dtype or torch.float32, device, int8_activations=not args.exact)
-        return model, llama_gguf.tokenizer(file.metadata), llama_gguf.stop_tokens(file.metadata)
+        return model, llama_gguf.tokenizer(file.metadata), set(file.end_tokens)
     from transformers import AutoTokenizer
 
     folder = fetch(args.model)

@@ -79,7 +79,7 @@ def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
 
 
 class Layer(NamedTuple):
-    """Projections that share an input are stacked into one, unless they are packed: those stay in their file."""
+    """Projections that share an input are stacked into one, unless they are packed or only some have biases."""
 
     attention_norm: Tensor
     qkv: list[Projection]
@@ -100,7 +100,8 @@ class Llama:
 
         def projections(*names: str) -> list[Projection]:
             parts = [(take(f"{name}.weight"), weights.pop(f"{name}.bias", None)) for name in names]
-            if len(parts) == 1 or any(isinstance(weight, PackedTensor) for weight, _ in parts):
+            packed = any(isinstance(weight, PackedTensor) for weight, _ in parts)
+            if len(parts) == 1 or packed or len({bias is None for _, bias in parts}) > 1:
                 return parts
             matrices, biases = zip(*parts, strict=True)
             return [(torch.cat(matrices), None if biases[0] is None else torch.cat(biases))]

@@ -1,4 +1,4 @@
-"""Builds the decoder of llama.py, and a tokenizer, from a GGUF file. The weights stay in the file."""
+"""Builds the decoder of llama.py, and a tokenizer, from a GGUF file. Quantised weights stay packed."""
 
 import dataclasses
 import re
@@ -25,6 +25,22 @@ NAMES = {
     "ffn_down": "mlp.down_proj",
 }
 
+# Of the keys under the architecture's name: those that are read or change nothing, and those that may have one value.
+KEYS = {
+    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size", "pooling_type"),
+    *("attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.sliding_window"),
+    *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
+    *("rope.freq_base", "rope.dimension_count", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
+    *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
+}
+FIXED_KEYS = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "tensor_data_layout": "Meta AI original pth",
+}
+
 # How Llama 3 and Qwen2 cut text into words. They differ in how many digits stay together.
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
 WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,7 +51,7 @@ def _config(file: GGUFFile) -> llama.Config:
     kind = file.metadata.get("general.architecture")
     if kind not in ("llama", "qwen2"):
         raise UnsupportedModel(f"the architecture {kind!r} is not supported, only llama and qwen2")
-    own = {key.removeprefix(f"{kind}."): value for key, value in file.metadata.items()}
+    own = {key.removeprefix(f"{kind}."): value for key, value in file.metadata.items() if key.startswith(f"{kind}.")}
     if own.get("expert_count"):
         raise UnsupportedModel("a mixture of experts is not supported")
     size = own.get("attention.key_length") or own["embedding_length"] // own["attention.head_count"]
@@ -56,6 +72,13 @@ def _config(file: GGUFFile) -> llama.Config:
             "rope_scaling": {"type": "default" if scaling == "none" else scaling, "factor": factor},
         }
     )
+    # Old Qwen2 files claim a parallel residual, which their models do not have.
+    fixed = FIXED_KEYS | {"attention.value_length": size, "use_parallel_residual": kind == "qwen2"}
+    for key, value in own.items():
+        if key not in KEYS and value != fixed.get(key):
+            raise UnsupportedModel(f"{kind}.{key} is not supported, got {value!r}")
+    if file.metadata.get("tokenizer.ggml.suppress_tokens"):
+        raise UnsupportedModel("tokenizer.ggml.suppress_tokens is not supported")
     # Llama 3's scaling comes as a divisor for each pair. Llama files order q's and k's rows for interleaved pairs.
     frequencies = config.frequencies / file.tensors.get("rope_freqs.weight", 1)
     return dataclasses.replace(config, frequencies=frequencies, interleaved=kind == "llama")
@@ -125,6 +148,8 @@ def tokenizer(metadata: dict[str, Any]) -> Any:
     model = metadata.get("tokenizer.ggml.model")
     if model not in ("gpt2", "llama"):
         raise UnsupportedModel(f"the tokenizer {model!r} is not supported, only gpt2 and llama")
+    if metadata.get("tokenizer.ggml.add_eos_token"):
+        raise UnsupportedModel("tokenizer.ggml.add_eos_token is not supported: it would end the prompt's text")
     tokens = [
         token.encode(errors="surrogateescape").decode(errors="replace") for token in metadata["tokenizer.ggml.tokens"]
     ]
@@ -150,9 +175,3 @@ def tokenizer(metadata: dict[str, Any]) -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=metadata.get("tokenizer.chat_template"), **special
     )
-
-
-def stop_tokens(metadata: dict[str, Any]) -> set[int]:
-    listed = {metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
-    ends_of_turns = ("<|eot_id|>", "<|im_end|>")
-    return listed | {i for i, token in enumerate(metadata["tokenizer.ggml.tokens"]) if token in ends_of_turns}

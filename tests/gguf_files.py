@@ -17,6 +17,13 @@ def finish(writer):
     writer.close()
 
 
+def add_floats(writer, name, t):
+    if t.dtype == torch.bfloat16:  # which numpy lacks
+        writer.add_tensor(name, t.view(torch.uint8).numpy(), raw_dtype=Type.BF16)
+    else:
+        writer.add_tensor(name, t.numpy())
+
+
 def write_model(path, model, qtype_of, tokenizer_folder=None):
     """Packs a transformers Llama, Qwen2 or Qwen3 into a file, and leaves it holding what the gguf package reads back."""
     config, kind = model.config, model.config.model_type
@@ -57,9 +64,27 @@ def write_model(path, model, qtype_of, tokenizer_folder=None):
             rows = rows.view(-1, 2, size // 2).mT.flatten()
         stored, qtype = names.get_name(name, (".weight", ".bias")), qtype_of(name) if parameter.dim() == 2 else None
         if qtype is None:
-            writer.add_tensor(stored, parameter[rows].numpy())
+            add_floats(writer, stored, parameter[rows])
             continue
         blocks = bt.gguf_quantize(parameter, qtype)
         parameter.copy_(torch.from_numpy(gguf.dequantize(blocks.numpy(), Type[qtype])))
         writer.add_tensor(stored, blocks[rows].numpy(), raw_dtype=Type[qtype])
     finish(writer)
+
+
+def edited(source, path, changes):
+    """A copy of a file with some keys or tensors replaced, or with None, removed."""
+    file = bt.read_gguf(source)
+    for name, value in changes.items():
+        entries = file.tensors if name.endswith((".weight", ".bias")) else file.metadata
+        entries.pop(name) if value is None else entries.update({name: value})
+    writer = gguf.GGUFWriter(path, file.metadata.pop("general.architecture"))
+    for key, value in file.metadata.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, t in file.tensors.items():
+        if isinstance(t, bt.PackedTensor):
+            writer.add_tensor(name, t.blocks.numpy(), raw_dtype=Type[t.qtype])
+        else:
+            add_floats(writer, name, t)
+    finish(writer)
+    return path

@@ -31,6 +31,17 @@ def test_a_file_of_mixed_types_gives_transformers_tokens(tmp_path, options):
     assert greedy(model, PROMPT) == greedy(model, PROMPT, step=compiled) == their_greedy(theirs, PROMPT)
 
 
+def test_a_bias_is_kept_where_the_projections_beside_it_have_none(tmp_path):
+    theirs = random_checkpoint(tmp_path)
+    for layer in theirs.model.layers:
+        attention = layer.self_attn
+        attention.q_proj.bias = attention.k_proj.bias = None
+        attention.v_proj.bias = torch.nn.Parameter(torch.randn(attention.v_proj.out_features))
+    write_model(tmp_path / "m.gguf", theirs, lambda name: None)
+    model = llama_gguf.load(bt.read_gguf(tmp_path / "m.gguf"), torch.float32, CPU, int8_activations=False)
+    assert greedy(model, PROMPT) == their_greedy(theirs, PROMPT)
+
+
 @pytest.fixture(scope="module")
 def packed(smollm2, tmp_path_factory):
     """SmolLM2 in a file, about as the Q4_K_M recipe has it, and the same weights in transformers."""
@@ -88,6 +99,10 @@ def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
         ({"llama.expert_count": 8}, "mixture of experts"),
         ({"llama.rope.scaling.type": "yarn"}, "the RoPE scaling 'yarn'"),
         ({"llama.rope.dimension_count": 32}, "partial_rotary_factor"),
+        ({"llama.attention.causal": False}, "llama.attention.causal is not supported, got False"),
+        ({"llama.logit_scale": 8.0}, "llama.logit_scale is not supported, got 8.0"),
+        ({"tokenizer.ggml.suppress_tokens": [7]}, "suppress_tokens is not supported"),
+        ({"tokenizer.ggml.add_eos_token": True}, "add_eos_token is not supported"),
         ({"tokenizer.ggml.pre": "tekken"}, "the pre-tokenizer 'tekken'"),
         ({"tokenizer.ggml.model": "bert"}, "the tokenizer 'bert'"),
     ],

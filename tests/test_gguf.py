@@ -1,5 +1,6 @@
 """The block formats and the file reader, against the gguf package."""
 
+import os
 import struct
 import sys
 import warnings
@@ -12,9 +13,11 @@ from backends import ALL
 from gguf_files import Type, finish
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import python
 
 import brotensor_torch as bt
 from brotensor_torch._formats import BLOCK_FORMATS
+from brotensor_torch._gguf import open_gguf
 from brotensor_torch.reference import quant
 
 
@@ -98,8 +101,25 @@ def assert_whole(file):
 
 
 @pytest.mark.parametrize("alignment", [None, 8, 4096])
-def test_a_file_reads_back(tmp_path, alignment):
-    assert_whole(bt.read_gguf(str(write(tmp_path / "a model.gguf", alignment))))
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_file_reads_back(tmp_path, alignment, mmap):
+    assert_whole(bt.read_gguf(str(write(tmp_path / "a model.gguf", alignment)), mmap=mmap))
+
+
+def test_tensors_that_are_not_mapped_outlive_their_file(tmp_path):
+    file = bt.read_gguf(path := write(tmp_path / "m.gguf"), mmap=False)
+    path.write_bytes(b"")
+    assert_whole(file)
+    assert file.tensors["f32"].untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, cut):
+    path = write(tmp_path / "m.gguf", extra=(numpy.zeros(99999, numpy.float32), None))
+    os.utime(path, (0, 0))
+    with pytest.raises(bt.GGUFError, match="it changed while it was being read"), open_gguf(path, False) as header:
+        path.write_bytes(b"" if cut else path.read_bytes())
+        header.tensors["extra"].read(mapped=False)
 
 
 def test_tensors_are_mapped_and_a_write_stays_private(tmp_path):
@@ -175,6 +195,77 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     (path := tmp_path / "bad.gguf").write_bytes(content)
     with pytest.raises(bt.GGUFError, match=f"bad.gguf: .*{cause}"):
         bt.read_gguf(path)
+
+
+def sparse(path, content, size):
+    with open(path, "wb") as file:
+        file.write(content)
+        file.truncate(size)
+    return path
+
+
+def test_a_file_of_four_times_the_memory_opens(tmp_path):
+    count = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    (t,) = bt.read_gguf(sparse(tmp_path / "m.gguf", one_tensor([count], 0), 4 * count + 64)).tensors.values()
+    t[-2] = 3
+    assert len(t) == count and t[-3:].tolist() == [0, 3, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_a_damaged_count_in_a_large_file_is_refused_within_a_memory_cap(tmp_path):
+    def key(kind, *rest):
+        return header(2, 1) + text(b"k") + struct.pack("<I" + "IQ"[-len(rest) :], kind, *rest)
+
+    damaged = {
+        "takes the header past 16777216 values": [
+            key(9, 0, 2**31),
+            key(9, 8, 2**28),
+            key(9, 9, 2**27),
+            header(2**27, 0),
+        ],
+        "takes the header past 268435456 bytes": [key(8, 2**31)],
+        "appears twice": [key(9, 6, 2**23), key(8, 2**27), header(0, 2**23)],
+        "has a name of 2147483648 bytes": [header(0, 1) + struct.pack("<Q", 2**31)],
+        "cannot be mapped": [one_tensor([2**29], 0)],
+    }
+    cases = [(content, cause) for cause, contents in damaged.items() for content in contents]
+    causes = {str(sparse(tmp_path / f"{i}.gguf", content, 2**32)): cause for i, (content, cause) in enumerate(cases)}
+    code = f"""if True:
+        import resource, pytest, brotensor_torch as bt
+        from benchmarks.resident import resident_bytes
+        resource.setrlimit(resource.RLIMIT_AS, (resident_bytes("VmSize") + 2**25,) * 2)
+        for path, cause in {causes!r}.items():
+            with pytest.raises(bt.GGUFError, match=cause):
+                bt.read_gguf(path)
+            print("refused")
+    """
+    assert python(code) == ["refused"] * len(cases)
+
+
+def test_a_pipe_is_refused():
+    reading, writing = os.pipe()
+    with pytest.raises(bt.GGUFError, match="it must be a regular file"):
+        bt.read_gguf(f"/dev/fd/{reading}")
+    os.close(reading), os.close(writing)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "named", "ends"),
+    [
+        ("a <|end_of_text|> <|eom_id|> <|eot_id|> <|python_tag|>", {"eos": 3}, "<|eot_id|> <|end_of_text|> <|eom_id|>"),
+        ("<|endoftext|> <|im_start|> <|im_end|> <|fim_prefix|>", {"eos": 2}, "<|im_end|> <|endoftext|>"),
+        ("<|fim_middle|> <|fim_pad|> <|repo_name|> <|file_sep|>", {}, "<|fim_pad|> <|repo_name|> <|file_sep|>"),
+        ("a b c <|fim_pad|>", {"eot": 0, "eom": 1, "fim_pad": 2, "eos": 4}, "a b c"),
+        ("</s> <|end|> <|call|>", {}, "</s> <|end|> <|call|>"),
+        ("<|end|> <|return|> <|call|>", {}, "<|return|> <|call|>"),
+        ("<|end|> <|flush|> <|calls|>", {}, "<|flush|> <|calls|>"),
+        ("</s> <eos> <turn|> <|tool_response>", {}, "<eos> <turn|> <|tool_response>"),
+    ],
+)
+def test_the_end_tokens_are_llama_cpps(tokens, named, ends):
+    metadata = {f"tokenizer.ggml.{role}_token_id": i for role, i in named.items()}
+    file = bt.GGUFFile(metadata | {"tokenizer.ggml.tokens": tokens.split()}, {})
+    assert [tokens.split()[i] for i in file.end_tokens] == ends.split()
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 
 from .._formats import FORMATS
+from ._half import HalfLinear
 from ._packed import PackedLinear
 from ._plain import has_hooks, is_plain
 
@@ -12,7 +13,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 def _obstacle(layer: torch.nn.Linear, qtype: str) -> str | None:
-    if not is_plain(layer):
+    if not (is_plain(layer) or is_plain(layer, HalfLinear)):
         return "hooks" if has_hooks(layer) else "a forward of its own"
     if layer.weight.dtype == torch.float64:
         return "float64 weights"
