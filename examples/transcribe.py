@@ -1,14 +1,16 @@
-"""Transcribes an audio file with Whisper. The resampling and the log-mel features run on brotensor's ops."""
+"""Transcribes an audio file with Whisper. PyAV decodes it, and the log-mel features run on brotensor's ops."""
 
 import argparse
 import io
+import itertools
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import soundfile
+import av
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,7 +24,7 @@ RATE, N_FFT, HOP, SECONDS = 16000, 400, 160, 30  # Whisper's
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="WAV, FLAC, Ogg, MP3 or anything else that libsndfile reads")
+    add("file", type=Path, metavar="FILE", help="WAV, FLAC, Ogg, MP3, a video, or anything else that FFmpeg reads")
     add("--model", default=DEFAULT_MODEL, help="a Whisper's Hugging Face name or folder (default: %(default)s)")
     add("--language", help="that is spoken, such as en or french (default: detected)")
     add("--plot", type=Path, metavar="IMAGE", help="also draw the log-mel spectrogram, as PNG, SVG or PDF")
@@ -38,45 +40,62 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def read_audio(path: Path) -> tuple[Tensor, int]:
-    """The mean of a file's channels, and their rate. A file that gives none raises OSError or ValueError."""
+def decode(container: av.container.InputContainer, path: Path) -> Iterator[av.AudioFrame]:
+    """As ffmpeg does, it goes on past a packet that does not decode, such as the tag between two joined MP3 files."""
+    if (stream := container.streams.best("audio")) is None:
+        raise ValueError("it holds no audio")
+    packets, seconds, skipped_at = 0, 0.0, []
+    for packet in container.demux(stream):
+        packets += packet.size > 0  # the last, empty one drains the decoder
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            skipped_at.append(seconds)
+            continue
+        seconds += sum(frame.samples / frame.rate for frame in frames)
+        yield from frames
+    if skipped_at:
+        count = f"{len(skipped_at)} of its {packets} packets could not be decoded"
+        if len(skipped_at) > 2 / 3 * packets:  # ffmpeg's limit
+            raise ValueError(count)
+        print(f"warning: {path}: {count}, the first at {skipped_at[0]:.1f} s; going on without them", file=sys.stderr)
+
+
+def resample(frames: Iterator[av.AudioFrame]) -> Iterator[Tensor]:
+    """The mean of the channels, at Whisper's rate. Joined files may change their rate or their channels midway."""
+    for _, alike in itertools.groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
+        # The default filter is short, and folds what lies just above 8 kHz back into the band.
+        resampler = av.AudioResampler("flt", rate=RATE, options={"filter_size": "256"})
+        for frame in itertools.chain(alike, [None]):
+            for block in resampler.resample(frame):
+                yield torch.from_numpy(block.to_ndarray()).view(block.samples, -1).mean(1)
+
+
+def read_audio(path: Path) -> Tensor:
+    """A file's samples, as Whisper takes them. A file that gives none raises OSError or ValueError."""
     with path.open("rb") as file:
         if not file.peek(1):
             raise ValueError("it is empty")
         if path.suffix.lower() == ".raw":
             raise ValueError("a raw file does not say its rate or its encoding")
+        source = file if file.seekable() else io.BytesIO(file.read())  # an MP4's index may come last
         try:
-            with soundfile.SoundFile(file if file.seekable() else io.BytesIO(file.read())) as audio:
-                blocks, rate = [], audio.samplerate
-                while len(block := audio.read(1 << 20, "float32", always_2d=True)):
-                    blocks.append(torch.from_numpy(block).mean(1))
-        except soundfile.LibsndfileError as error:
-            raise ValueError(error.error_string) from None
+            # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
+            options = {"protocol_whitelist": "none"}
+            with av.open(source, "r", container_options=options, metadata_errors="replace") as container:
+                blocks = list(resample(decode(container, path)))
+        except av.error.PatchWelcomeError:
+            raise ValueError(
+                "it needs what FFmpeg lacks, as joined Ogg streams of unlike rates or channels do"
+            ) from None
+        except av.FFmpegError as error:
+            raise ValueError(error.strerror) from None
     if not blocks:
-        raise ValueError("it holds no samples")
+        raise ValueError("it holds no samples, or too few to resample")
     samples = torch.cat(blocks)
     if not samples.isfinite().all():
         raise ValueError("it holds samples that are NaN or infinite")
-    return samples, rate
-
-
-def resample(samples: Tensor, rate: int) -> Tensor:
-    """To Whisper's rate, by way of the spectrum, which fades out over the last 5% of the band that both rates hold.
-
-    A stretch of whole seconds has a whole number of samples at both rates. Each is taken with a second on either side,
-    in which the transform's wrapping around dies away.
-    """
-    if rate == RATE:
-        return samples
-    seconds, pieces = math.ceil(len(samples) / rate), []
-    padded = F.pad(samples, (rate, (seconds + 1) * rate - len(samples)))
-    for start in range(0, seconds, SECONDS):
-        span = min(SECONDS, seconds - start) + 2
-        spectrum = bt.rfft(padded[start * rate : (start + span) * rate], "forward")
-        share = torch.arange(len(spectrum), device=samples.device) / (span * min(rate, RATE) / 2)
-        gains = torch.sin(((1 - share) / 0.05).clamp(0, 1) * (math.pi / 2)).square()
-        pieces.append(bt.irfft(spectrum * gains[:, None], span * RATE, "forward")[RATE:-RATE])
-    return torch.cat(pieces)[: math.ceil(len(samples) * RATE / rate)]
+    return samples
 
 
 def log_mel(samples: Tensor, window: Tensor, filters: Tensor) -> Tensor:
@@ -125,7 +144,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     try:
-        samples, rate = read_audio(args.file)
+        samples = read_audio(args.file)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot read {args.file}: {getattr(error, 'strerror', None) or error}")
     try:
@@ -133,8 +152,7 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot run {args.model}: {error}")
 
-    samples = resample(samples.to(args.device), rate)
-    features = features_of(samples, processor.feature_extractor, not args.no_compile)
+    features = features_of(samples.to(args.device), processor.feature_extractor, not args.no_compile)
     if args.plot:
         title = os.fsencode(args.file.name).decode(errors="replace")
         try:

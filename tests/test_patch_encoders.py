@@ -5,7 +5,6 @@ import shutil
 import subprocess
 
 import pytest
-import soundfile
 import torch
 import transcribe
 import transformers
@@ -186,8 +185,7 @@ def test_whisper_tiny(tmp_path):
     theirs = pretrained(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
     processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
     subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", tmp_path / "a.wav", "Good morning."], check=True)
-    samples, rate = soundfile.read(tmp_path / "a.wav", dtype="float32")
-    samples = transcribe.resample(torch.from_numpy(samples), rate).numpy()
+    samples = transcribe.read_audio(tmp_path / "a.wav").numpy()
     ours, inputs = patched(theirs), processor(samples, sampling_rate=16000, return_tensors="pt")
     other = theirs.generate(**inputs, language="en")
     assert "morning" in processor.decode(other[0])
