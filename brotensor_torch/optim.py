@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _dynamo
 from ._arguments import as_real
 from ._library import ops
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
 _LACKING = ("amsgrad", "dampening", "differentiable")
+
+# Whether a group's step uses the state, and which of its rates are tensors.
+_Form = tuple[bool, tuple[bool, ...]]
 
 _keys = itertools.count()
 _by_key: "weakref.WeakValueDictionary[int, _Fused]" = weakref.WeakValueDictionary()
@@ -35,20 +39,31 @@ _internal.impl("scheduled", lambda key, group: key.new_empty(3, dtype=torch.floa
 
 
 class _Fused(torch.optim.Optimizer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._enlist()
+    """It has no `__init__`, so that each optimiser shows torch's signature."""
+
+    # `param_groups` under another name. Under its own, the compiler guards on every value in it.
+    _groups: list[dict[str, Any]]
+
+    # torch's `__init__` sets it for `fused=True`. While it is False, GradScaler unscales for us.
+    _step_supports_amp_scaling = property(lambda self: False, lambda self, value: None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "param_groups":
+            self._set_groups(value)
+        else:
+            super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """load_state_dict comes here with what it is about to put in place."""
         for group in state["param_groups"]:
             self._check(group)
         super().__setstate__(state)
-        self._enlist()
+        self._set_groups(self.param_groups)
 
-    def _enlist(self) -> None:
-        self._groups = self.param_groups  # under that name, the compiler guards on every value
-        self._step_supports_amp_scaling = False  # so GradScaler unscales for us
+    @torch._disable_dynamo  # the compiler silently drops an assignment to an optimiser
+    def _set_groups(self, groups: list[dict[str, Any]]) -> None:
+        super().__setattr__("param_groups", groups)
+        self._groups = groups
         if not hasattr(self, "_key"):
             self._key = torch.tensor(key := next(_keys), device="cpu")
             _by_key[key] = self
@@ -69,25 +84,42 @@ class _Fused(torch.optim.Optimizer):
         """What schedulers change: the learning rate, and the momentum or the betas."""
         raise NotImplementedError
 
+    def _has_state(self, group: dict[str, Any]) -> bool:
+        """Whether a step of this group uses its parameters' state."""
+        return True
+
     def _start(self, group: dict[str, Any], param: Tensor) -> None:
         """Gives a parameter the state that it lacks."""
         raise NotImplementedError
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor]) -> None:
+    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor], has_state: bool) -> None:
         raise NotImplementedError
 
-    def _prepare(self) -> tuple[tuple[bool, ...], ...]:
-        """Creates the state. Returns, for each rate of each group, whether it is a tensor."""
-        self._groups = self.param_groups  # which a user may have replaced
-        for group in self.param_groups:
-            self._check(group)
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._start(group, param)
-        return tuple(tuple(isinstance(rate, Tensor) for rate in self._rates(group)) for group in self.param_groups)
+    @property
+    def _forms(self) -> tuple[_Form, ...]:
+        """For each group, all that a compiled step may assume about its rates."""
+        return tuple(
+            (self._has_state(group), tuple(isinstance(rate, Tensor) for rate in self._rates(group)))
+            for group in self._groups
+        )
 
-    # The compiler runs it while tracing, so that the first graph already has the state as inputs.
-    _prepare._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    def _specialise(self) -> tuple[_Form, ...] | None:
+        """The compiler runs this instead of tracing it. Returns `_forms`, which the graph is then guarded on.
+
+        Returns None if the traced code has changed the groups: the real ones are out of date until the graph has run.
+        """
+        parts = [self._groups, *self._groups, *(group.get("betas") for group in self._groups)]
+        if any(map(_dynamo.has_written, parts)):
+            return None
+        _dynamo.guard_attribute("self", "_forms")
+        if not _dynamo.has_seen(self.state):  # so that the first graph already has the state as inputs
+            for group in filter(self._has_state, self._groups):
+                for param in group["params"]:
+                    if param.grad is not None:
+                        self._start(group, param)
+        return self._forms
+
+    _specialise._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have gradients, and returns what the closure does."""
@@ -95,20 +127,27 @@ class _Fused(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        are_tensors = self._prepare()
+        forms = self._specialise() if torch.compiler.is_dynamo_compiling() else None
+        for group in self._groups:
+            self._check(group)
         # The compiler must meet every gradient before the state, or it takes them for constants.
         active = [[param for param in group["params"] if param.grad is not None] for group in self._groups]
         with torch.no_grad():
             for index, group in enumerate(self._groups):
                 rates = self._rates(group)
-                if torch.compiler.is_compiling() and not all(are_tensors[index]):
-                    live = torch.ops._brotensor.scheduled(self._key, index)
-                    rates = tuple(rates[i] if known else live[i] for i, known in enumerate(are_tensors[index]))
+                if forms is None:
+                    has_state = self._has_state(group)
+                else:
+                    has_state, are_tensors = forms[index]
+                    live = torch.ops._brotensor.scheduled(self._key, index) if not all(are_tensors) else rates
+                    rates = tuple(rates[i] if is_tensor else live[i] for i, is_tensor in enumerate(are_tensors))
                 by_device: dict[torch.device, list[Tensor]] = {}
                 for param in active[index]:
                     by_device.setdefault(param.device, []).append(param)
+                    if has_state:
+                        self._start(group, param)
                 for params in by_device.values():
-                    self._update(group, params, [as_real(rate) for rate in rates])
+                    self._update(group, params, [as_real(rate) for rate in rates], has_state)
         return loss
 
 
@@ -118,16 +157,18 @@ class SGD(_Fused, torch.optim.SGD):
     def _rates(self, group: dict[str, Any]) -> tuple[Any, Any, Any]:
         return group["lr"], group["momentum"], 0.0
 
+    def _has_state(self, group: dict[str, Any]) -> bool:
+        """As in torch, a step with no momentum leaves the velocities for a later one."""
+        return bool(group["momentum"] != 0)
+
     def _start(self, group: dict[str, Any], param: Tensor) -> None:
-        if group["momentum"] != 0 and self.state[param].get("momentum_buffer") is None:
+        if self.state[param].get("momentum_buffer") is None:
             self.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor]) -> None:
-        for moving in (False, True):
-            found = [(p, self.state[p].get("momentum_buffer") if p in self.state else None) for p in params]
-            if chosen := [(p, velocity) for p, velocity in found if (velocity is not None) == moving]:
-                tensors = [p for p, _ in chosen], [p.grad for p, _ in chosen], [v for _, v in chosen if moving]
-                ops.sgd_step.default(*tensors, *rates[:2], group["weight_decay"], group["nesterov"], group["maximize"])
+    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor], has_state: bool) -> None:
+        velocities = [self.state[p]["momentum_buffer"] for p in params] if has_state else []
+        options = group["weight_decay"], group["nesterov"], group["maximize"]
+        ops.sgd_step.default(params, [p.grad for p in params], velocities, *rates[:2], *options)
 
 
 class _Adam(_Fused):
@@ -140,7 +181,7 @@ class _Adam(_Fused):
             self.state[param]["step"] = torch.zeros((), dtype=torch.float32, device=device)
             self.state[param] |= {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor]) -> None:
+    def _update(self, group: dict[str, Any], params: list[Tensor], rates: list[Tensor], has_state: bool) -> None:
         *averages, steps = ([self.state[p][name] for p in params] for name in ("exp_avg", "exp_avg_sq", "step"))
         options = group["eps"], group["weight_decay"], group["decoupled_weight_decay"], group["maximize"]
         # The counts change only once the op has accepted its arguments.

@@ -1,5 +1,6 @@
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -74,6 +75,122 @@ def test_a_compiled_step_follows_a_scheduler_without_recompiling(name, options, 
     )
     assert_close(run(ours, 8, step, schedules[0]), run(theirs, 8, None, schedules[1]))
     assert counter.frame_count == 1
+
+
+def set_in_groups(**values):
+    def change(optimiser, step):
+        for group in optimiser.param_groups:
+            group.update({name: listed[step] for name, listed in values.items()})
+
+    return change
+
+
+def replace_groups(optimiser, step):
+    optimiser.param_groups = [group | {"lr": 0.1 / (step + 1)} for group in optimiser.param_groups[::-1]]
+
+
+def replace_a_group(optimiser, step):
+    optimiser.param_groups[1] = optimiser.param_groups[1] | {"lr": 0.1 / (step + 1)}
+
+
+def add_a_group(optimiser, step):
+    if step == 2:
+        group = optimiser.param_groups[1]
+        optimiser.param_groups.append(group | {"lr": 0.5, "params": [group["params"].pop(0)]})
+
+
+def forget_the_state(optimiser, step):
+    if step == 2:
+        optimiser.state.clear()
+
+
+CHANGES = {
+    "lr": ("SGD", set_in_groups(lr=[0.3, 0.2, 0.1, 0.05])),
+    "momentum through zero": ("SGD", set_in_groups(momentum=[0.9, 0.8, 0, 0.9])),
+    "momentum from zero": ("SGD", set_in_groups(momentum=[0, 0, 0.5, 0.9])),
+    "weight decay": ("SGD", set_in_groups(weight_decay=[0.1, 0.2, 0.3, 0.0])),
+    "betas": ("AdamW", set_in_groups(betas=[(0.5, 0.6), (0.7, 0.8), (0.9, 0.9), (0.1, 0.99)])),
+    "lr as a tensor": ("AdamW", set_in_groups(lr=[0.3, torch.tensor(0.2), torch.tensor(0.4), 0.1])),
+    "all groups": ("AdamW", replace_groups),
+    "one group": ("SGD", replace_a_group),
+    "a new group": ("SGD", add_a_group),
+    "the state": ("AdamW", forget_the_state),
+}
+
+
+BEFORE, INSIDE = "before a compiled step", "inside a compiled step"
+# Each compiles up to four times, so the default run takes one of each kind.
+QUICK = {("lr", INSIDE), ("all groups", INSIDE), ("all groups", BEFORE), ("momentum through zero", BEFORE)}
+
+
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [
+        pytest.param(case, where, marks=() if where == "eager" or (case, where) in QUICK else pytest.mark.slow)
+        for case in CHANGES
+        for where in ("eager", BEFORE, INSIDE)
+    ],
+)
+def test_a_step_follows_every_change_to_its_groups(case, where):
+    name, change = CHANGES[case]
+    ours, theirs = (made(package, name, **{"momentum": 0.9} if name == "SGD" else {}) for package in (bt, torch))
+    mine, others, inside = parameters(ours), parameters(theirs), where == INSIDE
+
+    def step(number):
+        if inside:
+            change(ours, number)
+        type(ours).step(ours)
+
+    if where != "eager":
+        step = torch.compile(step, backend="aot_eager", fullgraph=not (inside and change is replace_groups))
+    for number in range(4):
+        for p in mine[:-1] + others[:-1]:
+            p.grad = p.detach().sin() + 0.1
+        change(theirs, number)
+        theirs.step()
+        if not inside:
+            change(ours, number)
+        step(number if inside else None)
+        assert_close(mine, others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_inductor_follows_rates_that_the_compiled_function_is_given(name):
+    ours, theirs = (made(package, name) for package in (bt, torch))
+
+    def step(optimiser, lr, weight_decay):
+        for group in optimiser.param_groups:
+            group["lr"], group["weight_decay"] = lr, weight_decay
+        type(optimiser).step(optimiser)
+
+    compiled = torch.compile(step, fullgraph=True)
+    for rates in [(0.1, 0.1), (0.2, 0.1), (0.3, 0.1), (0.4, 0.2), (0.5, 0.3), (0.1, 0.4)]:
+        assert_close(run(ours, 1, partial(compiled, ours, *rates)), run(theirs, 1, partial(step, theirs, *rates)))
+
+
+def test_two_steps_in_one_graph_each_have_their_rate():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    weight.grad, optimiser = torch.ones(1), bt.optim.SGD([weight], lr=1.0)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def steps():
+        for _ in range(2):
+            type(optimiser).step(optimiser)
+            optimiser.param_groups[0]["lr"] /= 2
+
+    for _ in range(3):
+        steps()
+    assert weight.item() == -2 + 1 / 32
+
+
+def test_a_compiled_step_refuses_an_option_that_is_set_later():
+    ours = made(bt, "AdamW")
+    step = torch.compile(ours.step, backend="aot_eager")
+    run(ours, 1, step)
+    ours.param_groups[1]["amsgrad"] = True
+    with pytest.raises(NotImplementedError, match="AdamW: amsgrad is not supported"):
+        run(ours, 1, step)
 
 
 @pytest.mark.parametrize(
