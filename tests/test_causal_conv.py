@@ -104,6 +104,14 @@ def test_an_option_that_is_lacking_is_refused_by_name(name):
     assert not state.any()
 
 
+def test_the_packages_update_takes_a_layers_parameters_and_gives_no_gradient():
+    inputs = leaves((2, 10), (2, 10, 3), (10, 4), (10,))
+    copies = [t.detach().clone() for t in inputs]
+    y = compat.causal_conv1d_update(*inputs, "silu")
+    assert torch.equal(y, bt.causal_conv1d_update(*copies, "silu")) and not y.requires_grad
+    assert torch.equal(inputs[1], copies[1]) and torch.equal(inputs[1][..., -1], inputs[0])
+
+
 def test_the_packages_signatures():
     found = (" ".join(inspect.signature(getattr(compat, name)).parameters) for name in compat.__all__)
     assert_expected_inline(

@@ -5,6 +5,7 @@ Import this module in its place. An option that is not supported raises `NotImpl
 
 from torch import Tensor
 
+from .._arguments import unrecorded
 from .._check import Check
 from .._library import ops
 
@@ -44,8 +45,12 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """The op of this name. `cache_seqlens` and `conv_state_indices` are not supported."""
+    """The op of this name. `cache_seqlens` and `conv_state_indices` are not supported.
+
+    As in causal-conv1d, it takes tensors that require gradients, such as a layer's weight, and its result has none.
+    """
     check = Check("causal_conv1d_update", "x", x)
     check.unsupported("cache_seqlens", cache_seqlens)
     check.unsupported("conv_state_indices", conv_state_indices)
-    return ops.causal_conv1d_update.default(x, conv_state, weight, bias, _activation(check, activation))
+    tensors = [None if t is None else unrecorded(t) for t in (x, conv_state, weight, bias)]
+    return ops.causal_conv1d_update.default(*tensors, _activation(check, activation))

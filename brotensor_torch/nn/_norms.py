@@ -36,8 +36,21 @@ class RMSNorm(torch.nn.RMSNorm):
 class GroupNorm(torch.nn.GroupNorm):
     """`torch.nn.GroupNorm` on `group_norm`, whose `activation` it takes by keyword."""
 
-    def __init__(self, *args: Any, activation: str = "none", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: str = "none",
+    ) -> None:
+        # torch 2.11's layer has no such argument, and refuses it by name.
+        without_bias = {} if bias else {"bias": False}
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **without_bias)
         ops.group_norm.default(torch.empty(0, 1, dtype=torch.float32, device="meta"), 1, activation=activation)
         self.activation = activation
 
