@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ._autograd import compiled_formula, needs_torchs_kernel, recording_kernel
 from ._dtensor import Formulas
 from ._fallback import fallback
 from ._loader import load
-from ._tracing import FUSIBLE, functionalise
+from ._tracing import FUSIBLE, functionalise, watch
 from ._tracing import written_arguments as written_arguments
 
 LOADED = load()
@@ -113,5 +114,6 @@ def fusible(*names: str) -> None:
 for _op in all_ops():
     _library.impl(_op, fallback(_op), "CompositeExplicitAutograd")
     torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functionalise, lib=_library)
+    torch.library.register_torch_dispatch(_op, FakeTensorMode, watch, lib=_library)
     if _kernel := compiled_formula(_op):
         _formulas.impl(_op, _kernel, "Autograd", with_keyset=True)

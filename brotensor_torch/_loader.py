@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import platform
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ._build import run
+from ._build import cache, run
 from ._build.layout import CSRC, LIBRARY, PACKAGE, cache_root, library_path
 
 
@@ -27,8 +28,8 @@ def _cache_folder() -> Path:
 
 
 def _build_once(folder: Path, library: Path, problem: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
+    cache.make_folder(folder)
+    with open(folder / "lock", "w", opener=functools.partial(os.open, mode=0o644)) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -53,6 +54,10 @@ def _from_cache() -> Path:
     folder = _cache_folder()
     library = library_path(LIBRARY, folder / "brotensor_torch")
     problem = f"brotensor_torch has no kernels built for torch {torch.__version__}"
+    try:
+        cache.refuse_if_exposed(library)
+    except cache.UnsafeCache as error:
+        raise ImportError(f"{problem}, and cannot use its cache: {error}.") from None
     if not os.path.exists(library):
         compiler = os.environ.get("CXX", "").strip() or "c++"
         if not shutil.which(compiler.split()[0]):

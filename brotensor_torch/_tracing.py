@@ -18,23 +18,21 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ._compile_cache import mark_compiler_caches, refresh_cache_key
+from ._dynamo import guard_global
 from ._fallback import promised_results
 
 FUSIBLE: set[OpOverload] = set()
+_LEAST_BUDGET = 1e-9
 _decomposing = True
-
-
-def mark_compiler_caches(mark: str, present: bool = True) -> None:
-    """The disk caches of torch.compile are keyed on a graph before its ops are differentiated or decomposed."""
-    config = torch.compiler.config
-    config.cache_key_tag = config.cache_key_tag.replace(f"[{mark}]", "") + f"[{mark}]" * present
 
 
 class set_decompositions:
     """Sets whether `torch.compile` and AOTInductor replace the single-pass ops by their formulas, which they can fuse.
 
-    They do by default; with False, compiled graphs call the pack's kernels. This holds for what is compiled afterwards,
-    and as a context manager only within the block. `BROTENSOR_DECOMPOSE=0` starts a process with False.
+    They do by default; with False, compiled graphs call the pack's kernels. As a context manager it holds within the
+    block. A compiled function follows the setting at each call, and compiles once for each value.
+    `BROTENSOR_DECOMPOSE=0` starts a process with False.
     """
 
     def __init__(self, enabled: bool) -> None:
@@ -42,7 +40,7 @@ class set_decompositions:
             raise TypeError(f"brotensor::set_decompositions: enabled must be True or False, got {enabled!r}")
         global _decomposing
         self._before, _decomposing = _decomposing, enabled
-        mark_compiler_caches("brotensor without decompositions", not enabled)
+        mark_compiler_caches("decompositions", enabled)
 
     def __enter__(self) -> None:
         pass
@@ -101,11 +99,51 @@ def _refuse_symbolic_offsets(op: OpOverload, given: dict[str, Any]) -> None:
                 )
 
 
+def _draws_behind(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The calls of torch's generators on which a value depends."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        inputs = set(waiting.pop().all_input_nodes) - seen
+        seen |= inputs
+        waiting += inputs
+    return [other for other in seen if torch.Tag.nondeterministic_seeded in getattr(other.target, "tags", ())]
+
+
+def _keep_for_backward(op: OpOverload, key: Tensor) -> None:
+    """Under a memory budget the partitioner would draw a random key again in the backward, and get another."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    if (tracing := get_proxy_mode()) is None or not isinstance(key, FunctionalTensor):
+        return
+    if (traced := get_proxy_slot(key.from_functional(), tracing.tracer, None)) is None:
+        return  # a constant
+    for draw in _draws_behind(traced.proxy.node):
+        draw.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        # A budget of exactly 0 saves the inputs and ignores that mark. A tiny one saves only what is marked.
+        if draw.meta.get("custom", {}).get("_region_activation_memory_budget") == 0:
+            raise RuntimeError(
+                f"{op._schema.name}: rng is drawn in this graph and must be kept for the backward, so "
+                f"region_activation_memory_budget must be above 0, such as {_LEAST_BUDGET}, got 0"
+            )
+        if torch._functorch.config.activation_memory_budget == 0:
+            torch._functorch.config.activation_memory_budget = _LEAST_BUDGET
+
+
+def watch(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    """The rule for FakeTensorMode, in which Dynamo runs each op that it traces, before any cache is consulted."""
+    refresh_cache_key()
+    guard_global(__name__, "_decomposing")
+    return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
 def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """The rule for FunctionalTensorMode. An exported program keeps its ops, and a tensor subclass sees them first."""
     packaging = _is_packaging()
     exporting = (mode.export or torch.compiler.is_exporting()) and not packaging
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    if given.get("rng") is not None and not exporting:
+        _keep_for_backward(op, given["rng"])
     is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
     gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
     if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
@@ -116,5 +154,4 @@ def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any)
 
 if (_wish := os.environ.get("BROTENSOR_DECOMPOSE") or "1") not in ("0", "1"):
     raise ValueError(f"BROTENSOR_DECOMPOSE must be 0 or 1, got {_wish!r}")
-if _wish == "0":
-    set_decompositions(False)
+set_decompositions(_wish == "1")

@@ -1,30 +1,28 @@
 """Binary ops that users define by a C++ expression. They run on the engines that the built-in ones do."""
 
 import contextlib
-import hashlib
 import keyword
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ._arguments import as_operands
-from ._build import jit
+from ._build import cache, jit
 from ._build.formulas import ARITHMETIC, Expression, Formulas
 from ._composed import install_gate
 from ._dtensor import enrol
 from ._fallback import fallback
-from ._library import USER_OPS, has_kernels, ops, refuse_gradient
-from ._tracing import mark_compiler_caches
-from .ops._gradients import summed_to
+from ._library import USER_OPS, has_kernels, ops
+from ._tracing import watch
+from ._user_backward import SAVED, UserGradient
 
 _SCHEMA = "(Tensor a, Tensor b) -> Tensor"
-_SAVED = {"inputs": ("a", "b"), "output": ("output",), "none": (), "a": ("a",), "b": ("b",)}
 
 _lock = threading.Lock()
 _definitions: list[Any] = []  # torch holds a custom op only weakly
@@ -82,6 +80,8 @@ def _check(config: BinaryOpConfig) -> None:
         text = getattr(config, field)
         if (text is not None or field == "cpu") and not (isinstance(text, str) and text.strip() and text.isascii()):
             refuse(field, "be a C++ expression in ASCII")
+        if text is not None and "//" in text:
+            refuse(field, "not hold //, which in C++ starts a comment; for floor division write floor(a / b) of floats")
     dtypes = config.dtypes
     if not (isinstance(dtypes, Sequence | set | frozenset) and dtypes and all(t in [*ARITHMETIC] for t in dtypes)):
         refuse("dtypes", "list some of float32, float16, bfloat16, float64, int32 and int64")
@@ -92,7 +92,7 @@ def _check(config: BinaryOpConfig) -> None:
             refuse(field, "be a function or None")
     if config.setup_context is not None and config.backward is None:
         refuse("setup_context", "be None when there is no backward")
-    if config.save_for_backward not in [*_SAVED]:
+    if config.save_for_backward not in [*SAVED]:
         refuse("save_for_backward", "be inputs, output, none, a or b")
     if not isinstance(config.tensor_method, bool | None):
         if not _is_name(config.tensor_method):
@@ -111,6 +111,10 @@ def _formulas(config: BinaryOpConfig) -> Formulas:
 
 def _load(config: BinaryOpConfig, unit: jit.Unit, load: Callable[[str], None]) -> None:
     """A library that is missing from the cache, or damaged, is built."""
+    try:
+        cache.refuse_if_exposed(unit.path)
+    except cache.UnsafeCache as error:
+        raise RuntimeError(f"brotensor::{config.op}: its compiled expression cannot be cached: {error}") from None
     with contextlib.suppress(RuntimeError):
         return load(str(unit.path))
     try:
@@ -128,47 +132,6 @@ def _load(config: BinaryOpConfig, unit: jit.Unit, load: Callable[[str], None]) -
     load(str(unit.path))
 
 
-def _fingerprint(value: Any) -> Any:
-    """What a function does, as far as its code and the plain values around it show."""
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _fingerprint(value.co_consts)
-    if isinstance(value, tuple):
-        return tuple(map(_fingerprint, value))
-    if code := getattr(value, "__code__", None):
-        return _fingerprint((code, value.__defaults__))
-    return value if isinstance(value, int | float | str) else None
-
-
-def _add_gradient(definition: Any, config: BinaryOpConfig) -> None:
-    def save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        a, b = inputs
-        if config.backward is None:
-            refuse_gradient(getattr(ops, config.op).default, a=a, b=b)
-        ctx._input_forms = (a.shape, a.dtype), (b.shape, b.dtype)
-        if config.setup_context:
-            config.setup_context(ctx, inputs, output)
-        else:
-            ctx.save_for_backward(*map({"a": a, "b": b, "output": output}.get, _SAVED[config.save_for_backward]))
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        assert config.backward
-        grads = config.backward(ctx, grad)
-        wish = f"brotensor::{config.op}: backward must return a pair, each None or of shape {list(grad.shape)}, got"
-        if not (isinstance(grads, tuple | list) and len(grads) == 2):
-            found = f"{len(grads)} values" if isinstance(grads, tuple | list) else type(grads).__name__
-            raise RuntimeError(f"{wish} {found}")
-        for name, g in zip("ab", grads, strict=True):
-            if g is not None and not (isinstance(g, Tensor) and g.shape == grad.shape):
-                raise RuntimeError(f"{wish} {list(g.shape) if isinstance(g, Tensor) else g} for {name}")
-        wanted = zip(grads, ctx._input_forms, ctx.needs_input_grad, strict=True)
-        return tuple(summed_to(g, *form) if needed and g is not None else None for g, form, needed in wanted)
-
-    definition.register_autograd(backward, setup_context=save)
-    # Or a later run would find the graph of a backward that has been edited since.
-    formula = repr(_fingerprint((config.backward, config.setup_context, config.save_for_backward)))
-    mark_compiler_caches(f"{config.op} {hashlib.sha256(formula.encode()).hexdigest()[:8]}")
-
-
 def _declare(config: BinaryOpConfig, dtypes: tuple[torch.dtype, ...]) -> None:
     name = config.op
     definition = torch.library.custom_op(
@@ -179,9 +142,10 @@ def _declare(config: BinaryOpConfig, dtypes: tuple[torch.dtype, ...]) -> None:
         tags=(torch.Tag.pointwise,),
     )
     definition.register_fake(lambda a, b: torch.ops._brotensor.fake_user_op(a, b, name, dtypes))
-    _add_gradient(definition, config)
+    UserGradient(name, config.backward, config.save_for_backward, config.setup_context).register(definition)
     _definitions.append(definition)
     install_gate(getattr(ops, name).default)
+    definition.register_torch_dispatch(FakeTensorMode, watch)
     enrol([getattr(ops, name).default])
 
 

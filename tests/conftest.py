@@ -1,6 +1,4 @@
-import hashlib
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,14 +10,8 @@ from backends import KINDS, STRICT
 
 from brotensor_torch.testing import table
 
-ROOT = Path(__file__).parent.parent
-
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
-
-# Inductor's disk cache does not notice an edited formula or fake kernel.
-_sources = sorted([*ROOT.glob("brotensor_torch/**/*.py"), *ROOT.glob("csrc/ops/*/*ops.cpp")])
-torch.compiler.config.cache_key_tag = hashlib.sha256(b"".join(path.read_bytes() for path in _sources)).hexdigest()
 
 
 def pytest_addoption(parser):

@@ -147,6 +147,15 @@ def test_a_cache_that_cannot_be_used_is_explained(miniature, cache, complaint):
 
 
 @pytest.mark.slow
+def test_only_its_owner_can_write_to_a_rebuild_and_an_open_one_is_refused(miniature):
+    miniature.imports(miniature.start_import(umask=0))
+    assert not [path for path in (miniature.cache, *miniature.cache.rglob("*")) if path.stat().st_mode & 0o022]
+    (library,) = miniature.cache.rglob("*.so")
+    library.chmod(0o777)
+    assert f"every user can write to {library}" in miniature.refuses()
+
+
+@pytest.mark.slow
 def test_precompiled_headers_work_in_a_path_with_spaces(miniature):
     miniature.variables["TORCH_NO_COMPILER_WRAPPER"] = "1"
     assert "host [1/" in miniature.imports()

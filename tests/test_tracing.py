@@ -29,6 +29,21 @@ def test_inductor_fuses_a_chain_into_one_loop_and_its_cache_knows_the_switch():
         assert code.count("async_compile.cpp_pybinding") == decomposed
 
 
+@pytest.mark.parametrize("function", [bt.gelu, lambda x: torch.ops.brotensor.gelu(x)], ids=["function", "op"])
+def test_a_compiled_function_follows_the_switch_and_compiles_once_for_each_value(function):
+    compiled_graphs, ran = [], []
+
+    def keep(module, inputs):
+        compiled_graphs.append(ops := our_ops_in(module.graph))
+        return make_boxed_func(lambda *args: ran.append(ops) or module(*args))
+
+    compiled = torch.compile(function, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
+    for decomposed in (True, False, True, False):
+        with bt.set_decompositions(decomposed):
+            compiled(torch.randn(3))
+    assert ran == [[], ["brotensor.gelu.default"]] * 2 and len(compiled_graphs) == 2
+
+
 @pytest.mark.parametrize("decomposed", [True, False])
 def test_the_backward_gives_way_too_and_other_ops_do_not(decomposed):
     graphs = []

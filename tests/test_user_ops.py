@@ -1,5 +1,6 @@
 """Ops that users define. Each registration compiles, so the tests share a few."""
 
+import os
 import re
 import subprocess
 
@@ -15,7 +16,7 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS
 
 import brotensor_torch as bt
 from brotensor_torch import _user_ops
-from brotensor_torch._build import cuda, jit
+from brotensor_torch._build import cache, cuda, jit
 from brotensor_torch._build.layout import CSRC
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -29,7 +30,7 @@ def lopsided_backward(ctx, grad):
 
 
 LOPSIDED = bt.BinaryOpConfig(
-    "lopsided", "a * a - b  // a comment", "(a ^ 1) - b", "-(b - a * a) + 0", EVERY, lopsided_backward
+    "lopsided", "a * a - b  /* a comment */", "(a ^ 1) - b", "-(b - a * a) + 0", EVERY, lopsided_backward
 )
 
 
@@ -143,9 +144,51 @@ def test_a_backward_that_returns_something_else_is_told(declare):
             op(torch.ones(3, 1), x).sum().backward()
 
 
-def test_an_edited_backward_does_not_meet_the_old_ones_compiled_graph():
-    first, again, second = (lambda c, g: (g, 2 * g)), (lambda c, g: (g, 2 * g)), (lambda c, g: (g, 3 * g))
-    assert _user_ops._fingerprint(first) == _user_ops._fingerprint(again) != _user_ops._fingerprint(second)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_backward_reads_its_surroundings_as_it_runs(declare, backend):
+    settings = {}
+    op = declare(
+        backward=lambda ctx, grad: (settings["scale"] * grad * ctx.saved_tensors[0], None), save_for_backward="b"
+    )
+    a, b = torch.ones(3, requires_grad=True), torch.full((2, 3), 0.5)
+    compiled = torch.compile(op, backend=backend, fullgraph=True)
+    for scale in (2, 5):
+        settings["scale"] = scale
+        assert torch.autograd.grad(compiled(a, b).sum(), a)[0].tolist() == [scale] * 3
+
+
+def test_a_compiled_backward_has_its_context_and_may_use_autograd(declare):
+    def setup(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.offset = output.dim()
+
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            a = ctx.saved_tensors[0].detach().requires_grad_()
+            (slope,) = torch.autograd.grad(a.square().sum(), a)
+        return grad * slope + ctx.offset, None if ctx.needs_input_grad[1] else "unused"
+
+    op = declare(backward=backward, setup_context=setup)
+    a, b = torch.randn(2, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=True)(a, b).sum().backward()
+    torch.testing.assert_close(a.grad, 2 * a + 2)
+    assert not b.grad.any()
+
+
+@pytest.mark.slow
+def test_the_disk_cache_follows_an_edited_backward_and_what_it_saves(tmp_path):
+    code = """if True:
+        import torch, brotensor_torch as bt
+        def helper(t):
+            return t * {scale}
+        backward = lambda ctx, grad: (helper(grad) * ctx.saved_tensors[0], None)
+        op = bt.register_binary_op(bt.BinaryOpConfig("edited", "a + b", backward=backward, save_for_backward="{saved}"))
+        a = torch.tensor(3.0, requires_grad=True)
+        torch.compile(op, fullgraph=True)(a, torch.tensor(7.0)).backward()
+        print(int(a.grad))
+    """
+    for scale, saved, gradient in ((2, "a", "6"), (5, "a", "15"), (5, "b", "35")):
+        assert python(code.format(scale=scale, saved=saved), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) == [gradient]
 
 
 def test_tensor_methods(declare):
@@ -161,8 +204,10 @@ def test_tensor_methods(declare):
     "fields",
     [
         *({"op": name} for name in ("add", "rms_norm", "name", "two words", "class", "größe", "a.b", "", None)),
-        *({"cpu": text} for text in (" ", None, "a × b")),
+        *({"cpu": text} for text in (" ", None, "a × b", "a // b")),
         {"gpu": ""},
+        {"gpu": "a // b"},
+        {"cpu_int32": "a // b"},
         *({"dtypes": dtypes} for dtypes in ((), torch.float32, [torch.int8], ["float32"])),
         {"cpu_int32": "a", "dtypes": [torch.float32]},
         {"backward": "a"},
@@ -202,6 +247,31 @@ def test_a_cache_that_cannot_be_written_and_a_missing_compiler_are_explained(tmp
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(RuntimeError, match=r"unbuilt: .* 'no-such-compiler' was not found"):
         bt.register_binary_op(bt.BinaryOpConfig("unbuilt", "a"))
+
+
+def test_only_its_owner_can_write_to_the_cache_and_an_open_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("BROTENSOR_CACHE", str(tmp_path / "new/cache"))
+    umask = os.umask(0)
+    try:
+        bt.register_binary_op(bt.BinaryOpConfig("guarded", "a", dtypes=[torch.float32]))
+    finally:
+        os.umask(umask)
+    made = list(tmp_path.rglob("*"))
+    assert any(path.suffix == ".so" for path in made) and not any(path.stat().st_mode & 0o022 for path in made)
+
+    (tmp_path / "new/cache").chmod(0o777)
+    with pytest.raises(RuntimeError, match=r"exposed: .* every user can write to .*new/cache\. Run `chmod"):
+        bt.register_binary_op(bt.BinaryOpConfig("exposed", "a"))
+    # As in /tmp, where another user could have made our folder first.
+    (tmp_path / "new/cache").chmod(0o1777)
+    library = next(tmp_path.rglob("*.so"))
+    cache.refuse_if_exposed(library)
+    if os.geteuid() == 0:
+        os.chown(library.parent, 1, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    with pytest.raises(cache.UnsafeCache, match="another user made"):
+        cache.refuse_if_exposed(library)
 
 
 def test_the_example_runs_over_a_damaged_cache_and_a_new_process_then_needs_no_compiler():

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import cuda
+from . import cache, cuda
 from .flags import FLAGS, INSTRUCTION_SETS, KERNEL_FLAGS, MACOS, NVCC_FLAGS
 from .layout import CSRC, EMULATOR, LIBRARY, cache_root, library_path, path_with_ninja
 
@@ -95,7 +95,7 @@ class Unit:
             cpp_extension.CUDA_HOME = str(toolkit.home)
             environment["TORCH_CUDA_ARCH_LIST"] = self.architectures
 
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        cache.make_folder(self.path.parent)
         with (
             tempfile.TemporaryDirectory(dir=self.path.parent) as folder,
             _environment(environment),
@@ -118,7 +118,8 @@ class Unit:
                 # An undefined symbol shows only when the library is loaded.
                 cause = f": {error.__cause__}" if isinstance(error.__cause__, OSError) else ""
                 raise CompileError(_diagnostics(f"{error}{cause}")) from None
-            next(Path(folder).glob("*.so")).replace(self.path)
+            cache.seal(library := next(Path(folder).glob("*.so")))
+            library.replace(self.path)
 
 
 def for_cpu(text: str, instruction_set: str) -> Unit:

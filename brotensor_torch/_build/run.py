@@ -61,6 +61,7 @@ def _hand_stdin_to_compilers(folder: Path) -> None:
 
 def build_into(folder: Path) -> None:
     """Leaves the library in `folder`/brotensor_torch/_lib."""
+    os.umask(os.umask(0o022) | 0o022)  # nobody else may write to code that will be loaded
     # Importing brotensor_torch itself would need the library that is about to be built.
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     importlib.import_module("_build")

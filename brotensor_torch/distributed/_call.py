@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .._tracing import mark_compiler_caches, written_arguments
+from .._compile_cache import mark_compiler_caches
+from .._tracing import written_arguments
 from . import _optimisers
 from ._plan import Placements, Plan, cheapest, span
 from ._rules import rules_of
@@ -101,7 +102,7 @@ def _by_rule(op: OpOverload, arguments: dict[str, Any]) -> Any:
     tracing = any(type(t._local_tensor) is not Tensor and is_fake(t) for t in sharded.values())
     if tracing:
         # Each rank traces a graph of its own, but torch gives them all one key.
-        mark_compiler_caches(f"brotensor on rank {mesh.get_rank()}")
+        mark_compiler_caches("on rank", mesh.get_rank())
     described, implicit = tuple(map(_describe, arguments.values())), DTensor._op_dispatcher._allow_implicit_replication
     plan = (_plan.__wrapped__ if tracing else _plan)(op, described, tuple(mesh.shape), implicit)
 

@@ -6,8 +6,16 @@ from torch import Tensor
 
 from .._library import ops
 from ..ops._gradients import wide_dtype
+from ..ops.draw import rand_bernoulli
 from ._packed import PackedLinear
 from ._plain import is_plain
+
+
+def _dropout(x: Tensor, p: float) -> Tensor:
+    """Compiled under a memory budget, torch's dropout draws another mask for the backward. Our key is kept."""
+    if not (torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter)):
+        return F.dropout(x, p)
+    return x * rand_bernoulli(x.shape, p=1 - p, dtype=torch.bool, device=x.device) / (1 - p)
 
 
 class LoRALinear(torch.nn.Module):
@@ -59,7 +67,7 @@ class LoRALinear(torch.nn.Module):
         base, scale, drops = self.base, self.alpha / self.rank, self.training and self.dropout > 0
         if isinstance(base, torch.nn.Linear) and is_plain(base) and not drops:
             return ops.lora_linear.default(x, base.weight, base.bias, self.down, self.up, scale)
-        narrow = ops.linear.default(F.dropout(x, self.dropout, drops), self.down)
+        narrow = ops.linear.default(_dropout(x, self.dropout) if drops else x, self.down)
         return torch.add(base(x), ops.linear.default(narrow, self.up), alpha=scale)
 
     @torch.no_grad()

@@ -113,8 +113,9 @@ def _mse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _bce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
     return tuple(
-        ops._bce_backward(grad, *ctx.saved_tensors, ctx.option, i == 1) if needed else None
+        ops._bce_backward(grad, *saved, ctx.option, i == 1) if needed else None
         for i, needed in enumerate(ctx.needs_input_grad)
     )
 

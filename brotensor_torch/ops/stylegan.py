@@ -153,8 +153,8 @@ def _save_derivative(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _derivative_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The op is piecewise linear, so its derivative does not vary with x or the bias."""
-    x, _, _, bias = ctx.saved_tensors
-    grad_v = ops._filtered_lrelu_derivative(grad, not ctx.transposed, *ctx.saved_tensors, *ctx.options)
+    x, _, _, bias = saved = ctx.saved_tensors
+    grad_v = ops._filtered_lrelu_derivative(grad, not ctx.transposed, *saved, *ctx.options)
     flat_x, flat_bias = (
         t.new_zeros(()).expand(t.shape) if ctx.needs_input_grad[i] else None for i, t in ((2, x), (5, bias))
     )

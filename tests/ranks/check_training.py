@@ -188,7 +188,7 @@ def test_a_compiled_block_and_step(line):
     torch.compile(optimisers[0].step, backend="aot_eager")()
     alone(x).sum().backward()
     optimisers[1].step()
-    assert f"on rank {line.get_rank()}]" in torch.compiler.config.cache_key_tag
+    assert f"on rank {line.get_rank()};" in torch.compiler.config.cache_key_tag
     assert_same(list(block.parameters()), list(alone.parameters()))
 
 
@@ -204,6 +204,10 @@ def test_a_users_op(line):
         actual = run(lean, {"a": spread(plain["a"], line, S0), "b": spread(plain["b"], line, R)}, "ab")
     assert not found
     assert_same(actual, run(lean, plain, "ab"))
+    compiled = torch.compile(lean, backend="aot_eager", fullgraph=True)
+    sharded = {"a": spread(plain["a"], line, S0), "b": spread(plain["b"], line, R)}
+    assert_same(run(compiled, sharded, "ab"), run(lean, plain, "ab"))
+    assert "; process " in torch.compiler.config.cache_key_tag
 
 
 @pytest.mark.skipif(not THOROUGH, reason="compiles C++")
