@@ -341,6 +341,13 @@ def open_gguf(path: Path, any_type: bool, omit: Container[str] = ()) -> Iterator
             shard.check_unchanged()
 
 
+def refuse_more_than_memory(path: str | os.PathLike[str], header: Header) -> None:
+    """Reading it all would only end when the system killed the process."""
+    size = sum(t.stored_shape.numel() * t.dtype.itemsize for t in header.tensors.values())
+    if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise GGUFError(f"{path}: its tensors take {size} bytes, and this machine has {memory}; pass mmap=True")
+
+
 def _expand(name: str, stored: StoredTensor, mapped: bool) -> Tensor:
     import gguf
 
@@ -372,6 +379,8 @@ def read_gguf(path: str | os.PathLike[str], *, mmap: bool = True) -> GGUFFile:
     tensors: dict[str, Tensor | PackedTensor] = {}
     expanded: set[str] = set()
     with open_gguf(Path(path), any_type=True) as header:
+        if not mmap:
+            refuse_more_than_memory(path, header)
         for name, stored in header.tensors.items():
             if stored.qtype is None:
                 tensors[name] = stored.read(mmap)

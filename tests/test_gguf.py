@@ -209,6 +209,9 @@ def test_a_file_of_four_times_the_memory_opens(tmp_path):
     (t,) = bt.read_gguf(sparse(tmp_path / "m.gguf", one_tensor([count], 0), 4 * count + 64)).tensors.values()
     t[-2] = 3
     assert len(t) == count and t[-3:].tolist() == [0, 3, 0]
+    for read in (bt.read_gguf, bt.load_gguf):
+        with pytest.raises(bt.GGUFError, match=f"its tensors take {4 * count} bytes, .* pass mmap=True"):
+            read(tmp_path / "m.gguf", mmap=False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")

@@ -33,7 +33,9 @@ def test_it_holds_the_schema_of_every_public_op(page):
 
 def test_a_new_export_appears_by_itself(monkeypatch):
     monkeypatch.setattr(bt, "brand_new", bt.read_gguf, raising=False)
-    assert "```py\nbrand_new(path: str | os.PathLike[str]) -> GGUFFile\n```" in op_reference.page()
+    assert (
+        "```py\nbrand_new(path: str | os.PathLike[str], *, mmap: bool = True) -> GGUFFile\n```" in op_reference.page()
+    )
 
 
 def test_every_link_has_one_heading(page):

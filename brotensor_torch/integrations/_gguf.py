@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._gguf import GGUFError, PackedTensor, StoredTensor, open_gguf
+from .._gguf import GGUFError, PackedTensor, StoredTensor, open_gguf, refuse_more_than_memory
 from ..nn import PackedEmbedding, PackedLinear
 from ..nn._half import HalfEmbedding, HalfLinear
 from ._gguf_config import DIVISORS, Unsuitable, configuration, suppressed_tokens
@@ -188,6 +188,8 @@ def load_gguf(
 
     try:
         with open_gguf(Path(path), any_type=False, omit=_TOKENIZERS_TABLES) as header:
+            if not mmap and torch.device(device).type == "cpu":
+                refuse_more_than_memory(path, header)
             if int8_activations and not any(t.qtype for t in header.tensors.values()):
                 raise Unsuitable("int8_activations needs quantised weights, and it has none")
             config = AutoConfig.for_model(**configuration(header))

@@ -122,8 +122,8 @@ def _rope(keys: _Keys, stored_divisors: StoredTensor | None, size: int) -> dict[
         "truncate": keys.flag("rope.scaling.yarn_truncate", True),
     }
     if stored_divisors is not None:
-        divisors = stored_divisors.read(mapped=False)
-        if stored_divisors.qtype or divisors.shape != (size // 2,) or not (divisors > 0).all():
+        fits = not stored_divisors.qtype and stored_divisors.shape == (size // 2,)
+        if not fits or not ((divisors := stored_divisors.read(mapped=False)) > 0).all():
             raise Unsuitable(f"{DIVISORS} must hold {size // 2} positive numbers")
         if factor != 1:
             raise Unsuitable(f"{DIVISORS} together with a scaling factor of {factor} is not supported")
