@@ -1,4 +1,4 @@
-"""What happens to an op while torch.compile functionalises a graph.
+"""What happens to an op while torch.compile traces and functionalises a graph.
 
 Inductor fuses nothing into or across an op that it cannot see through, so a single-pass op gives way to its reference.
 A dispatch rule does that without importing the compiler, as registering a decomposition would. So does a call that an
@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ._compile_cache import mark_compiler_caches, refresh_cache_key
 from ._dynamo import guard_global
 from ._fallback import promised_results
+from ._random_keys import keep_for_backward
 
 FUSIBLE: set[OpOverload] = set()
-_LEAST_BUDGET = 1e-9
 _decomposing = True
 
 
@@ -99,37 +99,6 @@ def _refuse_symbolic_offsets(op: OpOverload, given: dict[str, Any]) -> None:
                 )
 
 
-def _draws_behind(node: torch.fx.Node) -> list[torch.fx.Node]:
-    """The calls of torch's generators on which a value depends."""
-    seen, waiting = {node}, [node]
-    while waiting:
-        inputs = set(waiting.pop().all_input_nodes) - seen
-        seen |= inputs
-        waiting += inputs
-    return [other for other in seen if torch.Tag.nondeterministic_seeded in getattr(other.target, "tags", ())]
-
-
-def _keep_for_backward(op: OpOverload, key: Tensor) -> None:
-    """Under a memory budget the partitioner would draw a random key again in the backward, and get another."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    if (tracing := get_proxy_mode()) is None or not isinstance(key, FunctionalTensor):
-        return
-    if (traced := get_proxy_slot(key.from_functional(), tracing.tracer, None)) is None:
-        return  # a constant
-    for draw in _draws_behind(traced.proxy.node):
-        draw.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        # A budget of exactly 0 saves the inputs and ignores that mark. A tiny one saves only what is marked.
-        if draw.meta.get("custom", {}).get("_region_activation_memory_budget") == 0:
-            raise RuntimeError(
-                f"{op._schema.name}: rng is drawn in this graph and must be kept for the backward, so "
-                f"region_activation_memory_budget must be above 0, such as {_LEAST_BUDGET}, got 0"
-            )
-        if torch._functorch.config.activation_memory_budget == 0:
-            torch._functorch.config.activation_memory_budget = _LEAST_BUDGET
-
-
 def watch(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """The rule for FakeTensorMode, in which Dynamo runs each op that it traces, before any cache is consulted."""
     refresh_cache_key()
@@ -143,7 +112,7 @@ def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any)
     exporting = (mode.export or torch.compiler.is_exporting()) and not packaging
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     if given.get("rng") is not None and not exporting:
-        _keep_for_backward(op, given["rng"])
+        keep_for_backward(op, given["rng"])
     is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
     gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
     if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
