@@ -1,4 +1,4 @@
-"""What happens to an op while torch.compile functionalises a graph.
+"""What happens to an op while torch.compile traces and functionalises a graph.
 
 Inductor fuses nothing into or across an op that it cannot see through, so a single-pass op gives way to its reference.
 A dispatch rule does that without importing the compiler, as registering a decomposition would. So does a call that an
@@ -18,23 +18,21 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ._compile_cache import mark_compiler_caches, refresh_cache_key
+from ._dynamo import guard_global
 from ._fallback import promised_results
+from ._random_keys import keep_for_backward
 
 FUSIBLE: set[OpOverload] = set()
 _decomposing = True
 
 
-def mark_compiler_caches(mark: str, present: bool = True) -> None:
-    """The disk caches of torch.compile are keyed on a graph before its ops are differentiated or decomposed."""
-    config = torch.compiler.config
-    config.cache_key_tag = config.cache_key_tag.replace(f"[{mark}]", "") + f"[{mark}]" * present
-
-
 class set_decompositions:
     """Sets whether `torch.compile` and AOTInductor replace the single-pass ops by their formulas, which they can fuse.
 
-    They do by default; with False, compiled graphs call the pack's kernels. This holds for what is compiled afterwards,
-    and as a context manager only within the block. `BROTENSOR_DECOMPOSE=0` starts a process with False.
+    They do by default; with False, compiled graphs call the pack's kernels. As a context manager it holds within the
+    block. A compiled function follows the setting at each call, and compiles once for each value.
+    `BROTENSOR_DECOMPOSE=0` starts a process with False.
     """
 
     def __init__(self, enabled: bool) -> None:
@@ -42,7 +40,7 @@ class set_decompositions:
             raise TypeError(f"brotensor::set_decompositions: enabled must be True or False, got {enabled!r}")
         global _decomposing
         self._before, _decomposing = _decomposing, enabled
-        mark_compiler_caches("brotensor without decompositions", not enabled)
+        mark_compiler_caches("decompositions", enabled)
 
     def __enter__(self) -> None:
         pass
@@ -101,11 +99,20 @@ def _refuse_symbolic_offsets(op: OpOverload, given: dict[str, Any]) -> None:
                 )
 
 
+def watch(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    """The rule for FakeTensorMode, in which Dynamo runs each op that it traces, before any cache is consulted."""
+    refresh_cache_key()
+    guard_global(__name__, "_decomposing")
+    return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
 def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """The rule for FunctionalTensorMode. An exported program keeps its ops, and a tensor subclass sees them first."""
     packaging = _is_packaging()
     exporting = (mode.export or torch.compiler.is_exporting()) and not packaging
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    if given.get("rng") is not None and not exporting:
+        keep_for_backward(op, given["rng"])
     is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
     gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
     if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
@@ -116,5 +123,4 @@ def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any)
 
 if (_wish := os.environ.get("BROTENSOR_DECOMPOSE") or "1") not in ("0", "1"):
     raise ValueError(f"BROTENSOR_DECOMPOSE must be 0 or 1, got {_wish!r}")
-if _wish == "0":
-    set_decompositions(False)
+set_decompositions(_wish == "1")
