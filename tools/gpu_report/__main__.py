@@ -26,10 +26,11 @@ STAGES = {"ops": 4, "decoder": 2, "benchmarks": 6, "suite": 5, "sanitizer": 3}
 # The share of the whole time that one job or test may take, and that is kept for ending the processes.
 JOB_SHARE, RESERVE_SECONDS = 1 / 9, 10
 
+# It runs in the package's folder, since importing the package would need the library.
 _ASK_TORCH = """
-import sys; sys.path.insert(0, "brotensor_torch")
 import _build.layout, torch
-print(_build.layout.LIBRARY, "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "")
+gpu = torch.accelerator.current_accelerator(check_available=True)
+print(_build.layout.LIBRARY, gpu.type if gpu else "")
 """
 
 
@@ -64,7 +65,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
     variables = os.environ | {"BROTENSOR_ONLY_AVX2": "0"}
     asked = subprocess.run(
-        [sys.executable, "-c", _ASK_TORCH], cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", _ASK_TORCH],
+        cwd=ROOT / "brotensor_torch",
+        env=variables,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     if asked.returncode:
         parser.error(f"{sys.executable} cannot import torch; PYTHON= picks another")
