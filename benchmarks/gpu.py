@@ -41,7 +41,7 @@ def _on_a_side_stream(device: torch.device) -> Iterator[None]:
 
 
 def replay_in_turns(calls: ops.Calls, rounds: int) -> dict[str, list[float]]:
-    """Each call becomes a CUDA graph. Before each replay, reading a buffer several times its size empties the L2 cache."""
+    """Each call becomes a CUDA graph. Before each replay, reading a large buffer empties the L2 cache."""
     graphs = {}
     for name, call in calls.items():
         for _ in range(3):
