@@ -11,6 +11,30 @@ from torch._ops import OpOverload
 from .._library import gradient, ops
 
 
+def differentiate_reference(
+    reference: Callable[..., Any], inputs: Sequence[Any], grads: Sequence[Tensor | None], needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """A backward under `create_graph=True`: autograd's gradients of `reference(*inputs)`, which it can differentiate.
+
+    `grads` has an entry for each of the first results, and `needed` one for each of the first inputs.
+    """
+    wanted = [i for i, is_needed in enumerate(needed) if is_needed]
+    # A view for each argument keeps the gradients apart where one derives from another, or is another.
+    arguments = [value.view_as(value) if i in wanted else value for i, value in enumerate(inputs)]
+    with torch._C._DisableAutocast():
+        results = reference(*arguments)
+        pairs = zip(results if isinstance(results, tuple) else (results,), grads, strict=False)
+        used = [(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
+        if not used:
+            return (None,) * len(needed)
+        outputs, upstream = zip(*used, strict=True)
+        found = torch.autograd.grad(
+            outputs, [arguments[i] for i in wanted], upstream, create_graph=True, materialize_grads=True
+        )
+    by_place = dict(zip(wanted, found, strict=True))
+    return tuple(by_place.get(i) for i in range(len(needed)))
+
+
 def as_matrix(t: Tensor) -> Tensor:
     return t.reshape(math.prod(t.shape[:-1]), t.shape[-1])
 

@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._library import autocast, fusible, gradient, ops
+from ..reference import activation as reference
 from ._gradients import derivatives_through
 
 __all__ = [
@@ -96,17 +98,19 @@ def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _gated_backward(op: Any, options: tuple[Any, ...], ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+def _gated_backward(name: str, options: tuple[Any, ...], ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     x, other = ctx.saved_tensors
-    grad_x, grad_other = op(grad, x, other, *options)
+    # If a second derivative is coming, this is left to autograd.
+    backward = getattr(reference, name) if torch.is_grad_enabled() else getattr(ops, name).default
+    grad_x, grad_other = backward(grad, x, other, *options)
     return grad_x, None if other is None else grad_other
 
 
 derivatives_through(ops._activation_backward.default)
 
-gradient(ops.swiglu.default, _save_gated, partial(_gated_backward, ops._swiglu_backward.default, ()))
-gradient(ops.geglu.default, _save_gated, partial(_gated_backward, ops._geglu_backward.default, (False,)))
-gradient(ops.geglu_exact.default, _save_gated, partial(_gated_backward, ops._geglu_backward.default, (True,)))
+gradient(ops.swiglu.default, _save_gated, partial(_gated_backward, "_swiglu_backward", ()))
+gradient(ops.geglu.default, _save_gated, partial(_gated_backward, "_geglu_backward", (False,)))
+gradient(ops.geglu_exact.default, _save_gated, partial(_gated_backward, "_geglu_backward", (True,)))
 for _gated in (ops.swiglu, ops.geglu, ops.geglu_exact):
     autocast(_gated.default, promote=("x", "other"))
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._arguments import as_rng
 from .._library import autocast, gradient, gradient_through, ops, refuse_gradient
+from ..reference import attention as reference
+from ._gradients import differentiate_reference
 
 __all__ = ["flash_attention", "flash_attention_varlen", "rel_pos_attention"]
 
@@ -32,7 +34,8 @@ def flash_attention(
 
     Query i stands at position `i + Lk - Lq`, as in flash-attn and unlike SDPA. Query head h reads key head
     `h // (H / Hk)`. A query that sees no key gives zeros, and zero gradients. A key that no query sees, and the bias
-    where it is hidden, may hold NaN. q, k, v and the bias get gradients.
+    where it is hidden, may hold NaN. q, k, v and the bias get gradients. Under `create_graph=True` the backward is
+    plain PyTorch, which holds all `Lq * Lk` weights.
 
     Args:
         q: `[B, Lq, H, D]`, with D up to 256.
@@ -148,6 +151,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         return (None,) * len(ctx.needs_input_grad)
     out, statistics, remainder, *tensors = ctx.saved_tensors
     kept, *inputs = [other if t is None else t for t, other in zip(tensors, ctx.others, strict=True)]
+    if torch.is_grad_enabled():
+        return differentiate_reference(reference._attention_forward, (False, *inputs), [grad], ctx.needs_input_grad)
     bias_grad = any(ctx.needs_input_grad[_NAMES.index("bias") :])
     found = ops._attention_backward.default(grad, out, statistics, remainder if kept else None, bias_grad, *inputs)
     by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))

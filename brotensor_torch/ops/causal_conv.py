@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._library import autocast, gradient, ops
+from ..reference import causal_conv as reference
+from ._gradients import differentiate_reference
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
 
@@ -56,6 +59,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor | None, grad_state: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, bias, initial_state, seq_idx = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        inputs = x, weight, bias, ctx.activation, ctx.dilation, initial_state, seq_idx
+        return differentiate_reference(reference.causal_conv1d, inputs, [grad, grad_state], ctx.needs_input_grad)
     grad = x.new_zeros(x.shape[0], weight.shape[0], x.shape[2]) if grad is None else grad
     options = ctx.activation, ctx.dilation, initial_state, seq_idx, any(ctx.needs_input_grad[1:3])
     found = ops._causal_conv1d_backward.default(grad, grad_state, x, weight, bias, *options)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .._library import autocast, gradient, ops
+from ..reference import delta as reference
+from ._gradients import differentiate_reference
 
 __all__ = ["gated_delta_rule", "gated_delta_rule_step"]
 
@@ -69,6 +71,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor | None, grad_state: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        inputs = *tensors, ctx.scale, ctx.l2norm_qk
+        return differentiate_reference(reference.gated_delta_rule, inputs, [grad, grad_state], ctx.needs_input_grad)
     grad = torch.zeros_like(tensors[2]) if grad is None else grad
     found = ops._gated_delta_rule_backward.default(grad, grad_state, *tensors, ctx.scale, ctx.l2norm_qk)
     return tuple(found[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))

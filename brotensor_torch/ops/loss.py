@@ -6,9 +6,12 @@ A row lies along the last dimension. A mask is bool, True to keep, and broadcast
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._library import gradient, gradient_through, ops
+from ..reference import loss as reference
+from ._gradients import differentiate_reference
 
 __all__ = ["bce_with_logits", "mse", "softmax", "softmax_xent", "softmax_xent_segments"]
 
@@ -95,6 +98,8 @@ def _save_xent(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor])
 
 def _xent_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     (statistics, *tensors), target_grad = ctx.saved_tensors, ctx.needs_input_grad[1]
+    if torch.is_grad_enabled():
+        return differentiate_reference(reference._xent_forward, (*tensors, *ctx.options), [grad], ctx.needs_input_grad)
     grad_logits, grad_target = ops._xent_backward(grad, statistics, target_grad, *tensors, *ctx.options)
     return grad_logits, grad_target if target_grad else None, None, None, None, None
 

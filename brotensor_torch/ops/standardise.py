@@ -9,6 +9,8 @@ from torch import Tensor
 from .._arguments import unrecorded
 from .._check import Check
 from .._library import gradient, gradient_through, ops
+from ..reference import standardise as reference
+from ._gradients import differentiate_reference, wide_dtype
 
 __all__ = ["batch_norm", "batch_norm_inference", "group_norm", "l2_normalize_nchw", "layer_norm"]
 
@@ -87,7 +89,12 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _layer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _wanted(ctx, *ops._layer_norm_backward(grad, *ctx.saved_tensors, ctx.eps, any(ctx.needs_input_grad[1:])))
+    x, weight = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        # The bias is not saved, as no derivative depends on its value.
+        bias = x.new_zeros(x.shape[-1], dtype=wide_dtype(x), requires_grad=True)
+        return differentiate_reference(reference.layer_norm, (x, weight, bias, ctx.eps), [grad], ctx.needs_input_grad)
+    return _wanted(ctx, *ops._layer_norm_backward(grad, x, weight, ctx.eps, any(ctx.needs_input_grad[1:])))
 
 
 def _save_channels(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -99,6 +106,9 @@ def _save_channels(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _channels_backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
     *statistics, x, weight, bias = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        inputs, upstream = (x, ctx.groups, weight, bias, *ctx.options), [grad, *others[:2]]
+        return differentiate_reference(reference._channel_norm_forward, inputs, upstream, ctx.needs_input_grad)
     grads = torch.zeros_like(x) if grad is None else grad, *others[:2]
     grad_x, *affine = ops._channel_norm_backward(*grads, *statistics, x, ctx.groups, weight, bias, *ctx.options)
     return _wanted(ctx, grad_x, None, *affine)

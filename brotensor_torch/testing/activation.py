@@ -113,7 +113,7 @@ def _geglu(name: str, approximate: str) -> Entry:
         Benchmark, "1024×5120", "Stable Diffusion 1.5", lambda make: {"x": make(make.count(1024, 1), 5120)}, eager
     )
     benchmarks = (case(), case(torch.bfloat16), case(backward=True))
-    return Entry(name, _gated, _bad_gated, benchmarks, differentiable=("x", "other"))
+    return Entry(name, _gated, _bad_gated, benchmarks, differentiable=("x", "other"), twice_differentiable=True)
 
 
 ENTRIES = (
@@ -138,6 +138,7 @@ ENTRIES = (
             Benchmark("256×16384", "Llama-3.2-1B", _wide, _eager, backward=True),
         ),
         differentiable=("x", "other"),
+        twice_differentiable=True,
     ),
     Entry("_swiglu_backward", _gated_backwards, _bad_grad),
     Entry("_geglu_backward", _geglu_backwards, _bad_grad),

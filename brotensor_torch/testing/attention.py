@@ -362,6 +362,7 @@ ENTRIES = (
             _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
         ),
         differentiable=("q", "k", "v", "bias"),
+        twice_differentiable=True,
         has_vendor_route=True,
         deterministic=False,  # on a GPU, unless torch is set to be
         roundings=_may_go_to_torch,
@@ -375,6 +376,7 @@ ENTRIES = (
         _bad_packeds,
         (_varlen_benchmark(False), _varlen_benchmark(True)),
         differentiable=("q", "k", "v"),
+        twice_differentiable=True,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),
@@ -384,6 +386,7 @@ ENTRIES = (
         _bad_grids,
         (_grid_benchmark(64, 4, 1), _grid_benchmark(14, 12, 25), _grid_benchmark(14, 12, 25, backward=True)),
         differentiable=("q", "k", "v", "rel_pos_h", "rel_pos_w"),
+        twice_differentiable=True,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),

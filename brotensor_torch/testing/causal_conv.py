@@ -154,6 +154,7 @@ ENTRIES = (
         _bad_convs,
         (_prefill(True), _prefill(True, torch.bfloat16), _prefill(True, backward=True), _prefill(False)),
         differentiable=("x", "weight", "bias", "initial_state"),
+        twice_differentiable=True,
         channels_last=True,
         has_vendor_route=True,
         always_by_vendor=_is_grouped,

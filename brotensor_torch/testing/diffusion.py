@@ -184,6 +184,7 @@ ENTRIES = (
             "w_skip",
             "b_skip",
         ),
+        twice_differentiable=True,
         channels_last=True,
         always_by_vendor=lambda sample: True,
         same_bits_for_any_strides=False,

@@ -190,6 +190,7 @@ ENTRIES = (
             compiled=True,
         ),
         differentiable=("logits", "target"),
+        twice_differentiable=True,
     ),
     Entry(
         "softmax_xent_segments",
@@ -206,6 +207,7 @@ ENTRIES = (
             _eager_segments,
         ),
         differentiable=("logits", "target"),
+        twice_differentiable=True,
     ),
     Entry("_xent_forward", _xent_forwards, _bad_xents, typical=4),
     Entry(

@@ -89,7 +89,7 @@ def _eager_cached(x: Tensor, k: Tensor, v: Tensor, wq: Tensor, wo: Tensor) -> Te
     return F.linear(sdpa(F.linear(x, wq).unflatten(2, (-1, k.shape[3])), k, v).flatten(2), wo)
 
 
-def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = False, **more: Any) -> Entry:
+def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = False) -> Entry:
     names = [argument.name for argument in getattr(torch.ops.brotensor, op).default._schema.arguments]
     one_head, has_scales = op == "attention", "sq" in names or "sk" in names
 
@@ -171,10 +171,10 @@ def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = 
             for b in (False, True)[: 1 + backward]
         ),
         differentiable=tuple(n for n in names if n in ("x", "context", "k", "v") or n[0] in "wb"),
+        twice_differentiable=True,
         same_bits_for_any_strides=False,
         deterministic=op in ("cross_attention_with_map", "flash_attention_project_kv"),
         roundings=lambda sample: 3,  # the projections, the attention's result, and its gradient
-        **more,
     )
 
 
@@ -253,9 +253,9 @@ ENTRIES = (
     _entry("self_attention", _eager_self, cross=False),
     _entry("self_attention_bias", _eager_self, cross=False),
     _entry("cross_attention", _eager, cross=True),
-    _entry("cross_attention_with_map", _eager_with_map, cross=True, twice_differentiable=True),
+    _entry("cross_attention_with_map", _eager_with_map, cross=True),
     _entry("flash_attention_qkvo", _eager, cross=True, backward=True),
-    _entry("flash_attention_project_kv", _eager_kv, cross=True, twice_differentiable=True),
+    _entry("flash_attention_project_kv", _eager_kv, cross=True),
     _entry("flash_attention_q_with_kv_cached", _eager_cached, cross=True),
     Entry(
         "flash_attention_windowed",
@@ -272,6 +272,7 @@ ENTRIES = (
             ),
         ),
         differentiable=("q", "k", "v"),
+        twice_differentiable=True,
         deterministic=False,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
@@ -291,6 +292,7 @@ ENTRIES = (
             ),
         ),
         differentiable=("x", "w_qkv", "b_qkv", "wo", "bo", "rel_pos_h", "rel_pos_w"),
+        twice_differentiable=True,
         same_bits_for_any_strides=False,
         roundings=lambda sample: 3,
     ),

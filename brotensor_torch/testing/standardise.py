@@ -164,6 +164,7 @@ ENTRIES = (
         _bad_affine,
         _cases("GPT-2", (2048, 768), lambda make: _affine(make, 768), lambda x, w, b: F.layer_norm(x, [768], w, b)),
         differentiable=_AFFINE,
+        twice_differentiable=True,
     ),
     Entry("_layer_norm_backward", _layer_backwards, lambda make: [("grad", {"grad": make(19)})]),
     _channels(
@@ -178,6 +179,7 @@ ENTRIES = (
             " with SiLU",
         ),
         differentiable=_AFFINE,
+        twice_differentiable=True,
     ),
     _channels(
         "batch_norm",
@@ -185,6 +187,7 @@ ENTRIES = (
         _bad_affine,
         tuple(c for c in _cases("ResNet-50", _RESNET, lambda make: _affine(make, 256), _eager_batch) if not c.backward),
         differentiable=_AFFINE,
+        twice_differentiable=True,
     ),
     _channels(
         "batch_norm_inference",
