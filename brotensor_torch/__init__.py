@@ -4,7 +4,7 @@ The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim
 `compat` export, less names with an underscore first.
 """
 
-from . import _dtensor, _library
+from . import _dtensor, _flops, _library
 from . import nn as nn
 from . import optim as optim
 from ._gguf import GGUFError as GGUFError
@@ -58,5 +58,6 @@ from .ops.vocoder import *  # noqa: F403
 from .ops.windows import *  # noqa: F403
 
 _dtensor.enrol(_library.all_ops())
+_flops.enrol()
 
 __version__ = "0.1.0"
