@@ -15,7 +15,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import brotensor_torch as bt
-from brotensor_torch.integrations import _patch, _rebind
+from brotensor_torch.integrations import _obstacles, _rebind
 
 IDS = torch.arange(1, 13).view(2, 6)
 
@@ -33,7 +33,7 @@ def test_the_state_is_untouched_and_unpatch_restores_everything(make):
         return state, repr(model), [id(module) for module in model.modules()]
 
     def insides():
-        return [(type(module), sorted(vars(module))) for module in model.modules()]
+        return [(id(type(module)), sorted(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]
 
     before, inside, attention = snapshot(), insides(), getattr(model.config, "_attn_implementation", None)
     assert bt.patch(model) == bt.patch(model) and snapshot() == before and insides() != inside
@@ -48,7 +48,7 @@ def test_no_other_model_changes_even_if_it_has_the_same_configuration():
     second = type(first)(first.config)
     before = second(IDS).logits
     bt.patch(first)
-    assert first.config is first.model.layers[1].self_attn.config and first.config._attn_implementation == "brotensor"
+    assert first.config is second.config and "flash_attention" in ours_in(lambda: first(IDS))
     assert not ours_in(lambda: second(IDS, labels=IDS)) and torch.equal(second(IDS).logits, before)
     bt.unpatch(first)
     assert not ours_in(lambda: first(IDS, labels=IDS))
@@ -66,19 +66,68 @@ def test_the_report():
         "    14 Linear                        linear",
         "     9 Qwen3RMSNorm                  rms_norm",
         "left:",
-        "     1 Embedding                     we have no faster op for it",
+        "     1 Embedding                     patch has no rule for its class",
         "     2 Qwen3MLP                      we have no gated unit for Tanh",
-        "     2 Tanh                          we have no faster op for it",
-        "     1 Qwen3RotaryEmbedding          we have no faster op for it",
+        "     2 Tanh                          patch has no rule for its class",
+        "     1 Qwen3RotaryEmbedding          patch has no rule for its class",
         "     1 Linear                        it is in skip",
     ]
-    assert str(bt.patch(nn.ReLU())) == "swapped: nothing\nleft:\n     1 ReLU  we have no faster op for it"
+    assert str(bt.patch(nn.ReLU())) == "swapped: nothing\nleft:\n     1 ReLU  patch has no rule for its class"
 
 
-def test_skipping_an_attention_layer_keeps_the_models_attention():
+def test_a_skipped_attention_layer_keeps_its_attention():
     model = decoder()
-    assert bt.patch(model, skip="model.layers.0").left["<attention>"] == "skip holds one of its attention layers"
+    assert bt.patch(model, skip="model.layers.0").left["<attention>"] == "in 1 of 2 layers: it is in skip"
+    assert ops_of(lambda: model(IDS)) >= {"brotensor::flash_attention", "aten::scaled_dot_product_attention"}
+    bt.patch(model, skip="*.self_attn")
     assert "flash_attention" not in ours_in(lambda: model(IDS))
+
+
+def test_skip_takes_patterns():
+    def skipped(*patterns):
+        return {name for name, why in bt.patch(decoder(), skip=iter(patterns)).left.items() if why == "it is in skip"}
+
+    assert skipped("*.q_proj") == {"model.layers.0.self_attn.q_proj", "model.layers.1.self_attn.q_proj"}
+    assert skipped("model.layers.[1-9].mlp", "lm_*") == {"lm_head"} | {
+        f"model.layers.1.mlp{part}" for part in ("", ".gate_proj", ".up_proj", ".down_proj", ".act_fn")
+    }
+    with pytest.raises(ValueError, match=r"skip must name modules of the model, got '\*.query'"):
+        skipped("*.query")
+    with pytest.raises(TypeError, match="skip must hold names or patterns, got a type"):
+        skipped(nn.Linear)
+    assert bt.patch(nn.ModuleDict({"a[0]": nn.Linear(1, 1)}), skip="a[0]").left == {"a[0]": "it is in skip"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: decoder("mixtral"),
+        lambda: decoder("qwen3_5_text"),
+        lambda: bt.quantize_(decoder(), "Q8_0"),
+        lambda: nn.TransformerEncoderLayer(8, 2, 16),
+        unet,
+    ],
+)
+def test_the_report_lists_every_module_with_weights_once(make):
+    report = bt.patch(model := make())
+    holders = {name.rpartition(".")[0] for name in model.state_dict()}
+    assert holders <= report.swapped.keys() | report.left.keys() and not report.swapped.keys() & report.left.keys()
+
+
+def test_the_reasons_in_the_report():
+    sparse, own = nn.Linear(2, 2), nn.Conv2d(1, 1, 3)
+    sparse.weight, own._conv_forward = nn.Parameter(sparse.weight.detach().to_sparse()), None
+    layers = [nn.Linear(2, 2, dtype=torch.cfloat), sparse, own, nn.MultiheadAttention(2, 1)]
+    assert bt.patch(nn.Sequential(*layers)).left == {
+        "0": "we have no cpu kernel for torch.complex64",
+        "1": "its weight has the layout torch.sparse_coo",
+        "2": "it has a _conv_forward of its own",
+        "3": "patch has no rule for its class",
+        "3.out_proj": "it is a subclass of Linear",
+    }
+    assert bt.patch(decoder("mistral", "brotensor")).swapped["<attention>"] == "flash_attention"
+    (model := decoder()).loss_function = nn.functional.cross_entropy
+    assert bt.patch(model).left["<loss>"] == "it has a loss_function of its own"
 
 
 def test_a_skipped_module_is_not_bypassed_by_its_parent():
@@ -142,14 +191,16 @@ def test_a_patched_model_can_be_quantised_and_adapted():
 def test_another_architecture_gets_torchs_layers_and_keeps_its_attention():
     theirs = decoder("mistral")
     report = bt.patch(ours := copy.deepcopy(theirs))
-    assert set(report.swapped.values()) == {"linear"} and "untested" in report.left["<attention>"]
+    assert (
+        set(report.swapped.values()) == {"linear"}
+        and 'attn_implementation="brotensor" asks' in report.left["<attention>"]
+    )
     assert_near(ours(IDS).logits, theirs(IDS).logits)
 
 
-def test_a_model_that_does_not_use_the_attention_interface_keeps_its_masks(monkeypatch):
-    monkeypatch.setattr(transformers.PreTrainedModel, "_can_set_attn_implementation", lambda model: False)
-    assert "attention interface" in bt.patch(model := decoder("gemma2")).left["<attention>"]
-    assert model.config._attn_implementation == "eager"
+def test_our_attention_is_not_recommended_to_a_model_that_cannot_use_it():
+    reason = bt.patch(decoder("bloom")).left["<attention>"]
+    assert reason == "BloomAttention does not go through transformers' attention interface"
 
 
 def test_offloaded_layers_are_left_to_accelerate():
@@ -205,7 +256,7 @@ def test_a_model_that_leaves_the_cpu_goes_back_to_torchs_single_kernels():
 
 @pytest.mark.parametrize("built", [False, True])
 def test_on_a_gpu_only_what_takes_torch_several_kernels_is_swapped(built, monkeypatch):
-    monkeypatch.setattr(_patch, "has_kernels", lambda key: built)
+    monkeypatch.setattr(_obstacles, "has_kernels", lambda key: built)
     model = decoder()
     with FakeTensorMode():
         for module in model.modules():
@@ -243,14 +294,21 @@ def test_a_layer_that_somebody_else_wrapped():
     assert ours_in(lambda: model[1](torch.ones(2))) == {"linear"}
     nn.utils.parametrize.remove_parametrizations(model[2], "weight")
     bt.unpatch(model)
-    assert {type(layer) for layer in model} == {nn.Linear}
+    assert all(type(layer) is nn.Linear for layer in model)
 
 
 def test_a_version_of_a_class_that_does_something_else_is_left_alone(monkeypatch):
     model, modeling = decoder(), transformers.models.llama.modeling_llama
     model.model.layers[0].mlp.limit = 7
-    monkeypatch.setattr(modeling.LlamaMLP, "forward", lambda self, x: self.up_proj(x).clamp(max=self.limit))
-    monkeypatch.setattr(modeling.LlamaAttention, "forward", lambda self, x: x)
+    release = """
+class LlamaMLP:
+    def forward(self, x): return self.up_proj(x).clamp(max=self.limit)
+class LlamaAttention:
+    def forward(self, x): return ALL_ATTENTION_FUNCTIONS.get_interface(x)
+"""
+    exec(release, vars(modeling), classes := {})
+    for name, kind in classes.items():
+        monkeypatch.setattr(getattr(modeling, name), "forward", kind.forward)
     left = bt.patch(model, skip="model.layers.1.mlp").left
     assert left["model.layers.0.mlp"] == "this version of it uses limit, which ours would ignore"
     assert left["model.layers.0.self_attn"] == "this version of it does not call apply_rotary_pos_emb"
@@ -268,9 +326,9 @@ def helper(x): return sum(kernel(x) for _ in range(1))
 def forward(x, *, more=100): return helper(x) + more
 """
     exec(source, vars(module))
-    rebound, reached = _rebind.rebind(module.forward, {"kernel": lambda x: x + 2, "other": None})
-    assert (rebound(1), module.forward(1), reached) == (412, 408, {"kernel"})
-    assert _rebind.rebind(functools.cache(module.helper), {"kernel": None})[1] == set()
+    rebound = _rebind.rebind(module.forward, {"kernel": lambda x: x + 2})
+    assert (rebound(1), module.forward(1), _rebind.names_reached(module.forward)) == (412, 408, {"helper", "kernel"})
+    assert _rebind.names_reached(functools.cache(module.helper)) == set()
 
 
 def test_patching_a_torch_model_imports_no_other_library():

@@ -1,24 +1,44 @@
-"""`attn_implementation="brotensor"`.
+"""Our attention, with the arguments of transformers' attention interface.
 
 Its masks are those of transformers' "sdpa": bool `[B, 1, Lq, Lk]`, or None where nothing is padded. Model code knows
 that form, and the kernels skip the tiles that it hides.
 """
 
-import sys
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arguments import as_rng
-from .._imports import after_import
 from .._library import ops
 from ..ops._gradients import wide_dtype
+from ._calls import needs_torchs_ops
 from ._packing import numbers_from_offsets, sequence_numbers
 
 NAME = "brotensor"
 LARGEST_HEAD = 256
-_SAM = "transformers.models.sam.modeling_sam"
+_FLASH_ATTENTION = ops.flash_attention.default
+
+
+class SharedMasks:
+    """Travels with one call of a model, as `shared_masks`, so that its layers derive a mask once and all save that one.
+
+    Attributes:
+        only_hide: transformers built this call's masks, so one of floats holds nothing but 0 and its lowest value.
+    """
+
+    def __init__(self, only_hide: bool) -> None:
+        self.only_hide = only_hide
+        self._derived: dict[Any, tuple[Tensor | None, Tensor]] = {}
+
+    def derive(self, purpose: Any, mask: Tensor | None, make: Callable[[], Tensor]) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler merges equal expressions
+            return make()
+        if (key := (purpose, id(mask))) not in self._derived:
+            self._derived[key] = mask, make()  # held, so that no other tensor takes its id
+        return self._derived[key][1]
 
 
 def beside(query: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -36,7 +56,7 @@ def _with_weights(
     softcap: float,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    """In plain PyTorch, on `[B, H, L, D]`, for a caller who wants the weights that the kernels never form."""
+    """In plain PyTorch, on `[B, H, L, D]`, for the calls that the kernels cannot serve."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores = (q @ k.mT).to(wide_dtype(q))
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -50,10 +70,9 @@ def _with_weights(
     return (weights @ v).transpose(1, 2).contiguous(), weights
 
 
-def _within_sequences(arguments: dict[str, Any], batch: int, queries: int, keys: int) -> Tensor | None:
-    of_queries = sequence_numbers(arguments, batch, queries)
-    if of_queries is None:
-        return None
+def _within_sequences(arguments: dict[str, Any], batch: int, queries: int, keys: int, mask: Tensor | None) -> Tensor:
+    """The mask, less what lies in another sequence."""
+    of_queries: Any = sequence_numbers(arguments, batch, queries)
     if (offsets := arguments.get("cu_seq_lens_k")) is not None:
         of_queries = numbers_from_offsets(arguments["cu_seq_lens_q"], batch, queries)
         of_keys = numbers_from_offsets(offsets, batch, keys)
@@ -61,7 +80,8 @@ def _within_sequences(arguments: dict[str, Any], batch: int, queries: int, keys:
         of_keys = of_queries
     else:
         raise ValueError(f"brotensor: packed input needs cu_seq_lens_k when {queries} queries have {keys} keys")
-    return of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    within = of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    return within if mask is None else mask & within
 
 
 def attention(
@@ -105,48 +125,23 @@ def attention(
         keys, key, value = queries, key[:, :, :queries], value[:, :, :queries]
         bias = None if bias is None else bias[..., :queries]
 
-    in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD
+    in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD or needs_torchs_ops()
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     rng = as_rng("flash_attention", None, None, q.device) if dropout and not in_torch else None
 
-    packing = [arguments.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
-    if all(part is not None for part in packing) and mask is None and bias is None and not in_torch:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out = ops.flash_attention_varlen.default(q, k, v, *packing, causal, -1, -1, scaling, softcap, dropout, rng)
-        return out.unflatten(0, (batch, queries)), None
-    if (within := _within_sequences(arguments, batch, queries, keys)) is not None:
-        mask = within if mask is None else mask & within
+    if arguments.get("seq_idx") is not None or arguments.get("cu_seq_lens_q") is not None:
+        packing = [arguments.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
+        if all(part is not None for part in packing) and mask is None and bias is None and not in_torch:
+            q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            out = ops.flash_attention_varlen.default(q, k, v, *packing, causal, -1, -1, scaling, softcap, dropout, rng)
+            return out.unflatten(0, (batch, queries)), None
+        shared = arguments.get("shared_masks") or SharedMasks(only_hide=False)
+        separate = functools.partial(_within_sequences, arguments, batch, queries, keys, mask)
+        mask = shared.derive(("packed", keys, q.device), attention_mask, separate)
     if causal and (in_torch or keys != queries):
         earlier = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()
         mask, causal = earlier if mask is None else mask & earlier, False
     if in_torch:
         out, weights = _with_weights(query, key, value, mask, bias, scaling, softcap, dropout)
         return out, weights if wanted else None
-    return ops.flash_attention.default(q, k, v, mask, bias, causal, -1, -1, scaling, softcap, dropout, rng), None
-
-
-def is_supported() -> bool:
-    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
-
-
-def _register() -> None:
-    if is_supported():
-        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-
-        sys.modules["transformers.modeling_utils"].AttentionInterface.register(NAME, attention)
-        # For a name that has no mask function, transformers passes None and drops the padding.
-        AttentionMaskInterface.register(NAME, sdpa_mask)
-
-
-def _register_for_sam() -> None:
-    """Its image encoder looks the name up in a table of classes."""
-    table = getattr(sys.modules[_SAM], "SAM_VISION_ATTENTION_CLASSES", {})
-    if is_supported() and "sdpa" in table:
-        from . import _sam  # noqa: F401
-        from ._swap import patched_class
-
-        table[NAME] = patched_class(table["sdpa"])
-
-
-after_import("transformers.modeling_utils", _register)
-after_import(_SAM, _register_for_sam)
+    return _FLASH_ATTENTION(q, k, v, mask, bias, causal, -1, -1, scaling, softcap, dropout, rng), None

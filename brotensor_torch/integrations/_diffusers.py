@@ -1,6 +1,5 @@
 """Swaps for the blocks of diffusers' U-Nets."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from .._library import ops
 from ..nn._plain import is_plain
 from ._attention import LARGEST_HEAD, beside
-from ._layers import suits_us
+from ._calls import suits_cpu, suits_us
 from ._rebind import module_like, rebind
 from ._swap import SWAPS, Swap, name_of, redirects, replaces
 
@@ -19,7 +18,7 @@ _PROCESSOR = "diffusers.models.attention_processor.AttnProcessor2_0"
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
     plain = not any(options.values()) and query.dim() == 4 and max(query.shape[3], value.shape[3]) <= LARGEST_HEAD
-    if not plain or not suits_us(query, None):
+    if not plain or not suits_cpu(query):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -27,21 +26,26 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None 
 
 
 def _interpolate(input: Tensor, *args: Any, **options: Any) -> Tensor:
-    if not args and options == {"scale_factor": 2.0, "mode": "nearest"} and input.dim() == 4 and suits_us(input, None):
+    if not args and options == {"scale_factor": 2.0, "mode": "nearest"} and input.dim() == 4 and suits_cpu(input):
         return ops.upsample_nearest_2x.default(input)
     return F.interpolate(input, *args, **options)
 
 
-_FUNCTIONAL = {"F": module_like(vars(F), {"scaled_dot_product_attention": _attend, "interpolate": _interpolate})}
+def _functional(torchs: Any) -> Any:
+    return module_like(vars(torchs), {"scaled_dot_product_attention": _attend, "interpolate": _interpolate})
+
+
+def _processor() -> Any:
+    from diffusers.models.attention_processor import AttnProcessor2_0
+
+    return AttnProcessor2_0
 
 
 def _with_our_processor(forward: Any) -> Any:
     """The processor stays, as diffusers and its users test for its class, and may set another at any time."""
-    from diffusers.models.attention_processor import AttnProcessor2_0
+    usual = _processor()
+    process = rebind(usual.__call__, {"F": _functional(F)})
 
-    process = rebind(AttnProcessor2_0.__call__, _FUNCTIONAL)[0]
-
-    @functools.wraps(forward)
     def attention(
         self: Any,
         hidden_states: Tensor,
@@ -49,7 +53,7 @@ def _with_our_processor(forward: Any) -> Any:
         attention_mask: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
-        if type(self.processor) is not AttnProcessor2_0 or any(name != "temb" for name in others):
+        if type(self.processor) is not usual or any(name != "temb" for name in others):
             return forward(self, hidden_states, encoder_hidden_states, attention_mask, **others)
         return process(self.processor, self, hidden_states, encoder_hidden_states, attention_mask, **others)
 
@@ -63,14 +67,18 @@ def _attention_obstacle(layer: Any) -> str | None:
 
 
 SWAPS["diffusers.models.attention_processor.Attention"] = Swap(
-    "flash_attention", _with_our_processor, obstacle=_attention_obstacle, cpu_only=True
+    "flash_attention",
+    _with_our_processor,
+    obstacle=_attention_obstacle,
+    cpu_only=True,
+    watches=lambda: [(_processor(), "__call__")],
 )
-redirects("diffusers.models.upsampling.Upsample2D", calls=_FUNCTIONAL, ops="upsample_nearest_2x", cpu_only=True)
+redirects("diffusers.models.upsampling.Upsample2D", calls={"F": _functional}, ops="upsample_nearest_2x", cpu_only=True)
 
 
 @replaces("diffusers.models.activations.GEGLU", reads="proj", ops="geglu_exact")
 def _geglu(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs:
+    if args or kwargs or not suits_us(hidden_states):
         return self._unpatched_forward(hidden_states, *args, **kwargs)
     return ops.geglu_exact.default(self.proj(hidden_states))
 
@@ -96,7 +104,8 @@ def _norm_and_silu(norm: Any, x: Tensor) -> Tensor:
 )
 def _residual_block(self: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
     """The `resblock` op would bypass the convolutions' modules, and with them any adapter or hook."""
-    if args or kwargs or _block_obstacle(self) or (temb is not None and self.time_emb_proj is None):
+    unusual = args or kwargs or _block_obstacle(self) or (temb is not None and self.time_emb_proj is None)
+    if unusual or not suits_us(input_tensor, self.norm1.weight):
         return self._unpatched_forward(input_tensor, temb, *args, **kwargs)
     hidden = self.conv1(_norm_and_silu(self.norm1, input_tensor))
     if self.time_emb_proj is not None:

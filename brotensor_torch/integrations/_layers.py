@@ -4,30 +4,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .._library import ops
+from ._calls import ORDINARY, parameter, suits_cpu
 from ._swap import replaces
 
-# A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
-ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
-
-
-def suits_us(x: Tensor, weight: Tensor | None) -> bool:
-    return x.is_cpu and type(x) in ORDINARY and (weight is None or type(weight) in ORDINARY) and not x.is_nested
+_LINEAR = ops.linear.default
 
 
 @replaces("torch.nn.modules.linear.Linear", reads="weight bias", ops="linear", cpu_only=True)
 def _linear(self: Any, input: Tensor) -> Tensor:
-    weight = self.weight
-    if not suits_us(input, weight):
+    weight, bias = parameter(self, "weight"), parameter(self, "bias")
+    if not suits_cpu(input, weight) or not (bias is None or type(bias) in ORDINARY):
         return self._unpatched_forward(input)
     if torch.is_autocast_enabled("cpu") and weight.dtype == torch.float32 and input.numel() < 32 * weight.shape[1]:
         # For few rows, casting the weight at each call takes longer than the product. It is read as it is stored.
         x = input.to(torch.get_autocast_dtype("cpu"))
         with torch.autocast("cpu", enabled=False):
-            return ops.linear.default(x, weight, self.bias)
-    return ops.linear.default(input, weight, self.bias)
+            return _LINEAR(x, weight, bias)
+    return _LINEAR(input, weight, bias)
 
 
 @replaces(
@@ -38,17 +33,17 @@ def _linear(self: Any, input: Tensor) -> Tensor:
     cpu_only=True,
 )
 def _layer_norm(self: Any, input: Tensor) -> Tensor:
-    weight = self.weight
-    if not suits_us(input, weight) or input.shape[-1:] != self.normalized_shape:
+    weight = parameter(self, "weight")
+    if not suits_cpu(input, weight) or input.shape[-1:] != self.normalized_shape:
         return self._unpatched_forward(input)
-    return ops.layer_norm.default(input, weight, self.bias, self.eps)
+    return ops.layer_norm.default(input, weight, parameter(self, "bias"), self.eps)
 
 
 @replaces(
     "torch.nn.modules.normalization.GroupNorm", reads="num_groups weight bias eps", ops="group_norm", cpu_only=True
 )
 def _group_norm(self: Any, input: Tensor) -> Tensor:
-    if not suits_us(input, self.weight):
+    if not suits_cpu(input, self.weight):
         return self._unpatched_forward(input)
     return ops.group_norm.default(input, self.num_groups, self.weight, self.bias, self.eps)
 
@@ -75,7 +70,8 @@ def _convolution(axes: int) -> None:
         cpu_only=True,
     )
     def forward(self: Any, input: Tensor) -> Tensor:
-        if not suits_us(input, self.weight) or input.dim() != axes + 2 or self.padding_mode != "zeros":
+        pads_with_zeros = self.padding_mode == "zeros" and not isinstance(self.padding, str)
+        if not suits_cpu(input, self.weight) or input.dim() != axes + 2 or not pads_with_zeros:
             return self._unpatched_forward(input)
         return op(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 

@@ -12,9 +12,22 @@ def numbers_from_offsets(offsets: Tensor, batch: int, length: int) -> Tensor:
     return torch.searchsorted(offsets[1:].contiguous(), tokens, right=True).view(batch, length)
 
 
-def numbers_from_positions(positions: Tensor) -> Tensor:
-    """A sequence starts wherever a position is not one more than the last."""
-    return (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+def numbers_from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
+    """A sequence starts where a position falls, or repeats the row's lowest. `real` is False at the padding."""
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
+    places = torch.arange(positions.shape[1], device=positions.device)
+    latest_real = places.where(real, -1).cummax(1).values
+    previous_real = torch.nn.functional.pad(latest_real[:, :-1], (1, 0), value=-1)
+    previous = positions.gather(1, previous_real.clamp(min=0))
+    lowest = positions.where(real, positions.amax()).amin(1, keepdim=True)
+    restarts = (positions < previous) | (positions == lowest)
+    return (restarts & real & (previous_real >= 0)).cumsum(1)
+
+
+def offsets_from_numbers(numbers: Tensor) -> Tensor:
+    """The inverse of `numbers_from_offsets`."""
+    starts = numbers.diff(prepend=numbers[:, :1] - 1) != 0
+    return torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=numbers.numel()).int()
 
 
 def sequence_numbers(arguments: dict[str, Any], batch: int, length: int) -> Tensor | None:

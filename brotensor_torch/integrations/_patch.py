@@ -1,54 +1,41 @@
 """`patch` and `unpatch`."""
 
-from collections import Counter
+import fnmatch
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.nn import Module
 
-from .._library import has_kernels
-from . import _attention as _attention  # registers attn_implementation="brotensor"
-
-
-@dataclass(frozen=True, repr=False)
-class PatchReport:
-    """What `patch` did. Printed, it has a line for each class of module.
-
-    Attributes:
-        swapped: by a module's name, the ops that it now runs on. A transformers model's attention and loss are listed
-            as if they were its children `<attention>` and `<loss>`.
-        left: by a module's name, why it is as it was. Containers are not listed.
-    """
-
-    swapped: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-    _kinds: dict[str, str] = field(default_factory=dict, compare=False)
-
-    def __repr__(self) -> str:
-        lines, width = [], max(map(len, self._kinds.values()), default=0)
-        for title, entries in (("swapped", self.swapped), ("left", self.left)):
-            counts = Counter((self._kinds[name], text) for name, text in entries.items())
-            lines.append(f"{title}:" if counts else f"{title}: nothing")
-            lines += [f"{count:6} {kind:{width}}  {text}" for (kind, text), count in counts.items()]
-        return "\n".join(lines)
-
-    def _note(self, name: str, kind: str, ops: str, obstacle: str | None) -> None:
-        self._kinds[name] = kind
-        (self.left if obstacle else self.swapped)[name] = obstacle or ops
+from . import _by_name as _by_name  # registers attn_implementation="brotensor"
+from . import _obstacles, _rules  # noqa: F401
+from ._architecture import is_transformers_model
+from ._attention import NAME
+from ._attention_layers import attention_layers
+from ._patch_report import PatchReport as PatchReport
+from ._separator import add_separator, remove_separator
+from ._stored import restore_attention
+from ._swap import SWAPS, has_own_forward, is_patched, name_of, patched_class
+from ._transformers import causal_lm_loss, is_covered
 
 
 def _check_model(function: str, model: Any) -> None:
     if not isinstance(model, Module):
-        hint = "; pass a pipeline's models one by one" * ("Pipeline" in type(model).__name__)
+        hint = "; pass a pipeline's models one by one" if "Pipeline" in type(model).__name__ else ""
         raise TypeError(f"brotensor::{function}: model must be a torch.nn.Module, got {type(model).__name__}{hint}")
 
 
-def _is_wrapped(module: Module) -> bool:
-    """Whether it has a forward of its own. accelerate leaves the class's there when it removes its hooks."""
-    own = vars(module).get("forward")
-    return own is not None and getattr(own, "__func__", None) is not type(module).forward
+def _spared(model: Module, skip: Iterable[str]) -> set[Module]:
+    """The modules that `skip` names or matches, with all that they hold."""
+    named = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
+    spared: set[Module] = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"brotensor::patch: skip must hold names or patterns, got a {type(pattern).__name__}")
+        matches = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"brotensor::patch: skip must name modules of the model, got {pattern!r}")
+        spared.update(inner for name in matches for inner in named[name].modules())
+    return spared
 
 
 def _become(module: Module, kind: type[Module]) -> None:
@@ -56,106 +43,93 @@ def _become(module: Module, kind: type[Module]) -> None:
     module.__class__ = kind
 
 
-def _placement(module: Module, default: torch.device) -> tuple[bool, str | None]:
-    """Whether it is on a CPU, and why none of our kernels can serve it, if so."""
-    from ._layers import ORDINARY
+def _is_listed(module: Module) -> bool:
+    """Whether it has a swap, has weights, or computes something with no children."""
+    has_weights = any(t is not None for t in (*module._parameters.values(), *module._buffers.values()))
+    is_leaf = not module._modules and type(module).forward is not Module.forward
+    return has_weights or is_leaf or name_of(type(module)) in SWAPS
 
-    weights = list(module.parameters())
-    if odd := [t for t in module.parameters(recurse=False) if type(t) not in ORDINARY]:
-        return False, f"its weight is a {type(odd[0]).__name__}"
-    device = (weights[0].device if weights else default).type
-    if device in ("cpu", "meta"):
-        return True, None
-    served = device in ("cuda", "mps") and has_kernels(device.upper())
-    return False, None if served else f"this build has no kernels for {device}"
+
+def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, Any], report: PatchReport) -> None:
+    """What a transformers model has beside its layers."""
+    title = type(model).__name__
+    skipped = _obstacles.SKIPPED if obstacles[model] == _obstacles.SKIPPED else None
+    if attention_layers(model):
+        obstacle = _obstacles.attention_obstacle(model, device, obstacles)
+        report._note(
+            f"{prefix}<attention>", f"{title}'s attention", "flash_attention", obstacle and (skipped or obstacle)
+        )
+    if getattr(model, "loss_type", None) == "ForCausalLM" and is_covered(model):
+        own = "it has a loss_function of its own" if "_loss_function" in vars(model) else None
+        obstacle = skipped or own or _obstacles.loss_obstacle(device)
+        report._note(f"{prefix}<loss>", f"{title}'s loss", "softmax_xent", obstacle)
+        if not obstacle:
+            model.loss_function = causal_lm_loss
+    if _by_name.is_supported():
+        add_separator(model)
 
 
 def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
     """Puts one model on the pack's ops, in place, wherever they are faster than what it has.
 
-    Its parameters, `state_dict` keys and hooks stay as they are, and no other model changes. The choices suit its
-    present device and dtype, so move it first; calling this again chooses afresh.
+    Its parameters, `state_dict` keys, configuration and hooks stay as they are, and no other model changes. The choices
+    suit its present device and dtype, so move it first; calling this again chooses afresh. For a call that our op
+    cannot serve, as under `torch.func` or after you change its forward, a layer runs the code that it had.
 
     Torch's linear, convolution and norm layers are swapped in any model. Attention, RMS norms, gated units, rotary
     embeddings and the delta rule are swapped in transformers' Llama, Qwen2, Qwen3, Qwen3.5, Gemma 2, Whisper, T5 and
-    SAM, and in diffusers' U-Nets.
+    SAM, and in diffusers' U-Nets. Any transformers model then keeps packed sequences apart, or refuses them.
 
     Args:
-        skip: the names of modules to leave alone, with all that they hold.
+        skip: the modules to leave alone, with all that they hold: names, or patterns such as `"*.q_proj"`.
 
     Returns:
         What was swapped, and what was left and why.
     """
-    from . import _rules, _settings  # noqa: F401
-    from ._swap import SWAPS, name_of, patched_class
-
     _check_model("patch", model)
-    modules, skipped = dict(model.named_modules()), [skip] if isinstance(skip, str) else list(skip)
-    every_name = dict(model.named_modules(remove_duplicate=False))
-    if unknown := [name for name in skipped if not name or name not in every_name]:
-        raise ValueError(f"brotensor::patch: skip must name modules of the model, got {unknown[0]!r}")
-    spared = {inner for name in skipped for inner in every_name[name].modules()}
+    spared = _spared(model, skip)
     _undo(model, "patch")
 
-    report, absorbed, attending = PatchReport(), set[str](), []
-    home = next((t.device for t in model.parameters()), torch.device("cpu"))
+    modules, home = dict(model.named_modules()), _obstacles.device_of(model)
+    devices = {module: _obstacles.device_of(module, home) for module in modules.values()}
+    obstacles = {module: _obstacles.layer_obstacle(module, device, spared) for module, device in devices.items()}
+    report, absorbed = PatchReport(), dict[str, str]()
     for name, module in modules.items():
-        kind: Any = type(module)
-        prefix = f"{name}." * bool(name)
-        if name in absorbed or kind.__module__.startswith("brotensor_torch."):
-            continue
-        on_cpu, obstacle = _placement(module, home)
-        obstacle = "it is in skip" if module in spared else obstacle
-        if _settings.is_transformers_model(module):
-            reason = obstacle or _settings.attention_obstacle(module, on_cpu)
-            reason = reason or ("skip holds one of its attention layers" if _spares_attention(module, spared) else None)
-            report._note(f"{prefix}<attention>", f"{kind.__name__}'s attention", "flash_attention", reason)
-            attending += [module] * (not reason)
-            if _settings.has_causal_loss(module):
-                report._note(f"{prefix}<loss>", f"{kind.__name__}'s loss", "softmax_xent", obstacle)
-                if not obstacle:
-                    _settings.switch_loss(module)
-
-        swap = SWAPS.get(name_of(kind))
-        if swap is None:
-            if not module._modules and kind.forward is not Module.forward:
-                report._note(name, kind.__name__, "", obstacle or "we have no faster op for it")
-            continue
-        if not obstacle and _is_wrapped(module):
-            obstacle = "it has a forward of its own, as offloading gives it"
-        if not obstacle and swap.cpu_only and not on_cpu:
-            obstacle = _settings.UNTIMED
-        if not obstacle and any(module._modules.get(child) in spared for child in swap.absorbs):
-            obstacle = "skip holds a module whose work it would take over"
-        obstacle = obstacle or swap.mismatch(module) or swap.obstacle(module)
-        report._note(name, kind.__name__, swap.ops, obstacle)
-        if not obstacle:
-            absorbed.update(prefix + child for child in swap.absorbs)
+        kind, prefix = type(module), f"{name}." if name else ""
+        if is_transformers_model(module):
+            _patch_model(module, prefix, devices[module], obstacles, report)
+        if name in absorbed:
+            if module._parameters:
+                report._note(name, kind.__name__, absorbed[name], None)
+        elif kind.__module__.startswith("brotensor_torch."):
+            report._note(name, kind.__name__, "our ops already", None)
+        elif obstacles[module] is None:
+            swap = SWAPS[name_of(kind)]
+            report._note(name, kind.__name__, swap.ops, None)
+            absorbed |= {prefix + child: f"{swap.ops}, in its parent" for child in swap.absorbs}
             _become(module, patched_class(kind))
-    _settings.switch_attention(model, attending)
+        elif _is_listed(module):
+            report._note(name, kind.__name__, "", obstacles[module])
     return report
 
 
-def _spares_attention(model: Module, spared: set[Module]) -> bool:
-    """The layers of a transformers model share one choice of attention."""
-    return any(type(module).__name__.endswith("Attention") for module in spared & {*model.modules()})
-
-
 def _undo(model: Module, function: str) -> None:
-    from . import _settings
-    from ._swap import is_patched
-
     patched = {name: module for name, module in model.named_modules() if hasattr(type(module), "_unpatched_forward")}
     for name, module in patched.items():
-        if not is_patched(type(module)) or _is_wrapped(module):
+        if not is_patched(type(module)) or has_own_forward(module):
             raise RuntimeError(
                 f"brotensor::{function}: {name or 'the model'} was wrapped after it was patched, as by sharding, "
                 "offloading or a parametrisation; undo that first"
             )
     for module in patched.values():
         _become(module, type(module).__bases__[0])
-    for module in model.modules():
-        _settings.restore(module)
+    inner: Any
+    for inner in filter(is_transformers_model, model.modules()):
+        restore_attention(inner)
+        if inner.config._attn_implementation != NAME:
+            remove_separator(inner)
+        if vars(inner).get("_loss_function") is causal_lm_loss:
+            del inner._loss_function
 
 
 def unpatch(model: Module) -> None:

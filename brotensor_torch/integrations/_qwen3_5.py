@@ -1,14 +1,14 @@
 """Swaps for Qwen3.5's linear attention. Unlike transformers' own functions, these keep packed sequences apart."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._library import ops
-from ._packing import numbers_from_positions, sequence_numbers
-from ._swap import SWAPS, Swap, redirects, replaces
+from ._calls import parameter, suits_us
+from ._packing import sequence_numbers
+from ._swap import redirects, replaces
 from ._transformers import classes, in_dtype
 
 _ACTIVATIONS = {None: "none", "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu_exact"}
@@ -55,8 +55,26 @@ def _delta_rule(
     return out, state if output_final_state else None
 
 
+def _ours_if_it_suits(ours: Any) -> Any:
+    """For `redirects`. transformers' function cannot be relied on to keep packed sequences apart."""
+
+    def replace(original: Any) -> Any:
+        def call(x: Tensor, *args: Any, **arguments: Any) -> Any:
+            if suits_us(x):
+                return ours(x, *args, **arguments)
+            if arguments.get("seq_idx") is not None:
+                raise ValueError(
+                    f"brotensor: packed sequences cannot be kept apart in a {type(x).__name__} of {x.dtype} on "
+                    f"{x.device}; pad them into a batch instead"
+                )
+            return original(x, *args, **arguments)
+
+        return call
+
+    return replace
+
+
 def _numbering_by_offsets(forward: Any) -> Any:
-    @functools.wraps(forward)
     def numbered(self: Any, hidden_states: Tensor, *args: Any, **arguments: Any) -> Any:
         if (numbers := sequence_numbers(arguments, *hidden_states.shape[:2])) is not None:
             arguments["seq_idx"] = numbers
@@ -65,39 +83,19 @@ def _numbering_by_offsets(forward: Any) -> Any:
     return numbered
 
 
-def _numbering_by_positions(forward: Any) -> Any:
-    """The delta layers are not shown the positions, by which attention tells packed sequences apart."""
-
-    @functools.wraps(forward)
-    def numbered(self: Any, *args: Any, **arguments: Any) -> Any:
-        others = "attention_mask", "cache", "past_key_values", "seq_idx", "cu_seq_lens_q"
-        positions = arguments.get("position_ids")
-        if positions is not None and len(args) < 2 and all(arguments.get(name) is None for name in others):
-            # Of four rows of positions, the first is the text's. Three rows are an image's, which do not rise.
-            positions = positions[0] if positions.dim() == 3 and len(positions) == 4 else positions
-            if positions.dim() == 2:
-                numbers = numbers_from_positions(positions)
-                if torch.compiler.is_compiling() or numbers.any():
-                    arguments["seq_idx"] = numbers
-        return forward(self, *args, **arguments)
-
-    return numbered
-
-
 redirects(
     *classes("GatedDeltaNet", "Qwen3_5"),
     calls={
-        "causal_conv1d_fn": _convolve,
-        "causal_conv1d_update": _convolve_next,
-        "torch_chunk_gated_delta_rule": _delta_rule,
-        "torch_recurrent_gated_delta_rule": _delta_rule,
+        "causal_conv1d_fn": _ours_if_it_suits(_convolve),
+        "causal_conv1d_update": _ours_if_it_suits(_convolve_next),
+        "torch_chunk_gated_delta_rule": _ours_if_it_suits(_delta_rule),
+        "torch_recurrent_gated_delta_rule": _ours_if_it_suits(_delta_rule),
     },
     around=_numbering_by_offsets,
     ops="causal_conv1d and gated_delta_rule",
     obstacle=lambda layer: None if layer.activation in _ACTIVATIONS else f"we have no {layer.activation} convolution",
     absorbs=("conv1d",),
 )
-SWAPS.update(dict.fromkeys(classes("TextModel", "Qwen3_5"), Swap("packed sequences", _numbering_by_positions)))
 
 
 @replaces(
@@ -107,5 +105,8 @@ SWAPS.update(dict.fromkeys(classes("TextModel", "Qwen3_5"), Swap("packed sequenc
     obstacle=lambda layer: None if getattr(layer, "activation", "silu") == "silu" else "its gate is not SiLU",
 )
 def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    normed = ops.rms_norm.default(hidden_states, self.weight, self.variance_epsilon)
+    weight = parameter(self, "weight")
+    if not suits_us(hidden_states, weight):
+        return self._unpatched_forward(hidden_states, gate)
+    normed = ops.rms_norm.default(hidden_states, weight, self.variance_epsilon)
     return in_dtype(ops.swiglu.default(gate, normed), normed.dtype)

@@ -53,26 +53,43 @@ def _can_copy(function: Any) -> bool:
     return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and _can_copy(inner))
 
 
-def _function_in(value: Any, name: str) -> Any:
+def function_in(value: Any, name: str) -> Any:
     """The `kernels` package turns a function into a torch module, whose forward closes over it."""
     cells = getattr(getattr(type(value), "forward", None), "__closure__", None) or ()
     held = (cell.cell_contents for cell in cells if cell != CellType())
     return next((inner for inner in held if isinstance(inner, FunctionType) and inner.__name__ == name), value)
 
 
-def rebind(function: Any, replacements: dict[str, Any]) -> tuple[Any, set[str]]:
-    """The copy, and which of the replacements it reaches, itself or through the functions of its module."""
+def _callees(caller: Any, home: dict[str, Any]) -> dict[str, Any]:
+    """The functions of its own module that it calls."""
+    named = {name: function_in(home.get(name), name) for name in names_in(inspect.unwrap(caller))}
+    return {name: f for name, f in named.items() if _can_copy(f) and inspect.unwrap(f).__globals__ is home}
+
+
+def names_reached(function: Any) -> set[str]:
+    """The globals that `rebind` can replace: those that it uses, itself or through the functions of its module."""
     if not _can_copy(function):
-        return function, set()
+        return set()
+    home, waiting, seen = inspect.unwrap(function).__globals__, [function], set[str]()
+    while waiting:
+        caller = waiting.pop()
+        waiting += [callee for name, callee in _callees(caller, home).items() if name not in seen]
+        seen |= names_in(inspect.unwrap(caller))
+    return seen & home.keys()
+
+
+def rebind(function: Any, replacements: dict[str, Any]) -> Any:
+    """The copy, which calls copies of its module's other functions."""
+    if not _can_copy(function):
+        return function
     home = inspect.unwrap(function).__globals__
-    scope, seen = vars(module_like(home, replacements)), set[str]()
+    scope, done = vars(module_like(home, replacements)), set(replacements)
 
     def follow(caller: Any) -> Any:
-        for name in names_in(inspect.unwrap(caller)) - seen:
-            seen.add(name)
-            callee = _function_in(home.get(name), name)
-            if name not in replacements and _can_copy(callee) and inspect.unwrap(callee).__globals__ is home:
+        for name, callee in _callees(caller, home).items():
+            if name not in done:
+                done.add(name)
                 scope[name] = follow(callee)
         return _copy(caller, home, scope)
 
-    return follow(function), seen & home.keys() & replacements.keys()
+    return follow(function)

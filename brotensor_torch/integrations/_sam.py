@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from .._library import ops
-from ..nn._plain import has_hooks, is_plain
+from ..nn._plain import activation_name, is_plain
 from ._attention import LARGEST_HEAD
-from ._layers import suits_us
+from ._attention_layers import has_torchs_sdpa
+from ._calls import suits_cpu, suits_us
 from ._swap import SWAPS, Swap, replaces
 from ._transformers import classes
 
@@ -19,6 +20,8 @@ from ._transformers import classes
     obstacle=lambda layer: None if layer.use_rel_pos else "it has no relative positions",
 )
 def _attention(self: Any, hidden_states: Tensor, output_attentions: bool = False) -> tuple[Tensor, None]:
+    if not suits_us(hidden_states) or not has_torchs_sdpa():
+        return self._unpatched_forward(hidden_states, output_attentions)
     batch, height, width, channels = hidden_states.shape
     size = channels // self.num_attention_heads
     fits = self.use_rel_pos and (len(self.rel_pos_h), len(self.rel_pos_w)) == (2 * height - 1, 2 * width - 1)
@@ -33,19 +36,25 @@ _EAGER = Swap("", lambda own: own, obstacle=lambda layer: "it returns its weight
 SWAPS.update(dict.fromkeys(classes("VisionAttention", "Sam"), _EAGER))
 
 # By the class of an activation, its name in `linear`.
-_FUSED = {"GELUActivation": "gelu_exact", "ReLU": "relu"}
+_FUSED: dict[str | None, str] = {"GELUActivation": "gelu_exact", "ReLU": "relu"}
+
+
+def _mlp_obstacle(layer: Any) -> str | None:
+    if activation_name(layer.act) not in _FUSED:
+        return "we cannot fuse its activation"
+    return None if is_plain(layer.lin1) else "its first layer is not a plain Linear"
 
 
 @replaces(
     *classes("MLPBlock", "Sam"),
     reads="lin1 lin2 act",
     ops="linear with its activation",
-    obstacle=lambda layer: None if type(layer.act).__name__ in _FUSED else "we cannot fuse its activation",
+    obstacle=_mlp_obstacle,
     absorbs=("lin1", "act"),
     cpu_only=True,
 )
 def _mlp(self: Any, hidden_states: Tensor) -> Tensor:
-    first, activation = self.lin1, _FUSED.get(type(self.act).__name__)
-    if activation is None or has_hooks(self.act) or not is_plain(first) or not suits_us(hidden_states, first.weight):
+    first, activation = self.lin1, _FUSED.get(activation_name(self.act))
+    if activation is None or not is_plain(first) or not suits_cpu(hidden_states, first.weight):
         return self._unpatched_forward(hidden_states)
     return self.lin2(ops.linear.default(hidden_states, first.weight, first.bias, activation))

@@ -8,11 +8,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch.nn import Module
 
-from ._rebind import names_in, rebind
+from ._calls import needs_torchs_ops
+from ._changes import bindings_of, changed_function
+from ._rebind import names_in, names_reached, rebind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +30,7 @@ class Swap:
         obstacle: why one layer should stay as it is, or None.
         absorbs: the children whose work the new forward does.
         cpu_only: torch has a single kernel for this too, and ours is known to be faster only on a CPU.
+        watches: gives other methods whose work the new forward does, as (class, name).
     """
 
     ops: str
@@ -35,6 +39,7 @@ class Swap:
     obstacle: Callable[[Any], str | None] = lambda layer: None
     absorbs: tuple[str, ...] = ()
     cpu_only: bool = False
+    watches: Callable[[], list[tuple[type, str]]] = list
 
 
 SWAPS: dict[str, Swap] = {}
@@ -62,35 +67,125 @@ def replaces(*classes: str, reads: str = "", **swap: Any) -> Callable[[Function]
     return declare
 
 
-def redirects(*classes: str, calls: dict[str, Any], around: Callable[[Any], Any] = lambda f: f, **swap: Any) -> None:
-    """Declares a swap that keeps the class's own forward, and gives other meanings to some functions that it calls."""
+def redirects(
+    *classes: str, calls: dict[str, Callable[[Any], Any]], around: Callable[[Any], Any] = lambda f: f, **swap: Any
+) -> None:
+    """Declares a swap that keeps the class's own forward, and gives other meanings to some globals that it uses.
+
+    `calls` has, by a global's name, a function from its value to what takes its place.
+    """
 
     def mismatch(layer: Module) -> str | None:
-        missing = calls.keys() - rebound(type(layer).forward)[1]
+        missing = calls.keys() - reached(type(layer).forward)
         return f"this version of it does not call {min(missing)}" if missing else None
 
-    rebound = functools.cache(lambda forward: rebind(forward, calls))
-    SWAPS.update(dict.fromkeys(classes, Swap(forward=lambda own: around(rebound(own)[0]), mismatch=mismatch, **swap)))
+    def forward(own: Any) -> Any:
+        home = inspect.unwrap(own).__globals__
+        return around(rebind(own, {name: replace(home[name]) for name, replace in calls.items() if name in home}))
+
+    reached = functools.cache(names_reached)
+    SWAPS.update(dict.fromkeys(classes, Swap(forward=forward, mismatch=mismatch, **swap)))
 
 
-def _new_patched(kind: Any) -> Module:
-    """Pickles of patched layers name this function."""
-    from . import _rules  # noqa: F401
+class _Patched(type):
+    """A patched class equals its original, so that `type(layer) == nn.Linear` holds and tables keyed by class find it.
 
-    return object.__new__(patched_class(kind))
+    Otherwise torch's quantisation, and many an initialiser and profiler, would pass over the layer in silence.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (is_patched(cls) and cls.__base__ is other)
+
+    def __ne__(cls, other: object) -> bool:
+        return not _Patched.__eq__(cls, other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(cls.__base__ if is_patched(cls) else cls)
+
+
+def _methods(kind: type) -> list[tuple[type, str]]:
+    return [(kind, "forward"), *SWAPS[name_of(kind)].watches()]
+
+
+def changed_in_class(kind: type) -> str | None:
+    """The name of a function that the swap would bypass, and that somebody has replaced."""
+    return next(filter(None, (changed_function(*method) for method in _methods(kind))), None)
+
+
+def helper_methods(kind: type) -> tuple[str, ...]:
+    """Those that its forward calls. A user may give one layer another, as for seamless tiling."""
+    return tuple(name for owner, name, _ in bindings_of(kind) if owner is kind and name != "forward")
+
+
+def _choosing_forward(kind: Any, ours: Any, can_serve: Any) -> Any:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if can_serve(self):
+            return ours(self, *args, **kwargs)
+        return kind.forward(self, *args, **kwargs)
+
+    # torch.jit.script compiles the source behind `__wrapped__` with this function's globals, so it is given the
+    # original's. torch.compile keeps its graphs on the code object, so each class has a copy.
+    scope = inspect.unwrap(kind.forward).__globals__
+    return functools.wraps(kind.forward)(FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__))
 
 
 @functools.cache
-def patched_class(kind: type[Module]) -> type[Module]:
+def patched_class(kind: Any) -> type[Module]:
+    """For a class in which `changed_in_class` finds nothing."""
+    watched = tuple(tuple(binding) for method in _methods(kind) for binding in bindings_of(*method))
+    helpers = helper_methods(kind)
+
+    def can_serve(layer: Module) -> bool:
+        for owner, name, function in watched:
+            if getattr(owner, name) is not function:
+                return False
+        for name in helpers:
+            if name in layer.__dict__:
+                return False
+        return not needs_torchs_ops()
+
     def reduce(layer: Module, protocol: Any) -> Any:
         if not is_patched(type(layer)):
             return kind.__reduce_ex__(layer, protocol)
         return _new_patched, (kind,), layer.__getstate__()
 
+    def prepare_scriptable(layer: Module) -> Module:
+        if not can_serve(layer):  # so the source behind `__wrapped__` may be out of date
+            layer.__class__ = kind
+        return layer
+
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": SWAPS[name_of(kind)].forward(kind.forward), "_unpatched_forward": kind.forward}
-    return type(kind.__name__, (kind,), members | {"__reduce_ex__": reduce})
+    members["forward"] = _choosing_forward(kind, SWAPS[name_of(kind)].forward(kind.forward), can_serve)
+    members |= {"_unpatched_forward": kind.forward, "_can_serve": can_serve}
+    members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
+    return _Patched(kind.__name__, (kind,), members)
+
+
+def _new_patched(kind: Any) -> Module:
+    """Pickles of patched layers name this function."""
+    from . import _rules  # noqa: F401
+    from ._stored import without_swap
+
+    if name_of(kind) not in SWAPS:
+        return without_swap(kind)
+    return object.__new__(kind if changed_in_class(kind) else patched_class(kind))
 
 
 def is_patched(kind: type) -> bool:
     return "_unpatched_forward" in vars(kind)
+
+
+def has_own_forward(layer: Module) -> bool:
+    """accelerate leaves the class's forward on a layer when it removes its hooks, which does not count."""
+    own = layer.__dict__.get("forward")
+    return own is not None and getattr(own, "__func__", None) is not type(layer).forward
+
+
+def runs_swap(layer: Any) -> bool:
+    """Whether a call of the layer would now reach the forward that `patch` gave it."""
+    if not hasattr(layer, "_can_serve") or not layer._can_serve():
+        return False
+    kind = type(layer)
+    is_offloaded = hasattr(layer, "_hf_hook") and getattr(layer._old_forward, "__func__", None) is kind.forward
+    is_ours = getattr(kind.forward, "__wrapped__", None) is kind._unpatched_forward
+    return is_ours and (is_offloaded or not has_own_forward(layer))

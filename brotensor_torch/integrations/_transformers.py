@@ -1,18 +1,21 @@
-"""Swaps for the norms, gated units, rotary embeddings and loss of transformers' language models."""
+"""Swaps for the attention layers, norms, gated units and loss of transformers' language models."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._library import ops
-from ..nn._plain import has_hooks
-from ._layers import ORDINARY
+from ..nn._plain import activation_name
+from ._attention_layers import AttentionChooser, interface_obstacle, switch_obstacle
+from ._calls import child, needs_torchs_ops, parameter, suits_us
 from ._swap import name_of, redirects, replaces
 
 _FOLDERS = {"Llama": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3", "Qwen3_5": "qwen3_5", "Gemma2": "gemma2"}
 _FOLDERS |= {"T5": "t5", "Whisper": "whisper", "Sam": "sam"}
 DECODERS = "Llama", "Qwen2", "Qwen3", "Qwen3_5", "Gemma2"
+_RMS_NORM, _ROPE_APPLY = ops.rms_norm.default, ops.rope_apply.default
 
 
 def classes(part: str, *families: str) -> list[str]:
@@ -31,36 +34,47 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @replaces(*classes("RMSNorm", "Llama", "Qwen2", "Qwen3"), reads="weight variance_epsilon", ops="rms_norm")
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    weight = self.weight
+    weight = parameter(self, "weight")
+    if not suits_us(hidden_states, weight):
+        return self._unpatched_forward(hidden_states)
     if weight.dtype != hidden_states.dtype:
         hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
-    return ops.rms_norm.default(hidden_states, weight, self.variance_epsilon)
+    return _RMS_NORM(hidden_states, weight, self.variance_epsilon)
 
 
 @replaces(*classes("RMSNorm", "Gemma2", "Qwen3_5"), reads="weight eps", ops="rms_norm")
 def _zero_centred_rms_norm(self: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm.default(x, self.weight, self.eps, 1.0)
+    weight = parameter(self, "weight")
+    return _RMS_NORM(x, weight, self.eps, 1.0) if suits_us(x, weight) else self._unpatched_forward(x)
 
 
 @replaces(*classes("LayerNorm", "T5"), reads="weight variance_epsilon", ops="rms_norm")
 def _t5_norm(self: Any, hidden_states: Tensor) -> Tensor:
     """A float16 T5 has a float32 residual stream, which this narrows."""
-    return in_dtype(_rms_norm(self, hidden_states), self.weight.dtype)
+    normed, dtype = _rms_norm(self, hidden_states), parameter(self, "weight").dtype
+    return in_dtype(normed, dtype) if dtype in (torch.float16, torch.bfloat16) else normed
 
 
 @replaces("transformers.activations.NewGELUActivation", ops="gelu")
 def _gelu(self: Any, input: Tensor) -> Tensor:
-    return ops.gelu.default(input) if type(input) in ORDINARY else self._unpatched_forward(input)
+    return ops.gelu.default(input) if suits_us(input) else self._unpatched_forward(input)
 
 
 # By the class of an activation, its gated unit.
-_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUActivation": "geglu_exact"}
-_GATED |= dict.fromkeys(["GELUTanh", "NewGELUActivation"], "geglu")
+_GATED: dict[str | None, Any] = {
+    "SiLU": ops.swiglu.default,
+    "SiLUActivation": ops.swiglu.default,
+    "GELUActivation": ops.geglu_exact.default,
+    "GELUTanh": ops.geglu.default,
+    "NewGELUActivation": ops.geglu.default,
+}
 
 
 def _gate_obstacle(layer: Any) -> str | None:
     name = type(layer.act_fn).__name__
-    return None if name in _GATED else f"we have no gated unit for {name}"
+    if name not in _GATED:
+        return f"we have no gated unit for {name}"
+    return None if activation_name(layer.act_fn) else "its activation has hooks or a forward of its own"
 
 
 @replaces(
@@ -71,22 +85,50 @@ def _gate_obstacle(layer: Any) -> str | None:
     absorbs=("act_fn",),
 )
 def _gated_mlp(self: Any, x: Tensor) -> Tensor:
-    activation = self.act_fn
-    unit = _GATED.get(type(activation).__name__)
-    if unit is None or has_hooks(activation):
+    activation = child(self, "act_fn")
+    unit = _GATED.get(activation_name(activation))
+    if unit is None:
         return self._unpatched_forward(x)
-    return self.down_proj(getattr(ops, unit).default(self.gate_proj(x), self.up_proj(x)))
+    gate, up = child(self, "gate_proj")(x), child(self, "up_proj")(x)
+    fusible = suits_us(gate, up) and gate.dtype == up.dtype
+    return child(self, "down_proj")(unit(gate, up) if fusible else activation(gate) * up)
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """transformers has heads before tokens, and each table twice over."""
-    pairs = cos.shape[-1] // 2
-    cos, sin = cos.narrow(-1, 0, pairs), sin.narrow(-1, 0, pairs)
-    q, k = ops.rope_apply.default(q.transpose(1, 2), cos, sin), ops.rope_apply.default(k.transpose(1, 2), cos, sin)
-    return q.transpose(1, 2), k.transpose(1, 2)
+def _rotation(original: Any) -> Any:
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """transformers has heads before tokens, and each table twice over."""
+        if cos.requires_grad or sin.requires_grad or not suits_us(q, cos):  # our op gives the tables no gradient
+            return original(q, k, cos, sin)
+        pairs = cos.shape[-1] // 2
+        cos, sin = cos.narrow(-1, 0, pairs), sin.narrow(-1, 0, pairs)
+        q, k = _ROPE_APPLY(q.transpose(1, 2), cos, sin), _ROPE_APPLY(k.transpose(1, 2), cos, sin)
+        return q.transpose(1, 2), k.transpose(1, 2)
+
+    return rotate
 
 
-redirects(*classes("Attention", *DECODERS), calls={"apply_rotary_pos_emb": _rotate}, ops="rope_apply")
+_ATTENTION = {"ALL_ATTENTION_FUNCTIONS": AttentionChooser}
+redirects(
+    *classes("Attention", *DECODERS),
+    calls={"apply_rotary_pos_emb": _rotation, **_ATTENTION},
+    ops="rope_apply",
+    obstacle=interface_obstacle,
+)
+redirects(
+    *classes("Attention", "T5", "Whisper", "Sam"),
+    *classes("VisionAttention", "Qwen3_5"),
+    calls=_ATTENTION,
+    ops="flash_attention",
+    obstacle=lambda layer: interface_obstacle(layer) or switch_obstacle(layer),
+)
+
+
+def has_transformers_loss() -> bool:
+    """Whether nobody has put another causal loss in transformers' table."""
+    losses = sys.modules["transformers.loss.loss_utils"]
+    loss = losses.LOSS_MAPPING["ForCausalLM"]
+    is_own = getattr(loss, "__module__", None) == losses.__name__ and not hasattr(loss, "__wrapped__")
+    return is_own and loss is losses.ForCausalLMLoss and losses.fixed_cross_entropy.__module__ == losses.__name__
 
 
 def causal_lm_loss(
@@ -99,6 +141,10 @@ def causal_lm_loss(
     **model_arguments: Any,
 ) -> Tensor:
     """transformers' `ForCausalLMLoss`, without its float32 copies of the logits."""
+    if needs_torchs_ops() or not suits_us(logits) or not has_transformers_loss():
+        original = sys.modules["transformers.loss.loss_utils"].LOSS_MAPPING["ForCausalLM"]
+        options = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, "shift_labels": shift_labels}
+        return original(logits=logits, labels=labels, vocab_size=vocab_size, **options, **model_arguments)
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.reshape(-1).to(logits.device)

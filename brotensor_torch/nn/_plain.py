@@ -1,5 +1,7 @@
 """Whether a layer may be bypassed or replaced."""
 
+from typing import Any
+
 import torch
 
 
@@ -10,5 +12,17 @@ def has_hooks(layer: torch.nn.Module) -> bool:
 def is_plain(layer: torch.nn.Module, kind: type[torch.nn.Module] = torch.nn.Linear) -> bool:
     """Whether calling it does what `kind` does and nothing else, on torch's kernels or, after `patch`, on ours."""
     own = type(layer)
-    forward = own._unpatched_forward if "_unpatched_forward" in own.__dict__ else own.forward  # type: ignore[attr-defined]
-    return forward is kind.forward and "forward" not in layer.__dict__ and not has_hooks(layer)
+    forward: Any = own.forward
+    if "_unpatched_forward" in own.__dict__:
+        forward = getattr(forward, "__wrapped__", None)
+    if forward is not kind.forward or "forward" in layer.__dict__ or has_hooks(layer):
+        return False
+    # A user may have replaced the forward of the whole class.
+    return forward.__module__ == kind.__module__ and not hasattr(forward, "__wrapped__")
+
+
+def activation_name(layer: torch.nn.Module) -> str | None:
+    """The name of its class, if it is one of torch's or transformers' activations, and plain."""
+    kind = type(layer)
+    is_known = kind.__module__ in ("torch.nn.modules.activation", "transformers.activations")
+    return kind.__name__ if is_known and is_plain(layer, kind) else None

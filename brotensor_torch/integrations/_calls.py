@@ -1,0 +1,70 @@
+"""Which calls our ops can serve. A patched layer runs its original forward for the others.
+
+These run at every call of every layer, so they are written for speed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _get_tracing_state
+from torch._C._functorch import get_dynamic_layer_stack_depth
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_exporting
+
+from .._library import has_kernels
+
+# A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
+ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
+GPU_DTYPES = frozenset([torch.float32, torch.float16, torch.bfloat16])
+CPU_DTYPES = GPU_DTYPES | {torch.float64}
+_OTHER_DEVICES = ("meta", *(device for device in ("cuda", "mps") if has_kernels(device.upper())))
+_DENSE = torch.strided
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def needs_torchs_ops() -> bool:
+    """Under `torch.func`, forward-mode differentiation, TorchScript's tracer or an ONNX export."""
+    return (
+        get_dynamic_layer_stack_depth() > 0
+        or forward_ad._current_level >= 0
+        or _get_tracing_state() is not None
+        or (is_exporting() and is_exporting_to_onnx())
+    )
+
+
+def suits_cpu(x: Tensor, weight: Tensor | None = None) -> bool:
+    """Whether these are dense, real and ordinary tensors, on a CPU."""
+    if not (type(x) in ORDINARY and x.is_cpu and x.dtype in CPU_DTYPES and x.layout == _DENSE and not x.is_nested):
+        return False
+    return weight is None or (type(weight) in ORDINARY and weight.dtype in CPU_DTYPES and weight.layout == _DENSE)
+
+
+def suits_us(x: Tensor, weight: Tensor | None = None) -> bool:
+    """`suits_cpu`, or the same on a device that this build has kernels for."""
+    if suits_cpu(x, weight):
+        return True
+    return all(
+        type(t) in ORDINARY
+        and t.device.type in _OTHER_DEVICES
+        and t.dtype in GPU_DTYPES
+        and t.layout == _DENSE
+        and not t.is_nested
+        for t in ((x,) if weight is None else (x, weight))
+    )
+
+
+def parameter(layer: Any, name: str) -> Any:
+    """`getattr`, which for a module's parameter takes longer than all the checks above."""
+    parameters = layer._parameters
+    return parameters[name] if name in parameters else getattr(layer, name)
+
+
+def child(layer: Any, name: str) -> Any:
+    """The same for a child."""
+    children = layer._modules
+    return children[name] if name in children else getattr(layer, name)

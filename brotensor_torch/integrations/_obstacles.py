@@ -1,0 +1,93 @@
+"""Why `patch` leaves a layer, or a transformers model's attention or loss, as it is. None is no reason."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .._library import has_kernels
+from . import _by_name
+from ._architecture import is_transformers_model
+from ._attention import NAME
+from ._attention_layers import UNTIMED, attention_layers, choice_obstacle
+from ._calls import CPU_DTYPES, GPU_DTYPES, ORDINARY
+from ._swap import SWAPS, changed_in_class, has_own_forward, helper_methods, name_of
+from ._transformers import has_transformers_loss, is_covered
+
+SKIPPED = "it is in skip"
+
+
+def device_of(module: Module, default: str = "cpu") -> str:
+    """The type of its device. A model on the meta device is taken to be bound for the CPU."""
+    weight = next(itertools.chain(module.parameters(), module.buffers()), None)
+    device = default if weight is None else weight.device.type
+    return "cpu" if device == "meta" else device
+
+
+def _device_obstacle(device: str) -> str | None:
+    served = device == "cpu" or (device in ("cuda", "mps") and has_kernels(device.upper()))
+    return None if served else f"this build has no kernels for {device}"
+
+
+def _weight_obstacle(layer: Module, device: str) -> str | None:
+    for name, weight in layer.named_parameters(recurse=False):
+        if type(weight) not in ORDINARY:
+            return f"its {name} is a {type(weight).__name__}"
+        if weight.layout != torch.strided:
+            return f"its {name} has the layout {weight.layout}"
+        if weight.dtype not in (CPU_DTYPES if device == "cpu" else GPU_DTYPES):
+            return f"we have no {device} kernel for {weight.dtype}"
+    return None
+
+
+def _code_obstacle(layer: Module) -> str | None:
+    if has_own_forward(layer):
+        return "accelerate's hooks give it a forward of its own" if hasattr(layer, "_hf_hook") else _own("forward")
+    if changed := changed_in_class(type(layer)):
+        return f"the {changed} that its class runs was replaced"
+    return next((_own(name) for name in helper_methods(type(layer)) if name in vars(layer)), None)
+
+
+def _own(method: str) -> str:
+    return f"it has a {method} of its own"
+
+
+def layer_obstacle(layer: Module, device: str, spared: set[Module]) -> str | None:
+    if layer in spared:
+        return SKIPPED
+    swap = SWAPS.get(name_of(type(layer)))
+    if swap is None:
+        base = next((kind for kind in type(layer).__mro__ if name_of(kind) in SWAPS), None)
+        return f"it is a subclass of {base.__name__}" if base else "patch has no rule for its class"
+    if obstacle := _device_obstacle(device) or _weight_obstacle(layer, device) or _code_obstacle(layer):
+        return obstacle
+    if swap.cpu_only and device != "cpu":
+        return UNTIMED
+    if any(layer._modules.get(child) in spared for child in swap.absorbs):
+        return "skip holds a module whose work it would take over"
+    return swap.mismatch(layer) or swap.obstacle(layer)
+
+
+def attention_obstacle(model: Any, device: str, obstacles: dict[Module, str | None]) -> str | None:
+    """`obstacles` are those of the layers."""
+    name = model.config._attn_implementation
+    if name == NAME:
+        return None
+    if not _by_name.is_supported():
+        return "this needs transformers 5"
+    if not is_covered(model):
+        for part in filter(is_transformers_model, model.modules()):
+            if cause := _by_name.refusal(type(part)):
+                return cause
+        if name in ("eager", "sdpa"):
+            return f'patch has no rule for it; attn_implementation="{NAME}" asks for ours'
+    if obstacle := _device_obstacle(device) or choice_obstacle(name, device == "cpu"):
+        return obstacle
+    layers = attention_layers(model)
+    left = [obstacle for layer in layers if (obstacle := obstacles.get(layer))]
+    return f"in {len(left)} of {len(layers)} layers: {left[0]}" if left else None
+
+
+def loss_obstacle(device: str) -> str | None:
+    return _device_obstacle(device) or (None if has_transformers_loss() else "transformers' loss was replaced")

@@ -1,0 +1,25 @@
+"""Opens what 0.1.0 pickled."""
+
+from typing import Any
+
+from torch.nn import Module
+
+from ._attention import NAME
+from ._separator import add_separator
+
+
+def without_swap(kind: Any) -> Module:
+    """Qwen3.5's text model had a swap, for what its separator does now."""
+
+    def set_state(model: Any, state: dict[str, Any]) -> None:
+        model.__class__ = kind
+        model.__setstate__(state)
+        add_separator(model)
+
+    return object.__new__(type(kind.__name__, (kind,), {"__setstate__": set_state}))
+
+
+def restore_attention(model: Any) -> None:
+    """`patch` set the attention's name in the configuration, and noted the old one on the model."""
+    if (before := vars(model).pop("_attention_before_patch", None)) and model.config._attn_implementation == NAME:
+        model.config._attn_implementation_internal = before
