@@ -121,12 +121,23 @@ def _sum_of_parts(composition: Callable[..., Any]) -> Callable[..., int]:
     return flops
 
 
+def _as_its_reference(name: str) -> Callable[..., int]:
+    def flops(*args: Any, out_val: Any) -> int:
+        from .reference import reference_of
+
+        return _sum_of_parts(reference_of(name))(*args, out_val=out_val)
+
+    return flops
+
+
 def _register() -> None:
     register = sys.modules[_COUNTER].register_flop_formula
     for names, multiply_adds in _MULTIPLY_ADDS.items():
         for name in names.split():
             packet = getattr(ops, name)
             register(packet, get_raw=True)(_formula(packet.default, multiply_adds))
+    for name in ("upfirdn2d", "_upfirdn2d_transposed", "filtered_lrelu", "_filtered_lrelu_derivative"):
+        register(getattr(ops, name), get_raw=True)(_as_its_reference(name))
     for name, composition in COMPOSITIONS.items():
         if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
             register(getattr(ops, name.removeprefix("brotensor::")), get_raw=True)(_sum_of_parts(composition))

@@ -39,6 +39,30 @@ def test_other_architectures(kind, lengths):
     assert_same_gradients(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("bloom", "BloomAttention does not go through transformers' attention interface"),
+        ("git", "picks its attention from a fixed list"),
+        ("gpt_oss", "GptOssAttention has attention sinks"),
+        ("nllb-moe", "transformers runs it only with eager attention"),
+    ],
+)
+def test_a_model_that_cannot_use_it_is_refused_at_load(kind, cause):
+    with (
+        pytest.raises(ValueError, match=f'cannot use attn_implementation="brotensor": .*{cause}'),
+        torch.device("meta"),
+    ):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind), attn_implementation="brotensor")
+
+
+def test_a_refused_switch_changes_nothing():
+    model = decoder("gpt_oss", num_local_experts=4)
+    with pytest.raises(ValueError, match="has attention sinks"):
+        model.set_attn_implementation("brotensor")
+    assert model.config._attn_implementation == "eager"
+
+
 def test_it_is_registered_when_transformers_is_imported_later(tmp_path):
     decoder().save_pretrained(tmp_path)
     code = f"""

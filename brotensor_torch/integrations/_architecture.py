@@ -141,4 +141,6 @@ def mixes_outside_attention(model: Any) -> bool:
     layer_types = getattr(model.config, "layer_types", None) or ()
     if getattr(model, "_is_stateful", False) or not _MASKED_LAYERS.issuperset(layer_types):
         return True
+    if any(value for name, value in vars(model.config).items() if "gram" in name):  # embeddings of n-grams
+        return True
     return any(isinstance(module, torch.nn.Conv1d) for module in model.modules())

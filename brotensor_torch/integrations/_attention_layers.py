@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from ..nn._plain import is_defined_in
 from ._attention import NAME, attention
 from ._calls import suits_cpu, suits_us
 from ._rebind import names_in
@@ -30,8 +31,7 @@ def has_torchs_sdpa() -> bool:
 
 def _is_plain_sdpa(function: Any) -> bool:
     """Whether it is transformers' function, on torch's."""
-    is_own = getattr(function, "__module__", None) == _SDPA_MODULE and not hasattr(function, "__wrapped__")
-    return is_own and has_torchs_sdpa()
+    return is_defined_in(function, _SDPA_MODULE) and has_torchs_sdpa()
 
 
 def _for_sdpa(original: Any, module: Module, query: Tensor, *args: Any, **arguments: Any) -> Any:

@@ -42,13 +42,16 @@ def _guard(base: Any) -> None:
     @functools.wraps(choose)
     def get_correct_attn_implementation(self: Any, requested_attention: Any, is_init_check: bool = False) -> str:
         if requested_attention == NAME:
-            if cause := refusal(type(self)):
-                raise ValueError(
-                    f'{type(self).__name__} cannot use attn_implementation="{NAME}": {cause}. Load it without that, '
-                    "and brotensor_torch.patch will swap the layers that it can."
-                )
+            # While it is being built it holds nothing yet. Later, transformers asks once for each configuration.
+            models: list[Any] = [module for module in self.modules() if is_transformers_model(module)]
+            for model in models:
+                if model.config is self.config and (cause := refusal(type(model))):
+                    raise ValueError(
+                        f'{type(model).__name__} cannot use attn_implementation="{NAME}": {cause}. Load it with '
+                        "another, and brotensor_torch.patch will swap the layers that it can."
+                    )
             if not is_init_check:
-                for model in filter(is_transformers_model, self.modules()):
+                for model in models:
                     add_separator(model)
         return choose(self, requested_attention, is_init_check)
 

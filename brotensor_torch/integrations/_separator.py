@@ -6,6 +6,7 @@ A hook in front of the model reads where sequences start, and takes the first wa
 2. transformers builds masks that keep them apart, if it is given positions with no padding mask and no cache.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -72,6 +73,7 @@ class Separator:
         has_recurrence: its tokens also meet outside attention.
         passes_keywords: a keyword argument reaches every attention function.
         masks_follow_positions: transformers is given the positions whenever it builds a mask.
+        wants_four_rows: for that it needs a row of the text's positions, before the three axes of an image's.
     """
 
     def __init__(self, model: Any) -> None:
@@ -89,6 +91,7 @@ class Separator:
         passes_positions = all(_architecture.passes_on(forward, "position_ids") for forward in forwards)
         self.masks_follow_positions = passes_positions and bool(requests)
         self.masks_follow_positions &= all("position_ids" in keywords for keywords in requests)
+        self.wants_four_rows = "text_position_ids" in inspect.unwrap(type(stack).forward).__code__.co_varnames
         self.passes_keywords = (
             passes_positions
             and not outer_requests  # the stack would take their masks for the caller's
@@ -137,11 +140,12 @@ class Separator:
             wants_sharing = call.is_marked or stack.config._attn_implementation == "eager"
             return self._for_our_layers(call, None) if wants_sharing and self._is_all_ours(stack, call) else {}
 
+        if call.has_own_masks and not self.has_recurrence:  # they say which tokens attention may mix
+            return self._for_our_layers(call, None) if call.is_marked and self._is_all_ours(stack, call) else {}
+
         changes: dict[str, Any] = {}
         cause = self._call_obstacle(stack, call)
-        if cause is None and call.has_own_masks:  # they say which tokens attention may mix
-            return self._for_our_layers(call, call.numbers) if self.has_recurrence else {}
-        if cause is None and self._is_all_ours(stack, call):
+        if cause is None and (call.has_own_masks or self._is_all_ours(stack, call)):
             return self._for_our_layers(call, call.numbers)
         if cause is None:
             cause, changes = self._through_masks(stack, call, starts)
@@ -215,6 +219,8 @@ class Separator:
             return f"its {name} attention needs position_ids that restart with each sequence", {}
         elif (changes and (breaks & ~starts).any()) or (call.padding is not None and not call.padding.all()):
             return plain, {}
+        if self.wants_four_rows and not self.stack:
+            changes["position_ids"] = call.given["position_ids"].expand(4, len(starts), -1)
         return None, changes
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._library import ops
-from ..nn._plain import activation_name
+from ..nn._plain import activation_name, is_defined_in
 from ._attention_layers import AttentionChooser, interface_obstacle, switch_obstacle
 from ._calls import child, needs_torchs_ops, parameter, suits_us
 from ._swap import name_of, redirects, replaces
@@ -124,11 +124,11 @@ redirects(
 
 
 def has_transformers_loss() -> bool:
-    """Whether nobody has put another causal loss in transformers' table."""
+    """Whether nobody has replaced transformers' causal loss."""
     losses = sys.modules["transformers.loss.loss_utils"]
     loss = losses.LOSS_MAPPING["ForCausalLM"]
-    is_own = getattr(loss, "__module__", None) == losses.__name__ and not hasattr(loss, "__wrapped__")
-    return is_own and loss is losses.ForCausalLMLoss and losses.fixed_cross_entropy.__module__ == losses.__name__
+    parts = loss, losses.fixed_cross_entropy
+    return loss is losses.ForCausalLMLoss and all(is_defined_in(part, losses.__name__) for part in parts)
 
 
 def causal_lm_loss(

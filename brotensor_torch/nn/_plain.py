@@ -9,6 +9,11 @@ def has_hooks(layer: torch.nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
+def is_defined_in(function: Any, module: str) -> bool:
+    """Whether it is that module's own, and no wrapper that has copied its name."""
+    return getattr(function, "__module__", None) == module and not hasattr(function, "__wrapped__")
+
+
 def is_plain(layer: torch.nn.Module, kind: type[torch.nn.Module] = torch.nn.Linear) -> bool:
     """Whether calling it does what `kind` does and nothing else, on torch's kernels or, after `patch`, on ours."""
     own = type(layer)
@@ -17,8 +22,7 @@ def is_plain(layer: torch.nn.Module, kind: type[torch.nn.Module] = torch.nn.Line
         forward = getattr(forward, "__wrapped__", None)
     if forward is not kind.forward or "forward" in layer.__dict__ or has_hooks(layer):
         return False
-    # A user may have replaced the forward of the whole class.
-    return forward.__module__ == kind.__module__ and not hasattr(forward, "__wrapped__")
+    return is_defined_in(forward, kind.__module__)  # a user may have replaced the forward of the whole class
 
 
 def activation_name(layer: torch.nn.Module) -> str | None:
