@@ -45,6 +45,7 @@ def test_other_architectures(kind, lengths):
         ("bloom", "BloomAttention does not go through transformers' attention interface"),
         ("git", "picks its attention from a fixed list"),
         ("gpt_oss", "GptOssAttention has attention sinks"),
+        ("pegasus_x", "PegasusXAttention is not told that it is causal"),
         ("nllb-moe", "transformers runs it only with eager attention"),
     ],
 )

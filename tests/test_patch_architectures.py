@@ -22,6 +22,8 @@ EVERY = [
 # Here transformers' own two attentions differ. RecurrentGemma's recurrence reads the padded positions, which eager
 # attention fills from later tokens, and PaliGemma is bidirectional wherever sdpa is given no mask.
 EAGER_IS_ODD = {"recurrent_gemma", "paligemma"}
+# Their code looks like that of models which are refused.
+ACCEPTED = {"longt5", "switch_transformers", "got_ocr2", "granite_speech"}
 
 
 def assert_same_results(found, expected):
@@ -68,7 +70,7 @@ def test_it_equals_eager_or_is_refused_at_load(task, name):
         models["brotensor"] = architecture("brotensor")
     except ValueError as error:
         assert 'cannot use attn_implementation="brotensor"' in str(error)
-        assert "brotensor" not in report.left.get("<attention>", "")
+        assert name not in ACCEPTED and "brotensor" not in report.left.get("<attention>", "")
     else:
         peer = "sdpa" if name in EAGER_IS_ODD else "eager"
         assert_same_results(architecture.results(models["brotensor"]), expected[peer])

@@ -1,6 +1,7 @@
 """`attn_implementation="brotensor"`: registers it, and refuses it for a model that cannot use it."""
 
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -10,28 +11,48 @@ from ._attention import NAME, attention
 from ._separator import add_separator
 
 _SAM = "transformers.models.sam.modeling_sam"
+# These take the masks of "sdpa", as T5 does, though they do not declare it.
+_UNDECLARED = "modeling_longt5", "modeling_switch_transformers"
 
 
 def is_supported() -> bool:
     return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
 
 
+def _is_indifferent_part(kind: type, words: set[str]) -> bool:
+    """Whether it ignores the attention's name, beside models that heed it, as an image encoder may beside a decoder."""
+    neighbours = vars(sys.modules[kind.__module__]).keys()
+    asks_for_masks = any(word.startswith("create_") and word.endswith("mask") for word in words & neighbours)
+    has_others = not neighbours.isdisjoint(["ALL_ATTENTION_FUNCTIONS", "AutoModel", "AutoModelForCausalLM"])
+    return has_others and not asks_for_masks and "_attn_implementation" not in words
+
+
 def refusal(kind: Any) -> str | None:
-    """Why a class of model cannot use our attention."""
-    classes = {each: words_in(each) for each in classes_built(kind)}
-    for each in classes:
-        if any(NAME not in table for table in tables_of_attention(each)):
-            return f"{each.__name__} picks its attention from a fixed list"
-    callers = {each: words for each, words in classes.items() if "ALL_ATTENTION_FUNCTIONS" in words}
+    """Why a class of model cannot use our attention. The models inside it answer for themselves."""
+    words = {layer: words_in(layer) for layer in classes_built(kind)}
+    for layer in words:
+        if any(NAME not in table for table in tables_of_attention(layer)):
+            return f"{layer.__name__} picks its attention from a fixed list"
+    callers = [layer for layer in words if "ALL_ATTENTION_FUNCTIONS" in words[layer]]
     if not callers:
-        own = [each.__name__ for each in classes if each.__name__.endswith("Attention")]
-        has_ours = any(tables_of_attention(each) for each in classes)
-        return f"{own[-1]} does not go through transformers' attention interface" if own and not has_ours else None
-    for each, words in callers.items():
-        if words & {"s_aux", "sinks"}:
-            return f"{each.__name__} has attention sinks"
-    if not (kind._supports_sdpa or kind._supports_flash_attn or kind._supports_attention_backend):
+        own = [layer.__name__ for layer in words if layer.__name__.endswith("Attention")]
+        is_listed = any(tables_of_attention(layer) for layer in words)
+        if not own or is_listed or _is_indifferent_part(kind, set().union(*words.values())):
+            return None
+        return f"{own[-1]} does not go through transformers' attention interface"
+    for layer in callers:
+        if words[layer] & {"s_aux", "sinks"}:
+            return f"{layer.__name__} has attention sinks"
+    if kind._supports_sdpa:  # whose masks ours are
+        return None
+    is_declared = kind._supports_flash_attn or kind._supports_attention_backend
+    if not is_declared and kind.__module__.rpartition(".")[2] not in _UNDECLARED:
         return "transformers runs it only with eager attention and its masks"
+    # Where nothing is padded there is no mask, so a layer must know that it is causal.
+    must_be_told = all("is_causal" in inspect.signature(layer).parameters for layer in callers)
+    is_told = any("is_causal" in words[layer] for layer in words if layer not in callers)
+    if "create_causal_mask" in words[kind] and must_be_told and not is_told:
+        return f"{callers[0].__name__} is not told that it is causal"
     return None
 
 
