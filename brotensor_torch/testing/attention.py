@@ -399,6 +399,7 @@ ENTRIES = (
             _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
         ),
         differentiable=("q", "k", "v", "bias"),
+        twice_differentiable=True,
         **_PUBLIC_WITH_ATEN,
     ),
     Entry(
@@ -407,6 +408,7 @@ ENTRIES = (
         _bad_packeds,
         (_varlen_benchmark(False), _varlen_benchmark(True)),
         differentiable=("q", "k", "v"),
+        twice_differentiable=True,
         **_PUBLIC_WITH_ATEN,
     ),
     Entry(
@@ -415,6 +417,7 @@ ENTRIES = (
         _bad_grids,
         (_grid_benchmark(64, 4, 1), _grid_benchmark(14, 12, 25), _grid_benchmark(14, 12, 25, backward=True)),
         differentiable=("q", "k", "v", "rel_pos_h", "rel_pos_w"),
+        twice_differentiable=True,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),
