@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cfloat>
+#include <limits>
 
 #include "core/library.h"
 #include "cpu/threads.h"
@@ -51,6 +51,7 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
   const i64 width = logits.size(-1);
   check.that(width <= kMostTokens, "logits", "must have at most ", kMostTokens, " tokens, got ", width);
   const Laid rows = as_rows(logits);
+  using Float = std::numeric_limits<float>;
   const SampleParams p = {.rows = tokens.numel(),
                           .width = width,
                           .top_k = temperature == 0 ? 1
@@ -59,7 +60,7 @@ Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature
                           .rng_step = rng.stride(0),
                           .top_p = u64(top_p * 0x1p32),
                           .logits = rows.operand,
-                          .inverse_temperature = float(std::clamp<double>(1 / temperature, FLT_MIN, FLT_MAX)),
+                          .inverse_temperature = float(std::clamp<double>(1 / temperature, Float::min(), Float::max())),
                           .min_p = float(min_p)};
   if (!check.on_cpu()) {
     if (gpu::is_worth_splitting(p.rows, width)) {
