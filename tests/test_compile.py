@@ -130,9 +130,10 @@ def test_an_exported_program_holds_only_public_ops():
 
 if torch.cuda.is_available():
 
+    @pytest.mark.parametrize("device", ["cuda"])
     @each(PUBLIC)
-    def test_cuda_graphs_capture_it_on_their_own_stream(entry):
-        for sample in typical(entry, Make(torch.float16, "cuda")):
+    def test_cuda_graphs_capture_it_on_their_own_stream(entry, device):
+        for sample in typical(entry, Make(torch.float16, device)):
             expected, graph = results(entry, entry.op, copy_of(sample)), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 actual = results(entry, entry.op, sample)

@@ -105,8 +105,8 @@ class Run:
                 [f"-n{args.workers}", *(f"--family={name}" for name in args.family or ())]
             ),
         }
-        if args.device == "cuda":
-            self.variables["BROTENSOR_CUDA"] = "1"
+        # A rehearsal builds the library that the real run will take.
+        self.variables.setdefault("BROTENSOR_CUDA", "1")
         self.pool = Pool([sys.executable, "-m", f"{__package__}.worker", args.device], self.variables, self._on_start)
 
     def _on_start(self, description: Result) -> None:

@@ -20,11 +20,15 @@ ROOT = Path(__file__).resolve().parents[2]
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     from backends import ONLY, Backend
 
-    def is_for_the_device(item: pytest.Item) -> bool:
-        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return any(isinstance(value, Backend) and value.name == ONLY for value in params)
+    def params(item: pytest.Item) -> dict[str, Any]:
+        return item.callspec.params if hasattr(item, "callspec") else {}
 
-    items[:] = filter(is_for_the_device, items)
+    on_backend = [
+        item for item in items if any(isinstance(v, Backend) and v.name == ONLY for v in params(item).values())
+    ]
+    # These compile, which is slow and says least about the kernels.
+    on_device = [item for item in items if params(item).get("device") == ONLY]
+    items[:] = on_backend + on_device
 
 
 @pytest.hookimpl(wrapper=True)
