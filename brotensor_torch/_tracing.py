@@ -108,6 +108,7 @@ def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any)
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
     gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
+    gives_way = gives_way or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())  # ONNX has none of ours
     if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
         return _decompose(mode, op, args, kwargs)
     _refuse_symbolic_offsets(op, given)

@@ -46,6 +46,7 @@ def test_other_architectures(kind, lengths):
         ("git", "picks its attention from a fixed list"),
         ("gpt_oss", "GptOssAttention has attention sinks"),
         ("pegasus_x", "PegasusXAttention is not told that it is causal"),
+        ("minimax_m3_vl_text", "computes something else for an attention that it does not know"),
         ("nllb-moe", "transformers runs it only with eager attention"),
     ],
 )
@@ -55,6 +56,18 @@ def test_a_model_that_cannot_use_it_is_refused_at_load(kind, cause):
         torch.device("meta"),
     ):
         transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind), attn_implementation="brotensor")
+
+
+def test_layers_that_share_keys_stay_causal_when_queries_are_dropped():
+    sizes = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 120,
+    }
+    theirs = decoder("gemma4_text", "eager", layer_types=["sliding_attention", "full_attention"] * 2, **sizes)
+    (ours := copy.deepcopy(theirs)).set_attn_implementation("brotensor")
+    assert_near(*(model(torch.arange(1, 10)[None], logits_to_keep=3).logits for model in (ours, theirs)))
 
 
 def test_a_refused_switch_changes_nothing():

@@ -117,13 +117,20 @@ def test_the_report_lists_every_module_with_weights_once(make):
 def test_the_reasons_in_the_report():
     sparse, own = nn.Linear(2, 2), nn.Conv2d(1, 1, 3)
     sparse.weight, own._conv_forward = nn.Parameter(sparse.weight.detach().to_sparse()), None
-    layers = [nn.Linear(2, 2, dtype=torch.cfloat), sparse, own, nn.MultiheadAttention(2, 1)]
+    layers = [
+        nn.Linear(2, 2, dtype=torch.cfloat),
+        sparse,
+        own,
+        nn.MultiheadAttention(2, 1),
+        torch.jit.script(nn.Linear(1, 1)),
+    ]
     assert bt.patch(nn.Sequential(*layers)).left == {
         "0": "we have no cpu kernel for torch.complex64",
         "1": "its weight has the layout torch.sparse_coo",
         "2": "it has a _conv_forward of its own",
         "3": "patch has no rule for its class",
         "3.out_proj": "it is a subclass of Linear",
+        "4": "patch has no rule for its class",
     }
     assert bt.patch(decoder("mistral", "brotensor")).swapped["<attention>"] == "flash_attention"
     (model := decoder()).loss_function = nn.functional.cross_entropy

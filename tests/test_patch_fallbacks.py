@@ -171,6 +171,13 @@ def test_onnx_export(name, dynamo):
     assert_near(torch.from_numpy(found), theirs(x), 1e-4)
 
 
+def test_onnx_export_of_a_program_that_holds_our_ops():
+    theirs, x = example("layers")
+    program = torch.export.export(patched(theirs), (x,))
+    assert "brotensor.conv2d" in program.graph_module.code
+    assert_near(torch.onnx.export(program)(x)[0], theirs(x), 1e-4)
+
+
 @pytest.mark.parametrize(
     "convert", [lambda model, x: torch.jit.script(model), torch.jit.trace], ids=["script", "trace"]
 )
@@ -269,7 +276,8 @@ def test_a_function_borrowed_from_another_model_is_kept(monkeypatch):
 def test_a_replaced_sdpa_is_kept(monkeypatch):
     earlier = patched(theirs := decoder())
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", squashed(ALL_ATTENTION_FUNCTIONS["sdpa"]))
-    assert bt.patch(later := copy.deepcopy(theirs)).left["<attention>"] == "the function behind sdpa was replaced"
+    later = copy.deepcopy(theirs)
+    assert bt.patch(later).left["<attention>"] == "the function behind sdpa was replaced"
     for ours in (earlier, later):
         assert_near(ours(IDS).logits, theirs(IDS).logits)
 
@@ -323,9 +331,10 @@ def test_an_inner_model_keeps_the_configuration_of_the_outer():
     assert "brotensor::flash_attention" in ops_of(lambda: model(IDS))
 
 
-def test_what_the_first_release_pickled_opens():
-    """Its Qwen3.5 text model had a swap, and the configuration named our attention."""
-    theirs, positions = decoder("qwen3_5_text"), torch.arange(6).repeat(1, 2)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_what_the_first_release_pickled_opens(kind):
+    """It had no separator, the configuration named our attention, and Qwen3.5's text model had a swap."""
+    theirs, positions = decoder(kind), torch.arange(6).repeat(1, 2)
     ours = patched(theirs).model
     for handle in vars(ours).pop("_sequence_separator").handles:
         handle.remove()
@@ -335,7 +344,7 @@ def test_what_the_first_release_pickled_opens():
         def __reduce__(self):
             return _swap._new_patched, (type(ours),), ours.__getstate__()
 
-    opened = pickle.loads(pickle.dumps(Released()))
+    opened = pickle.loads(pickle.dumps(ours if kind == "llama" else Released()))
     assert type(opened) is type(ours)
     assert_near(opened(IDS.view(1, 12), position_ids=positions)[0].view(2, 6, -1), theirs.model(IDS)[0])
     bt.unpatch(opened)

@@ -178,7 +178,9 @@ def test_the_collators_defaults_need_no_mask():
     assert "brotensor::flash_attention_varlen" in ops_of(lambda: model(**collated()))
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "qwen3_5_text", "mistral"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in ("gemma2", "mistral"))]
+)
 def test_one_graph_serves_a_packed_row_and_a_plain_one(kind):
     theirs, batch = decoder(kind).train(), collated()
     ours, whole = patched(theirs), {"input_ids": batch["input_ids"], "position_ids": torch.arange(18)[None]}

@@ -108,6 +108,7 @@ def keywords_reach_attention(module: Module) -> bool:
     return bool(layers) and all(passes_on(forward, "shared_masks") for forward in forwards)
 
 
+@functools.cache
 def _keyword_sets(function: Any) -> list[set[str | None]]:
     """The keywords of each call in a function, and the keys of each dictionary, less those that are set to None."""
     try:
@@ -126,14 +127,20 @@ def _keyword_sets(function: Any) -> list[set[str | None]]:
     return found
 
 
-@functools.cache
-def mask_requests(kind: Any) -> list[set[str | None]]:
+def mask_requests(model: Module) -> list[set[str | None]]:
     """The keywords with which a model asks transformers for each of its self-attention masks."""
+    kind = type(model)
     forward = inspect.unwrap(kind.forward)
     methods = [getattr(kind, name) for name in names_in(forward) if inspect.isfunction(getattr(kind, name, None))]
     every_set = [keywords for function in (forward, *methods) for keywords in _keyword_sets(function)]
     requests = [keywords for keywords in every_set if keywords >= {"config", "inputs_embeds"}]
     return [keywords for keywords in requests if "encoder_hidden_states" not in keywords]
+
+
+def wants_four_rows_of_positions(model: Module) -> bool:
+    """As Qwen2-VL does, whose masks follow the positions only if a row for the text comes before an image's three."""
+    code = inspect.unwrap(type(model).forward).__code__
+    return "text_position_ids" in code.co_varnames and 4 in code.co_consts
 
 
 def mixes_outside_attention(model: Any) -> bool:

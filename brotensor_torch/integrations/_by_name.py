@@ -9,6 +9,7 @@ from .._imports import after_import
 from ._architecture import classes_built, is_transformers_model, tables_of_attention, words_in
 from ._attention import NAME, attention
 from ._separator import add_separator
+from ._stored import add_missing_separators
 
 _SAM = "transformers.models.sam.modeling_sam"
 # These take the masks of "sdpa", as T5 does, though they do not declare it.
@@ -33,6 +34,8 @@ def refusal(kind: Any) -> str | None:
     for layer in words:
         if any(NAME not in table for table in tables_of_attention(layer)):
             return f"{layer.__name__} picks its attention from a fixed list"
+        if layer not in kind.__mro__ and words[layer] >= {"_attn_implementation", "eager", "sdpa"}:
+            return f"{layer.__name__} computes something else for an attention that it does not know by name"
     callers = [layer for layer in words if "ALL_ATTENTION_FUNCTIONS" in words[layer]]
     if not callers:
         own = [layer.__name__ for layer in words if layer.__name__.endswith("Attention")]
@@ -85,6 +88,16 @@ def _guard(base: Any) -> None:
     base.get_correct_attn_implementation, base.post_init = get_correct_attn_implementation, post_init_with_separator
 
 
+def _mask_function(sdpa_mask: Any) -> Any:
+    def mask(**arguments: Any) -> Any:
+        # Gemma 4 drops queries before its layers that share keys, and only for "sdpa" minds that this needs a mask.
+        if getattr(arguments.get("config"), "num_kv_shared_layers", 0):
+            arguments["allow_is_causal_skip"] = False
+        return sdpa_mask(**arguments)
+
+    return mask
+
+
 def _register() -> None:
     if is_supported():
         from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
@@ -92,8 +105,9 @@ def _register() -> None:
         modeling = sys.modules["transformers.modeling_utils"]
         modeling.AttentionInterface.register(NAME, attention)
         # For a name that has no mask function, transformers passes None and drops the padding.
-        AttentionMaskInterface.register(NAME, sdpa_mask)
+        AttentionMaskInterface.register(NAME, _mask_function(sdpa_mask))
         _guard(modeling.PreTrainedModel)
+        add_missing_separators(modeling.PreTrainedModel)
 
 
 def _register_for_sam() -> None:

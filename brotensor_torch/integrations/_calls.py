@@ -33,7 +33,7 @@ def needs_torchs_ops() -> bool:
         get_dynamic_layer_stack_depth() > 0
         or forward_ad._current_level >= 0
         or _get_tracing_state() is not None
-        or (is_exporting() and is_exporting_to_onnx())
+        or (is_exporting() and torch.onnx.is_in_onnx_export())
     )
 
 
@@ -44,18 +44,14 @@ def suits_cpu(x: Tensor, weight: Tensor | None = None) -> bool:
     return weight is None or (type(weight) in ORDINARY and weight.dtype in CPU_DTYPES and weight.layout == _DENSE)
 
 
+def _suits_gpu(t: Tensor) -> bool:
+    is_dense = type(t) in ORDINARY and t.layout == _DENSE and not t.is_nested
+    return is_dense and t.dtype in GPU_DTYPES and t.device.type in _OTHER_DEVICES
+
+
 def suits_us(x: Tensor, weight: Tensor | None = None) -> bool:
     """`suits_cpu`, or the same on a device that this build has kernels for."""
-    if suits_cpu(x, weight):
-        return True
-    return all(
-        type(t) in ORDINARY
-        and t.device.type in _OTHER_DEVICES
-        and t.dtype in GPU_DTYPES
-        and t.layout == _DENSE
-        and not t.is_nested
-        for t in ((x,) if weight is None else (x, weight))
-    )
+    return suits_cpu(x, weight) or (_suits_gpu(x) and (weight is None or _suits_gpu(weight)))
 
 
 def parameter(layer: Any, name: str) -> Any:

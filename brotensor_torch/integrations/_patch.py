@@ -1,6 +1,7 @@
 """`patch` and `unpatch`."""
 
 import fnmatch
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,7 +47,7 @@ def _become(module: Module, kind: type[Module]) -> None:
 def _is_listed(module: Module) -> bool:
     """Whether it has a swap, has weights, or computes something with no children."""
     has_weights = any(t is not None for t in (*module._parameters.values(), *module._buffers.values()))
-    is_leaf = not module._modules and type(module).forward is not Module.forward
+    is_leaf = not module._modules and inspect.getattr_static(module, "forward") is not Module.forward
     return has_weights or is_leaf or name_of(type(module)) in SWAPS
 
 
@@ -95,7 +96,8 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
     obstacles = {module: _obstacles.layer_obstacle(module, device, spared) for module, device in devices.items()}
     report, absorbed = PatchReport(), dict[str, str]()
     for name, module in modules.items():
-        kind, prefix = type(module), f"{name}." if name else ""
+        kind: Any = type(module)
+        prefix = f"{name}." if name else ""
         if is_transformers_model(module):
             _patch_model(module, prefix, devices[module], obstacles, report)
         if name in absorbed:

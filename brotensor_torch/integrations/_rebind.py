@@ -37,6 +37,8 @@ def _copy(function: Any, home: dict[str, Any], scope: dict[str, Any]) -> Any:
     closure, inner = function.__closure__, getattr(function, "__wrapped__", None)
     if inner is not None:
         copied = _copy(inner, home, scope)
+        if function.__globals__["__name__"].startswith("kernels."):
+            return copied  # this decorator prepares for functions that `function_in` has unwrapped
         closure = tuple(CellType(copied) if _holds(cell, inner) else cell for cell in closure)
     # torch.compile keeps its graphs on the code object, so that is copied too.
     code, names = function.__code__.replace(), scope if function.__globals__ is home else function.__globals__

@@ -6,7 +6,6 @@ A hook in front of the model reads where sequences start, and takes the first wa
 2. transformers builds masks that keep them apart, if it is given positions with no padding mask and no cache.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -81,17 +80,17 @@ class Separator:
         self.parameters, self.stack = _architecture.parameter_names(model), list(models)[-1]
         stack, outer = models[self.stack], [each for name, each in models.items() if name != self.stack]
         self.obstacle = None
-        if model.config.is_encoder_decoder or any(stack not in each.modules() for each in outer):
+        if getattr(model.config, "is_encoder_decoder", False) or any(stack not in each.modules() for each in outer):
             self.obstacle = "it has several stacks of layers"
         self.has_recurrence = _architecture.mixes_outside_attention(stack)
 
-        outer_requests = [keywords for each in outer for keywords in _architecture.mask_requests(type(each))]
-        requests = outer_requests + _architecture.mask_requests(type(stack))
+        outer_requests = [keywords for each in outer for keywords in _architecture.mask_requests(each)]
+        requests = outer_requests + _architecture.mask_requests(stack)
         forwards = [type(each).forward for each in models.values()]
         passes_positions = all(_architecture.passes_on(forward, "position_ids") for forward in forwards)
         self.masks_follow_positions = passes_positions and bool(requests)
         self.masks_follow_positions &= all("position_ids" in keywords for keywords in requests)
-        self.wants_four_rows = "text_position_ids" in inspect.unwrap(type(stack).forward).__code__.co_varnames
+        self.wants_four_rows = _architecture.wants_four_rows_of_positions(stack)
         self.passes_keywords = (
             passes_positions
             and not outer_requests  # the stack would take their masks for the caller's
@@ -105,9 +104,9 @@ class Separator:
 
     def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs if args else kwargs
-        cache = given.get("cache")
+        cache: Any = given.get("cache")
         cache = given.get("past_key_values") if cache is None else cache
-        if getattr(cache, "_holds_packed_sequences", False):
+        if getattr(cache, "_holds_packed_sequences", False) and cache.get_seq_length() > 0:
             raise ValueError(self._refusal(model, f"the cache holds several in a row, and cannot be continued; {_PAD}"))
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
@@ -124,7 +123,9 @@ class Separator:
     def after(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """A token that continued this cache would see all of its sequences."""
         numbers = kwargs.get("seq_idx")
-        if numbers is not None and "shared_masks" in kwargs and _has_values(numbers):
+        if numbers is None or "shared_masks" not in kwargs or not _has_values(numbers):
+            return
+        if isinstance(output, dict | tuple):
             for value in output.values() if isinstance(output, dict) else output:
                 if hasattr(value, "get_seq_length") and numbers.diff().any():
                     value._holds_packed_sequences = True
@@ -228,6 +229,10 @@ class Separator:
 _EAGERLY = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 for _hook in (Separator.before, Separator.after):
     eval_frame.set_code_exec_strategy(_hook.__code__, _EAGERLY)
+
+
+def has_separator(model: Any) -> bool:
+    return _ATTRIBUTE in vars(model)
 
 
 def remove_separator(model: Any) -> None:

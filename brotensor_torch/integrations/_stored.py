@@ -5,7 +5,7 @@ from typing import Any
 from torch.nn import Module
 
 from ._attention import NAME
-from ._separator import add_separator
+from ._separator import add_separator, has_separator
 
 
 def without_swap(kind: Any) -> Module:
@@ -17,6 +17,17 @@ def without_swap(kind: Any) -> Module:
         add_separator(model)
 
     return object.__new__(type(kind.__name__, (kind,), {"__setstate__": set_state}))
+
+
+def add_missing_separators(base: Any) -> None:
+    """Models on our attention had none. `base` is transformers' class of models."""
+
+    def set_state(model: Any, state: dict[str, Any]) -> None:
+        original(model, state)
+        if not has_separator(model) and getattr(state.get("config"), "_attn_implementation", None) == NAME:
+            add_separator(model)
+
+    original, base.__setstate__ = base.__setstate__, set_state
 
 
 def restore_attention(model: Any) -> None:

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from ._calls import needs_torchs_ops
 from ._changes import bindings_of, changed_function
-from ._rebind import names_in, names_reached, rebind
+from ._rebind import function_in, names_in, names_reached, rebind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -81,7 +81,8 @@ def redirects(
 
     def forward(own: Any) -> Any:
         home = inspect.unwrap(own).__globals__
-        return around(rebind(own, {name: replace(home[name]) for name, replace in calls.items() if name in home}))
+        originals = {name: function_in(home[name], name) for name in calls.keys() & home.keys()}
+        return around(rebind(own, {name: calls[name](original) for name, original in originals.items()}))
 
     reached = functools.cache(names_reached)
     SWAPS.update(dict.fromkeys(classes, Swap(forward=forward, mismatch=mismatch, **swap)))
@@ -130,7 +131,7 @@ def _choosing_forward(kind: Any, ours: Any, can_serve: Any) -> Any:
 
 
 @functools.cache
-def patched_class(kind: Any) -> type[Module]:
+def patched_class(kind: Any) -> Any:
     """For a class in which `changed_in_class` finds nothing."""
     watched = tuple(tuple(binding) for method in _methods(kind) for binding in bindings_of(*method))
     helpers = helper_methods(kind)

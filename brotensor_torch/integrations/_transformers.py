@@ -97,17 +97,17 @@ def _gated_mlp(self: Any, x: Tensor) -> Tensor:
 def _rotation(original: Any) -> Any:
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """transformers has heads before tokens, and each table twice over."""
-        if cos.requires_grad or sin.requires_grad or not suits_us(q, cos):  # our op gives the tables no gradient
+        if cos.requires_grad or sin.requires_grad or not suits_us(q):  # our op gives the tables no gradient
             return original(q, k, cos, sin)
         pairs = cos.shape[-1] // 2
-        cos, sin = cos.narrow(-1, 0, pairs), sin.narrow(-1, 0, pairs)
+        cos, sin = cos[..., :pairs], sin[..., :pairs]
         q, k = _ROPE_APPLY(q.transpose(1, 2), cos, sin), _ROPE_APPLY(k.transpose(1, 2), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)
 
     return rotate
 
 
-_ATTENTION = {"ALL_ATTENTION_FUNCTIONS": AttentionChooser}
+_ATTENTION: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": AttentionChooser}
 redirects(
     *classes("Attention", *DECODERS),
     calls={"apply_rotary_pos_emb": _rotation, **_ATTENTION},
