@@ -19,7 +19,10 @@ LAYOUTS = pytest.mark.parametrize("lay", [torch.clone, lambda x: x.mT.contiguous
 def test_it_and_its_reference_are_qwens(backend, lay):
     inputs = x, weight, bias = leaves((2, 10, 40), (10, 4), (10,), device=backend.device)
     for function in (bt.causal_conv1d, causal_conv.causal_conv1d):
-        theirs = qwen.causal_conv1d_fn(x, weight, bias, "silu", dilation=3), x[..., -9:]
+        dilated = torch.nn.functional.pad(weight[..., None], (0, 2)).flatten(1)[
+            :, :-2
+        ]  # transformers 5.17 cannot dilate
+        theirs = qwen.causal_conv1d_fn(x, dilated, bias, "silu"), x[..., -9:]
         ours = function(lay(x), weight, bias, "silu", 3)
         assert_same_function(ours, theirs, inputs)
     assert bt.causal_conv1d(lay(x), weight)[0].stride() == lay(x).stride()

@@ -42,8 +42,10 @@ def test_ops_with_numbers_and_their_references_agree_with_torch(on, data, a, b):
         for name, (arguments, expected) in cases.items():
             assert_agree(getattr(bt, name)(x, *arguments), expected)
             assert_agree(reference_of(name)(x, *arguments).to(expected.dtype), expected)
-        # Which of two zeros torch's clamp gives depends on where in a row it is.
-        clamped = x.to(wide).clamp(low, high).to(x.dtype)
+        # Which of two zeros torch's clamp gives depends on where in a row it is. 2.11's ignores a lone bound of NaN,
+        # unless that is a tensor.
+        bounds = [None if bound is None else x.new_tensor(bound, dtype=wide) for bound in (low, high)]
+        clamped = x.to(wide).clamp(*bounds).to(x.dtype)
         assert_agree(bt.clamp(x, low, high) + 0, clamped + 0, exact=True)
         assert_agree(bt.scale_(bt.clamp_(x, low, high), 2) + 0, clamped * 2 + 0, exact=True)
 

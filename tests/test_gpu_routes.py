@@ -17,6 +17,7 @@ from brotensor_torch.testing._layouts import LAYOUTS
 
 SM90, SM80, SM75 = AS_CUDA
 ATTENTION = ["flash_attention", "flash_attention_varlen", "_attention_forward", "_attention_backward"]
+COMPOSITIONS = ["flash_attention_windowed", "mha", "self_attention_bias"]
 PRODUCTS = ["linear", "_linear_forward", "gguf_linear", "linear_int8w", "matmul_int8w", "lstm", "_lstm_backward"]
 
 
@@ -38,7 +39,7 @@ def watching(backend):
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("name", "card"),
-    [*((name, card) for name in ATTENTION for card in AS_CUDA), *((name, SM90) for name in PRODUCTS)],
+    [*((name, card) for name in ATTENTION for card in AS_CUDA), *((name, SM90) for name in COMPOSITIONS + PRODUCTS)],
     ids=str,
 )
 def test_values_and_gradients_on_atens_routes(name, card, dtype):

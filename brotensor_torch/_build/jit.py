@@ -88,12 +88,13 @@ class Unit:
 
         if not shutil.which((compiler := cpp_extension.get_cxx_compiler()).split()[0]):
             raise NoCompiler(f"the C++ compiler {compiler!r} was not found; install one, or set CXX")
-        environment = {"PATH": path_with_ninja()}
+        environment, runtime = {"PATH": path_with_ninja()}, None
         if self.architectures:
             if (toolkit := cuda.find_toolkit()) is None:
                 raise NoCompiler("nvcc was not found; install the CUDA toolkit, or set CUDA_HOME")
             cpp_extension.CUDA_HOME = str(toolkit.home)
             environment["TORCH_CUDA_ARCH_LIST"] = self.architectures
+            runtime = next(toolkit.home.glob("lib/libcudart.so.*"), None)
 
         cache.make_folder(self.path.parent)
         with (
@@ -101,6 +102,8 @@ class Unit:
             _environment(environment),
             _linkable_torch(Path(folder)),
         ):
+            if runtime:  # `load` links it by a short name, which pip's toolkit lacks
+                Path(folder, "libcudart.so").symlink_to(runtime)
             source = Path(folder, "op.cu" if self.architectures else "op.cpp")
             source.write_text(self.text, encoding="ascii")
             try:
@@ -109,7 +112,7 @@ class Unit:
                     [str(source)],
                     extra_cflags=[] if self.architectures else list(self.flags),
                     extra_cuda_cflags=list(self.flags),
-                    extra_ldflags=[shlex.quote(link) for link in self.links],
+                    extra_ldflags=["-L.", *map(shlex.quote, self.links)],
                     extra_include_paths=[str(CSRC)],
                     build_directory=folder,
                     is_python_module=False,
@@ -118,7 +121,7 @@ class Unit:
                 # An undefined symbol shows only when the library is loaded.
                 cause = f": {error.__cause__}" if isinstance(error.__cause__, OSError) else ""
                 raise CompileError(_diagnostics(f"{error}{cause}")) from None
-            cache.seal(library := next(Path(folder).glob("*.so")))
+            cache.seal(library := next(Path(folder).glob("brotensor_*.so")))
             library.replace(self.path)
 
 

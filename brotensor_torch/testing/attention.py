@@ -366,7 +366,7 @@ def _may_go_to_aten(sample: Sample) -> bool:
     q, given = sample["q"], {name for name, value in sample.items() if value is not None}
     if given & {"softcap", "dropout_p", "alibi_slopes", "rel_pos_h"}:
         return False
-    has_kernel = torch.ops._brotensor.cuda_capability(q) > 0 or not given & {"mask", "bias", "cu_seqlens_q"}
+    has_kernel = torch.ops._brotensor.cuda_capability(q) > 0 or not given & {"mask", "key_mask", "bias", "cu_seqlens_q"}
     return q.is_cuda or (has_kernel and torch.ops._brotensor.forced_route() != "own")
 
 
@@ -375,13 +375,15 @@ def remainder_rounds(sample: Sample) -> float:
     return torch.finfo(sample["q"].dtype).eps
 
 
-_WITH_ATEN: Sample = {"has_vendor_route": True, "schema_version": 2, "rounds_on_gpu": always}
-_PUBLIC_WITH_ATEN: Sample = _WITH_ATEN | {
-    "deterministic": False,  # on a GPU, unless asked to be
+# For an entry whose calls and gradients are attention's alone.
+ATTENTION_ROUNDINGS: Sample = {
+    "rounds_on_gpu": always,
     "roundings": _may_go_to_aten,
-    # Their backward has no remainder, and subtracts the rounded result from a term of its own size.
+    # ATen's backward has no remainder, and subtracts the rounded result from a term of its own size.
     "rounds_in_backward": lambda sample: 2 if _may_go_to_aten(sample) else remainder_rounds(sample),
 }
+_PRIVATE: Sample = ATTENTION_ROUNDINGS | {"has_vendor_route": True, "schema_version": 2}
+_PUBLIC: Sample = _PRIVATE | {"deterministic": False}  # on a GPU, unless asked to be
 
 ENTRIES = (
     Entry(
@@ -400,7 +402,7 @@ ENTRIES = (
         ),
         differentiable=("q", "k", "v", "bias"),
         twice_differentiable=True,
-        **_PUBLIC_WITH_ATEN,
+        **_PUBLIC,
     ),
     Entry(
         "flash_attention_varlen",
@@ -409,7 +411,7 @@ ENTRIES = (
         (_varlen_benchmark(False), _varlen_benchmark(True)),
         differentiable=("q", "k", "v"),
         twice_differentiable=True,
-        **_PUBLIC_WITH_ATEN,
+        **_PUBLIC,
     ),
     Entry(
         "rel_pos_attention",
@@ -430,5 +432,5 @@ ENTRIES = (
         roundings=_may_go_to_aten,
         **_WITH_ATEN,
     ),
-    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, roundings=_may_go_to_aten, **_WITH_ATEN),
+    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, **_PRIVATE),
 )

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._entry import Bad, Benchmark, Entry, Make, Sample
-from .attention import always, band, keeping, remainder_rounds, sdpa, sdpa_on_grid
+from .attention import ATTENTION_ROUNDINGS, band, keeping, sdpa, sdpa_on_grid
 
 
 def _layer(
@@ -274,8 +274,7 @@ ENTRIES = (
         differentiable=("q", "k", "v"),
         twice_differentiable=True,
         deterministic=False,
-        rounds_in_backward=remainder_rounds,
-        rounds_on_gpu=always,
+        **ATTENTION_ROUNDINGS,
     ),
     Entry(
         "self_attention_decomposed_rel_pos",

@@ -19,7 +19,7 @@ def tally(results: dict[str, Result]) -> str:
 
 
 def _indented(text: str) -> str:
-    return "".join(f"\n      {line}" for line in text.strip().splitlines())
+    return "".join(f"\n      {line[:400]}" for line in text.strip().splitlines())
 
 
 class Report:
