@@ -423,14 +423,6 @@ ENTRIES = (
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),
-    Entry(
-        "_attention_forward",
-        _forwards,
-        _bad_forwards,
-        typical=3,
-        judge=_judge_forward,
-        roundings=_may_go_to_aten,
-        **_WITH_ATEN,
-    ),
+    Entry("_attention_forward", _forwards, _bad_forwards, typical=3, judge=_judge_forward, **_PRIVATE),
     Entry("_attention_backward", _backwards, _bad_backwards, typical=3, **_PRIVATE),
 )

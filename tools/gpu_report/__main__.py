@@ -171,7 +171,7 @@ class Run:
             self.jobs(stage, stage, self.chosen(stage), 1, deadline)
         elif stage == "suite":
             self.pool.stop_idle(keep=1)
-            self.report.data["stages"].pop(stage, None)
+            self.report.forget(stage)
             self.jobs(stage, stage, ["tests"], 1, deadline, 60 * self.args.minutes)
         else:
             self.sanitize(deadline)
@@ -197,6 +197,7 @@ class Run:
     def everything(self) -> None:
         stages = [stage for stage in STAGES if stage in (self.args.stage or STAGES)]
         began = time.monotonic()
+        self.report.forget("build")
         ready = self.build() and (not stages or self.start())
         self.timed("build", began)
         self.failed |= not ready

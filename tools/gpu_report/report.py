@@ -43,6 +43,10 @@ class Report:
             self.data["stages"].setdefault(stage, {}).update(results)
             self._write()
 
+    def forget(self, stage: str) -> None:
+        """For a stage whose failures have names of their own, which a run that passes would not replace."""
+        self.data["stages"].get(stage, {}).clear()
+
     def _as_text(self) -> str:
         about = {"date": self.data["date"], **self.data["subject"], **self.data["environment"]}
         lines = [f"{key:<16} {value}" for key, value in about.items()]
