@@ -161,7 +161,7 @@ class Pool:
                 if result.pop("restart", False):
                     worker.stop()
                 else:
-                    self._idle.append(worker)
+                    self._idle.appendleft(worker)  # the next job takes the one that is warm
                 if not self._closed and (result["status"] != "timed out" or seconds == job_seconds):
                     record({name: result})
 
