@@ -16,10 +16,12 @@ from ._info import op_info as op_info
 from ._tracing import set_decompositions as set_decompositions
 from ._user_ops import BinaryOpConfig as BinaryOpConfig
 from ._user_ops import register_binary_op as register_binary_op
+from .integrations import _quantizers
 from .integrations._gguf import load_gguf as load_gguf
 from .integrations._patch import PatchReport as PatchReport
 from .integrations._patch import patch as patch
 from .integrations._patch import unpatch as unpatch
+from .integrations._quantization_config import BrotensorConfig as BrotensorConfig
 from .nn._quantize import quantize_ as quantize_
 from .ops.activation import *  # noqa: F403
 from .ops.attention import *  # noqa: F403
@@ -59,6 +61,7 @@ from .ops.windows import *  # noqa: F403
 
 _dtensor.enrol(_library.all_ops())
 _flops.enrol()
+_quantizers.enrol()
 
 __version__ = "0.1.0"
 _compile_cache.mark_compiler_caches("version", __version__)

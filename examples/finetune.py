@@ -75,7 +75,7 @@ def open_model(args: argparse.Namespace) -> tuple[Any, Any]:
     bt.quantize_(model, args.qtype)
     for layer in model.model.layers:
         for name, module in list(layer.named_modules()):
-            if isinstance(module, bt.nn.PackedLinear | torch.nn.Linear):
+            if isinstance(module, torch.nn.Linear):
                 layer.set_submodule(name, bt.nn.LoRALinear(module, args.rank, alpha=2 * args.rank))
         if args.compile:
             layer.compile(fullgraph=True)  # the layers are alike, so they share one compiled graph

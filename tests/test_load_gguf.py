@@ -269,10 +269,17 @@ def test_keys_that_switch_features_off_are_accepted(small, tmp_path):
     assert_near(bt.load_gguf(path)(IDS).logits, small[1](IDS).logits)
 
 
-def test_a_packed_model_is_not_saved_in_a_form_that_nothing_reads(small, tmp_path):
-    with pytest.raises(NotImplementedError, match="from_pretrained could not read packed weights back"):
-        bt.load_gguf(small[0]).save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
+@pytest.mark.parametrize("name", ["llama with biases", "tied llama", "other divisors", "qwen2"])
+def test_a_packed_model_is_saved_and_comes_back_the_same(name, tmp_path):
+    theirs = written(tmp_path / "m.gguf", *FILES[name])
+    ours = bt.load_gguf(tmp_path / "m.gguf", int8_activations=True, mmap=True)
+    ours.save_pretrained(tmp_path, max_shard_size="200KB")
+    again, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and again.num_parameters() == ours.num_parameters() == theirs.num_parameters()
+    for model in (ours, again):
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "tied llama")
+    bt.patch(again)
+    assert torch.equal(again(IDS).logits, ours(IDS).logits)
 
 
 @pytest.mark.parametrize(

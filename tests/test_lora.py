@@ -21,6 +21,16 @@ def adapted(qtype, **options):
     return bt.nn.LoRALinear(bt.nn.PackedLinear.from_float(base, qtype) if qtype else base, 4, **options)
 
 
+@BASES
+def test_the_state_holds_alpha(qtype):
+    trained, fresh, x = adapted(qtype, alpha=0.1), adapted(qtype), torch.randn(3, 64)
+    torch.nn.init.normal_(trained.up)
+    fresh.load_state_dict(state := trained.state_dict())
+    assert fresh.alpha == 0.1 and torch.equal(fresh(x), trained(x))
+    with pytest.raises(RuntimeError, match="alpha must be a tensor of one finite number"):
+        fresh.load_state_dict(state | {"alpha": torch.tensor(torch.nan)})
+
+
 def test_it_is_the_merged_weight(backend):
     inputs = x, weight, bias, down, up, gate = leaves((5, 9), (7, 9), (7,), (3, 9), (7, 3), (3,), device=backend.device)
     theirs = F.linear(x, weight + 0.5 * (up * gate) @ down, bias)
@@ -40,7 +50,7 @@ def test_the_backward_repeats_no_large_product():
 def test_a_layer_starts_as_its_base_and_trains_only_its_adapter(qtype):
     layer, (x,) = adapted(qtype, alpha=8), leaves((5, 64))
     assert_close(layer(x), layer.base(x))
-    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["down", "up"]
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["down", "up", "alpha"]
     torch.nn.init.normal_(layer.up)
     theirs = F.linear(x, layer.base.weight + 2 * layer.up @ layer.down, layer.base.bias)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
@@ -54,7 +64,7 @@ def test_its_state_round_trips(qtype):
     torch.nn.init.normal_(first.up)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert torch.equal(first(x), second(x))
-    assert [key for key in first.state_dict() if not key.startswith("base.")] == ["down", "up"]
+    assert [key for key in first.state_dict() if not key.startswith("base.")] == ["down", "up", "alpha"]
 
 
 @BASES

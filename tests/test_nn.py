@@ -10,8 +10,8 @@ import transformers
 from torch import nn
 
 import brotensor_torch as bt
-from brotensor_torch._formats import FORMATS
-from brotensor_torch.nn import PackedEmbedding, PackedLinear
+from brotensor_torch._formats import BLOCK_FORMATS, FORMATS
+from brotensor_torch.nn import PackedEmbedding, PackedLinear, _quantize
 
 
 def small_model(qtype):
@@ -101,12 +101,13 @@ def models():
 
 @pytest.mark.parametrize("qtype", ["int8", "Q8_0"])
 @pytest.mark.parametrize("name", ["llama", "t5", "encoder"])
+@pytest.mark.filterwarnings("ignore:quantize_")
 @torch.no_grad()
 def test_a_quantised_model_stays_close(name, qtype):
     model, tokens = models()[name].eval(), torch.randint(64, (1, 20))
     before = model(tokens)[0]
     assert bt.quantize_(model, qtype) is model
-    assert not [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    assert not [layer for layer in model.modules() if isinstance(layer, nn.Linear) and type(layer) is not PackedLinear]
     assert 0 < (model(tokens)[0] - before).norm() / before.norm() < 0.02
 
 
@@ -121,6 +122,62 @@ def test_an_adapter_trains_through_a_packed_base_in_one_graph():
         for f, bias in ((compiled, base[0].bias), (twin, twin.bias))
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("qtype", BLOCK_FORMATS)
+@pytest.mark.parametrize("magnitude", [1e10, 1e-10])
+def test_a_weight_beyond_the_range_of_the_scales_is_refused_and_fits_int8(qtype, magnitude):
+    model = nn.Sequential(nn.Linear(256, 4), nn.Linear(256, 4))
+    weight = model[1].weight.detach().normal_(std=magnitude)
+    with pytest.raises(ValueError, match=f"quantize_: 1: {qtype} cannot hold a weight whose largest magnitude is"):
+        bt.quantize_(model, qtype)
+    assert all(type(layer) is nn.Linear for layer in model)
+    assert ((bt.quantize_(model, "int8")[1].weight - weight) / magnitude).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("qtype", FORMATS)
+@pytest.mark.parametrize("largest", [0, 1e-3, 1e4, 3e4])
+def test_every_type_holds_the_weights_that_are_not_read_back(qtype, largest):
+    layer = nn.Linear(256, 4)
+    weight = layer.weight.detach().uniform_(-largest, largest)
+    assert (PackedLinear.from_float(layer, qtype).weight - weight).norm() <= 0.1 * weight.norm()
+
+
+def test_large_weights_that_stay_float_are_named_and_tables_are_packed_on_request():
+    model = nn.ModuleDict({"table": nn.Embedding(64, 32), "conv": nn.Conv2d(16, 16, 3), "tiny": nn.Embedding(2, 32)})
+    model["out"], calls = nn.Linear(32, 32), []
+    model.table.register_forward_hook(lambda *_: calls.append("hook"))
+    with pytest.warns(UserWarning, match="2 large weights stay float, .*: conv.weight, table.weight$"):
+        bt.quantize_(model, "Q8_0")
+    with pytest.warns(UserWarning) as caught:
+        bt.quantize_(model, "Q4_0", tables=True, skip="conv")
+    assert [str(warning.message).rpartition("having ")[2] for warning in caught] == ["Q8_0 weights already: out"]
+    model.table(torch.tensor(1))
+    assert type(model.table) is type(model.tiny) is PackedEmbedding and calls == ["hook"]
+
+
+def test_a_layer_that_is_tied_to_a_float_weight_stays_float_and_tied():
+    model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 8))
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="tied to that of 0, which stays float: 1"):
+        bt.quantize_(model, "Q8_0", skip=["0"])
+    assert model[1].weight is model[0].weight and type(model[1].weight) is nn.Parameter
+
+
+def test_progress_shows_only_once_packing_takes_long(capsys, monkeypatch):
+    bt.quantize_(nn.Sequential(nn.Linear(32, 32)), "Q8_0")
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(_quantize, "_SECONDS_BEFORE_PROGRESS", 0)
+    bt.quantize_(nn.Sequential(nn.Linear(32, 32)), "Q8_0")
+    assert "Packing as Q8_0: 100%" in capsys.readouterr().err
+
+
+def test_the_layer_that_is_replaced_stays_as_it_was():
+    model = nn.Sequential(layer := nn.Linear(32, 32))
+    layer.compile(backend="eager")
+    bt.quantize_(model, "Q4_0")
+    x = torch.randn(32)
+    assert type(layer) is nn.Linear and torch.equal(model(x), bt.gguf_linear(x, model[0].packed, "Q4_0", layer.bias))
 
 
 def test_layers_that_cannot_be_packed_are_named_and_shared_ones_stay_shared():

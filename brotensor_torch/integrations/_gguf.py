@@ -87,7 +87,9 @@ def _holding(layer: Any, weight: Any, dtype: torch.dtype, int8_activations: bool
     if isinstance(weight, PackedTensor):
         if is_linear:
             return PackedLinear.from_blocks(*weight, layer.bias, int8_activations=int8_activations).to(dtype)
-        return PackedEmbedding.from_blocks(*weight, dtype=dtype)
+        table = PackedEmbedding.from_blocks(*weight, dtype=dtype)
+        table.padding_idx = layer.padding_idx
+        return table
     if weight.dtype != dtype:
         if not is_linear:
             return HalfEmbedding(weight, layer.padding_idx)
@@ -104,18 +106,19 @@ def _default_to_zero_bias(layer: Any, state: dict[str, Tensor], prefix: str, *_:
 
 
 def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
-    packed = any(t.qtype for t in weights.tensors.values())
     unsaved: list[str] = []
+    holders: dict[int, Any] = {}  # the first layer that took each packed matrix
     for name, layer in list(model.named_modules()):
         if "weight" not in layer._parameters:
             continue
         stored, zero_bias = _stored_name(name), False
         weight = weights.take(f"{stored}.weight", layer.weight.shape)
+        packed = isinstance(weight, PackedTensor)  # such a layer is saved with the bias that it has
         if isinstance(layer, torch.nn.Linear):
             bias: Any = None
             if f"{stored}.bias" in weights.tensors:
                 bias = weights.take(f"{stored}.bias", (layer.out_features,))
-                if layer.bias is None:
+                if layer.bias is None and not packed:
                     unsaved.append(f"{name}.bias")
             elif layer.bias is not None and not packed:
                 # from_pretrained will look for every bias that the configuration switches on.
@@ -123,6 +126,8 @@ def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
                 zero_bias = True
             layer.bias = bias
         model.set_submodule(name, layer := _holding(layer, weight, weights.dtype, int8_activations))
+        if packed and holders.setdefault(id(weight), layer) is not layer:
+            layer.weight = holders[id(weight)].weight
         if zero_bias:
             layer.register_load_state_dict_pre_hook(_default_to_zero_bias)
     if unused := weights.tensors.keys() - weights.taken.keys() - {DIVISORS}:
@@ -133,16 +138,15 @@ def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
     if model.dtype != weights.dtype:
         # transformers takes a model's dtype, and so that of a saved one, from its first parameter.
         model.model._modules = {"norm": model.model.norm} | model.model._modules
-    if packed:
-        model.save_pretrained = _refuse_to_save
-    elif unsaved:
+    if unsaved:
         model.save_pretrained = functools.partial(_refuse_to_lose, unsaved[0])
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    """Pickles of 0.1.0 name this function."""
     raise NotImplementedError(
-        "save_pretrained: from_pretrained could not read packed weights back. Keep the GGUF file, and save what you "
-        "trained from the model's state_dict"
+        "save_pretrained: this model was pickled by a release that could not save it; run `del model.save_pretrained` "
+        "and save it again"
     )
 
 

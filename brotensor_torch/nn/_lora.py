@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch import Tensor
 from .._library import ops
 from ..ops._gradients import wide_dtype
 from ..ops.draw import rand_bernoulli
-from ._packed import PackedLinear
+from ._packed import PackedLinear, drop_placeholder
 from ._plain import is_plain
 
 
@@ -21,18 +22,18 @@ def _dropout(x: Tensor, p: float) -> Tensor:
 class LoRALinear(torch.nn.Module):
     """A frozen linear layer plus a trainable update of low rank: `base(x) + alpha / rank * x @ down.T @ up.T`.
 
-    It starts out equal to its base. Its state is `down`, `up`, and the base's under `base.`.
+    It starts out equal to its base. Its state is `down`, `up`, `alpha`, and the base's under `base.`.
 
     Args:
         base: a `torch.nn.Linear` or a `PackedLinear`. It is shared, and its parameters stop requiring gradients.
-        alpha: the rank by default. It is not part of the state.
+        alpha: the rank by default. Loading a state sets it.
         dropout: the share of x that the update does not see in training.
         dtype: of `down` and `up`; by default float32, so that small steps are not rounded away, or a base's float64.
     """
 
     def __init__(
         self,
-        base: torch.nn.Linear | PackedLinear,
+        base: torch.nn.Linear,
         rank: int,
         alpha: float | None = None,
         dropout: float = 0.0,
@@ -40,7 +41,7 @@ class LoRALinear(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(base, torch.nn.Linear | PackedLinear):
+        if not isinstance(base, torch.nn.Linear):
             raise TypeError(f"LoRALinear: base must be a torch.nn.Linear or a PackedLinear, got {type(base).__name__}")
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"LoRALinear: rank must be an integer of at least 1, got {rank!r}")
@@ -63,9 +64,33 @@ class LoRALinear(torch.nn.Module):
         torch.nn.init.uniform_(self.down, -bound, bound)
         torch.nn.init.zeros_(self.up)
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "alpha"] = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        drop_placeholder(state, prefix)
+        alpha = state.pop(prefix + "alpha", None)  # 0.1.0 did not store it
+        if alpha is not None and not (isinstance(alpha, Tensor) and alpha.numel() == 1 and alpha.isfinite()):
+            errors.append(f"{prefix}alpha must be a tensor of one finite number, got {alpha}")
+            return
+        earlier = len(errors)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+        if alpha is not None and len(errors) == earlier:
+            self.alpha = float(alpha)
+
     def forward(self, x: Tensor) -> Tensor:
         base, scale, drops = self.base, self.alpha / self.rank, self.training and self.dropout > 0
-        if isinstance(base, torch.nn.Linear) and is_plain(base) and not drops:
+        if is_plain(base) and not drops:
             return ops.lora_linear.default(x, base.weight, base.bias, self.down, self.up, scale)
         narrow = ops.linear.default(_dropout(x, self.dropout) if drops else x, self.down)
         return torch.add(base(x), ops.linear.default(narrow, self.up), alpha=scale)

@@ -1,71 +1,87 @@
-import warnings
+"""`quantize_`: packs the layers of a model that is in memory."""
+
+from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.nn import Module
+from tqdm import tqdm
 
-from .._formats import FORMATS
-from ._half import HalfLinear
-from ._packed import PackedLinear
-from ._plain import has_hooks, is_plain
+from ._half import HalfEmbedding, HalfLinear
+from ._matrix import check_options, quantize
+from ._packed import accept_packed_state, pack_
+from ._packed_weight import Tie
+from ._selection import as_rows, is_product, select, warn_of_what_is_left
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
-
-
-def _obstacle(layer: torch.nn.Linear, qtype: str) -> str | None:
-    if not (is_plain(layer) or is_plain(layer, HalfLinear)):
-        return "hooks" if has_hooks(layer) else "a forward of its own"
-    if layer.weight.dtype == torch.float64:
-        return "float64 weights"
-    if layer.in_features % FORMATS[qtype].values:
-        return f"rows that are not a multiple of {FORMATS[qtype].values} values"
-    return None
+_Model = TypeVar("_Model", bound=Module)
+_SECONDS_BEFORE_PROGRESS = 2
 
 
-def quantize_(model: _Model, qtype: str, *, int8_activations: bool = False, skip: Iterable[str] = ()) -> _Model:
-    """Replaces a model's `torch.nn.Linear` layers with `PackedLinear`s, in place, and returns it.
+def _copy(layer: Module) -> Module:
+    """With the same tensors and hooks, so that whoever else holds the layer keeps its float weight."""
+    new = object.__new__(type(layer))
+    own = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+    vars(new).update(vars(layer), **{name: vars(layer)[name].copy() for name in own})
+    vars(new).pop("_compiled_call_impl", None)  # after `layer.compile()`, this would call the float layer
+    new._load_state_dict_pre_hooks = OrderedDict()
+    for hook in layer._load_state_dict_pre_hooks.values():  # each is bound to its layer
+        new._register_load_state_dict_pre_hook(hook.hook, hook.with_module)
+    return new
 
-    A layer that cannot be replaced, as when its rows are not whole blocks, stays as it is, and a warning names it.
-    After an error, nothing has changed.
+
+def _dtype_of_activations(model: Module) -> torch.dtype:
+    """In a model from `load_gguf`, only matrices are narrower than they."""
+    return next((t.dtype for t in model.parameters() if t.dim() == 1), torch.float32)
+
+
+def quantize_(
+    model: _Model, qtype: str, *, int8_activations: bool = False, skip: Iterable[str] = (), tables: bool = False
+) -> _Model:
+    """Replaces a model's linear layers with packed ones, in place, and returns it.
+
+    Those are `torch.nn.Linear` and GPT-2's `Conv1D`, but not peft's adapters. A table that is tied to one of them is
+    packed with it, and stays tied. A warning names each layer that cannot be packed, as when its rows are not whole
+    blocks, and any other large weight. After an error, nothing has changed.
 
     Args:
         qtype: a GGUF type, such as "Q4_K", or "int8".
         int8_activations: as in `gguf_linear`.
-        skip: the names of modules to leave alone, with all that they hold.
+        skip: the names of modules to leave alone, with all that they hold and all that is tied to them.
+        tables: pack every `torch.nn.Embedding` too.
+
+    Raises:
+        ValueError: for a weight that the type cannot hold.
     """
-    PackedLinear(0, 0, qtype, int8_activations=int8_activations)  # checks both
-    if isinstance(model, torch.nn.Linear):
-        raise ValueError("quantize_: model must hold its layers, got a Linear itself; use PackedLinear.from_float")
-    modules, skipped = (
-        dict(model.named_modules(remove_duplicate=False)),
-        [skip] if isinstance(skip, str) else list(skip),
-    )
-    if unknown := [name for name in skipped if not name or name not in modules]:
-        raise ValueError(f"quantize_: skip must name modules of the model, got {unknown[0]!r}")
-
-    packed: dict[torch.nn.Module, PackedLinear] = {}  # a layer that appears twice stays one
-    places, left = [], dict[str, list[str]]()
-    for name, layer in modules.items():
-        if not isinstance(layer, torch.nn.Linear) or any(f"{name}.".startswith(f"{other}.") for other in skipped):
-            continue
-        if reason := _obstacle(layer, qtype):
-            left.setdefault(reason, []).append(name)
-            continue
-        if layer not in packed:
-            try:
-                packed[layer] = PackedLinear.from_float(layer, qtype, int8_activations=int8_activations)
-            except ValueError as error:
-                raise ValueError(f"quantize_: {name}: {error}") from None
-        places.append(name)
-
-    for reason, names in left.items():
-        shown = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
-        warnings.warn(
-            f"quantize_: {len(names)} layers were not packed as {qtype}, for having {reason}: {shown}", stacklevel=2
+    check_options("quantize_", qtype, int8_activations)
+    if is_product(model) or isinstance(model, torch.nn.Embedding):
+        kind = "Linear" if is_product(model) else "Embedding"
+        raise ValueError(
+            f"quantize_: model must hold its layers, got a {type(model).__name__} itself; use Packed{kind}.from_float"
         )
-    if not places and not left:
-        warnings.warn("quantize_: the model has no torch.nn.Linear layer to pack", stacklevel=2)
-    for name in places:
-        parent, _, child = name.rpartition(".")
-        setattr(modules[parent], child, packed[modules[name]])
+    selection = select("quantize_", model, qtype, [skip] if isinstance(skip, str) else skip, tables)
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+
+    packed: dict[Module, Module] = {}  # a layer that appears twice stays one
+    total = sum(modules[names[0]].weight.numel() for names in selection.groups)
+    with tqdm(
+        desc=f"Packing as {qtype}", total=total, unit=" weights", unit_scale=True, delay=_SECONDS_BEFORE_PROGRESS
+    ) as progress:
+        for names in selection.groups:
+            first = modules[names[0]]
+            matrix, tie = quantize(f"quantize_: {names[0]}", as_rows(first, first.weight), qtype), Tie()
+            if isinstance(first, HalfLinear | HalfEmbedding):
+                matrix = matrix._replace(dtype=_dtype_of_activations(model))
+            for layer in {modules[name] for name in names}:
+                packed[layer] = _copy(layer)
+                pack_(packed[layer], matrix, int8_activations, tie)
+            progress.update(first.weight.numel())
+    warn_of_what_is_left("quantize_", model, selection, qtype)
+
+    for name, layer in modules.items():
+        if layer in packed:
+            parent, _, child = name.rpartition(".")
+            setattr(packed.get(modules[parent], modules[parent]), child, packed[layer])
+    for layer in selection.held_back:
+        accept_packed_state(layer, int8_activations)
     return model

@@ -142,7 +142,27 @@ def test_a_packed_table(style, line):
     with collectives() as found:
         assert torch.equal(table(indices), alone(indices))
     assert found.total() == 1 and table.packed.to_local().numel() < alone.packed.numel()
-    assert torch.equal(table.weight.full_tensor(), alone.weight)
+    assert torch.equal(table.weight.dequantize().full_tensor(), alone.weight)
+
+
+def test_fsdp_leaves_packed_weights_whole(line):
+    alone, x = convert(parallel.Block(), "packed LoRA"), torch.randn(2, 8, 128)
+    fully_shard(block := copy.deepcopy(alone), mesh=line)
+    for model in (block, alone):
+        model(x).sum().backward()
+    base = block.mlp.down.base
+    assert type(base.packed) is torch.Tensor and torch.equal(base.weight, alone.mlp.down.base.weight)
+    torch.testing.assert_close(block.mlp.down.up.grad.full_tensor(), alone.mlp.down.up.grad)
+
+
+def test_torchs_own_styles_split_the_blocks_which_then_cannot_be_written(line):
+    alone = bt.quantize_(torch.nn.Sequential(torch.nn.Linear(32, 128), torch.nn.Linear(128, 8)), "Q8_0")
+    plan, x = {"0": styles.ColwiseParallel(), "1": styles.RowwiseParallel()}, torch.randn(3, 32)
+    split = styles.parallelize_module(copy.deepcopy(alone), line, plan)
+    assert [layer.packed.placements for layer in split] == [(S0,), (S1,)]
+    torch.testing.assert_close(split(x), alone(x))
+    with pytest.raises(RuntimeError, match="the weight cannot be written"):
+        split[0].weight.data.zero_()
 
 
 def test_a_style_refuses_to_cut_a_block(line):
