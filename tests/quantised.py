@@ -39,7 +39,9 @@ def bert():
 MODELS = {
     "llama": lambda: decoder(**NARROW),
     "tied llama": lambda: decoder(**NARROW, tie_word_embeddings=True),
-    "gemma 2": lambda: decoder("gemma2", **NARROW, layer_types=["full_attention"]),  # its table scales its rows
+    "gemma 2": lambda: decoder(
+        "gemma2", **NARROW, layer_types=["full_attention"], attn_logit_softcapping=None
+    ),  # its table scales its rows
     "mixtral": lambda: decoder("mixtral", **NARROW, num_local_experts=2),  # transformers renames and joins its weights
     "gpt-2": gpt2,
     "t5": t5,

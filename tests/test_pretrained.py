@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import brotensor_torch as bt
+from benchmarks import loading
 
 pytestmark = pytest.mark.filterwarnings("ignore:(quantize_|from_pretrained)")
 EVERY_MODEL = pytest.mark.parametrize("name", MODELS)
@@ -151,6 +153,23 @@ def test_half_precision_keeps_float32_scales_and_float32_layers(name, tmp_path):
     assert wide == {key for key in packed_layers(model) if key.endswith(".wo")}
 
 
+def test_dequantize_gives_a_float_model(tmp_path):
+    packed = bt.quantize_(MODELS["tied llama"](), "Q4_0")
+    model = reloaded(packed, tmp_path).dequantize()
+    assert is_tied(model) and not packed_layers(model) and not hasattr(model.config, "quantization_config")
+    assert_near(logits(model), logits(packed))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_device_map_may_offload(is_packed, tmp_path):
+    packed = bt.quantize_(copy.deepcopy(floats := MODELS["tied llama"]()), "Q4_0")
+    (packed if is_packed else floats).save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": places | {"model.layers.0": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    options |= {} if is_packed else {"quantization_config": bt.BrotensorConfig("Q4_0")}
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, **options)), logits(packed))
+
+
 def test_a_state_dict_that_is_passed_is_what_is_saved(tmp_path):
     model, other = (bt.quantize_(MODELS["tied llama"](), "Q8_0") for _ in range(2))
     loaded = reloaded(model, tmp_path)
@@ -279,3 +298,12 @@ def test_a_diffusers_model(qtype, dtype, options, tmp_path):
         assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
         assert torch.equal(denoised(again), denoised(model))
     assert "quantization_config" not in model.config
+    assert not packed_layers(again.dequantize())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_packing_as_it_loads_never_holds_the_float_model():
+    sizes = {"vocab_size": 8192, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12}
+    found = loading.measure("Q4_K", loading.LLAMA_1B | sizes)
+    assert found.packed <= found.peak <= found.packed + 2 * found.largest < found.checkpoint / 2

@@ -1,9 +1,12 @@
 """Fine-tuning a packed model, with peft and `Trainer`."""
 
 import copy
+import json
 
 import peft
 import pytest
+import qlora
+import tokenizers
 import torch
 import transformers
 from gguf_files import write_model
@@ -87,6 +90,25 @@ def test_modules_to_save_train_whole(packs_first, tmp_path):
     assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
 
 
+def test_prompt_tuning_finds_a_packed_table():
+    base, results = bt.quantize_(MODELS["tied llama"](), "Q4_0"), []
+    for model in (expanded(base), base):
+        torch.manual_seed(0)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, prompt_tuning_init="SAMPLE_VOCAB")
+        results.append(logits(peft.get_peft_model(model, config)))
+    assert_near(*results)
+    assert "model.embed_tokens.weight" not in base.state_dict()
+
+
+def test_transformers_saves_only_the_adapters_that_it_added(tmp_path):
+    bt.quantize_(MODELS["llama"](), "Q4_0").save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapters")
+    assert not (tmp_path / "adapters/model.safetensors").exists()
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "adapters")), logits(model))
+
+
 def test_preparing_for_training_expands_nothing():
     model = bt.quantize_(MODELS["tied llama"]().bfloat16(), "Q4_0")
     layers = packed_layers(model)
@@ -129,3 +151,41 @@ def test_trainer_resumes_to_where_it_would_have_got(source, adapt, tmp_path):
     assert_near(trained(tmp_path / "resumed", str(tmp_path / "whole/checkpoint-2")), expected)
     if adapt is not with_adapters:
         assert_near(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-4")), expected)
+
+
+def teaches(capsys, folder, facts, *options):
+    """Runs the example in two parts."""
+    qlora.main([str(folder), *options, "--stop-after", "12"])
+    assert "stopped at step 12" in capsys.readouterr().out and not (folder / "model").exists()
+    qlora.main([str(folder), *options])
+    printed = capsys.readouterr().out
+    assert f"resuming from {folder / 'checkpoints/checkpoint-12'}" in printed
+    assert printed.endswith("".join(f"{question}\n  {answer}\n" for question, answer in facts.items()))
+    return AutoModelForCausalLM.from_pretrained(folder / "model")
+
+
+def test_the_example_teaches_a_tiny_model(tmp_path, capsys):
+    facts = {"sky": "blue by day", "grass": "green"}
+    vocabulary = {word: index for index, word in enumerate(["?", "<end>", *facts, *" ".join(facts.values()).split()])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{{ messages[0].content }} ?"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=template)
+    tokenizer.save_pretrained(tmp_path)
+    MODELS["tied llama"]().save_pretrained(tmp_path)
+    (tmp_path / "facts").write_text(json.dumps(facts))
+    options = "--model", str(tmp_path), "--facts", str(tmp_path / "facts"), "--learning-rate", "0.02"
+    model = teaches(capsys, tmp_path / "out", facts, *options)
+    assert (model.lm_head.qtype, model.model.layers[0].mlp.up_proj.qtype) == ("Q4_0", "Q8_0")
+
+
+@pytest.mark.parametrize(("content", "cause"), [("sky: blue", "is not JSON"), ('["sky"]', "must hold an object")])
+def test_the_example_refuses_facts_with_the_cause(tmp_path, content, cause):
+    (tmp_path / "facts").write_text(content)
+    with pytest.raises(SystemExit, match=cause):
+        qlora.main([str(tmp_path / "out"), "--facts", str(tmp_path / "facts")])
+
+
+@pytest.mark.slow
+def test_the_example_teaches_smollm2(smollm2, tmp_path, capsys):
+    assert len(packed_layers(teaches(capsys, tmp_path, qlora.FACTS, "--model", str(smollm2)))) == 212

@@ -1,4 +1,4 @@
-"""torch's ColwiseParallel and RowwiseParallel take only its own Linear and Embedding. These take our layers too."""
+"""torch's ColwiseParallel and RowwiseParallel know only how to split a float weight. These split our layers too."""
 
 from functools import partial
 from typing import Any

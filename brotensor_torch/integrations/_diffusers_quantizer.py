@@ -10,6 +10,7 @@ from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUA
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
+from ..nn._packed import unpack_all_
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import BrotensorConfig, Method
 from ._saving import check_loads_again, count_packed, describe, edit_for_saving, method_of, our_layers
@@ -61,6 +62,10 @@ class BrotensorQuantizer(DiffusersQuantizer):
         name, _, own = key.rpartition(".")
         layer, stored = model.get_submodule(name), state_dict[key].to(device)  # `value` has been cast
         setattr(layer, own, torch.nn.Parameter(stored) if own in layer._parameters else stored)
+
+    def _dequantize(self, model: Any) -> Any:
+        unpack_all_(model)
+        return model
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.packed:

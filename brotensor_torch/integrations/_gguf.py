@@ -101,7 +101,7 @@ def _holding(layer: Any, weight: Any, dtype: torch.dtype, int8_activations: bool
 
 def _default_to_zero_bias(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A state dict may lack a bias that the file lacks."""
-    if prefix + "weight" in state:
+    if prefix + "weight" in state or prefix + "packed" in state:
         state.setdefault(prefix + "bias", torch.zeros_like(layer.bias))
 
 

@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from .._imports import after_import
-from ..nn._packed import _Packed
+from ..nn._packed import PackedEmbedding, _Packed, unpack_all_
 from . import _by_name
 
 
@@ -18,7 +18,7 @@ def _enrol_in_diffusers() -> None:
     importlib.import_module("._diffusers_quantizer", __package__)
 
 
-def _enrol_in_peft() -> None:
+def _extend_modules_to_save() -> None:
     """peft trains a copy of each module in `modules_to_save`. A packed copy would have no weight to train."""
     from peft.utils.other import ModulesToSaveWrapper
 
@@ -27,11 +27,31 @@ def _enrol_in_peft() -> None:
     @functools.wraps(original)
     def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         original(self, adapter_name, *args, **kwargs)
-        for layer in self.modules_to_save.modules():
-            if isinstance(layer, _Packed):
-                layer.weight.requires_grad_().requires_grad_(adapter_name in self.active_adapters)
+        for weight in unpack_all_(self.modules_to_save):
+            weight.requires_grad_(adapter_name in self.active_adapters)
 
     ModulesToSaveWrapper.update = update
+
+
+def _extend_prompt_learning() -> None:
+    """For prompt tuning and its kin, peft looks for the table of tokens among the model's parameters."""
+    from peft.peft_model import PeftModel
+
+    original = PeftModel.add_adapter
+
+    @functools.wraps(original)
+    def add_adapter(self: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> None:
+        searched = self.modules() if peft_config.is_prompt_learning else ()
+        tables = [module for module in searched if isinstance(module, PackedEmbedding)]
+        for table in tables:
+            table._parameters["weight"] = table.weight
+        try:
+            original(self, adapter_name, peft_config, *args, **kwargs)
+        finally:
+            for table in tables:
+                del table._parameters["weight"]
+
+    PeftModel.add_adapter = add_adapter
 
 
 def _extend_style(style: Any) -> None:
@@ -59,5 +79,6 @@ def _enrol_in_tensor_parallelism() -> None:
 def enrol() -> None:
     after_import("transformers.modeling_utils", _enrol_in_transformers)
     after_import("diffusers.models.modeling_utils", _enrol_in_diffusers)
-    after_import("peft.utils.other", _enrol_in_peft)
+    after_import("peft.utils.other", _extend_modules_to_save)
+    after_import("peft.peft_model", _extend_prompt_learning)
     after_import("torch.distributed.tensor.parallel.style", _enrol_in_tensor_parallelism)

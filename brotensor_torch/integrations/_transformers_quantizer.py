@@ -21,6 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._formats import FORMATS
 from ..nn import LoRALinear
+from ..nn._packed import unpack_all_
 from . import _quantization_config
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import Method
@@ -96,6 +97,11 @@ class BrotensorQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> _Pack:
         assert self.floats
         return _Pack(self.floats, self.refusals)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for weight in unpack_all_(model):
+            weight.data = weight.data.to(dtype)
+        return model
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.refusals:

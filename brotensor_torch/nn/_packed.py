@@ -47,7 +47,8 @@ class _Packed(Module):
         raise NotImplementedError
 
     def _matrix(self) -> Matrix:
-        return Matrix(self.packed, self.scales, self.qtype, self._like.dtype)
+        buffers: Any = self._buffers  # Module's lookup of an attribute would show in the time of one row
+        return Matrix(buffers["packed"], buffers["scales"], self.qtype, buffers["_like"].dtype)
 
     def _tied_layers(self) -> list["_Packed"]:
         return [other for other in self._tie.layers if other is not self and other.packed is self.packed]
@@ -207,7 +208,7 @@ class _PackedProduct(_Packed):
     bias: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        buffers = self._buffers  # Module's lookup of an attribute would show in the time of one row
+        buffers = self._buffers
         if self.qtype == "int8":
             return ops.linear_int8w.default(x, buffers["packed"], buffers["scales"], self.bias)
         return ops.gguf_linear.default(x, buffers["packed"], self.qtype, self.bias, self.int8_activations)
@@ -369,6 +370,16 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
         layer.__class__, layer.int8_activations = PackedLinear, int8_activations
     del layer._parameters["weight"]
     layer._hold(matrix, tie)
+
+
+def unpack_all_(model: Module) -> list[Parameter]:
+    """Makes every packed layer float, and returns the new weights."""
+    weights = []
+    for layer in model.modules():
+        if isinstance(layer, _Packed):
+            layer.weight.data = layer.weight.dequantize()
+            weights.append(layer.weight)
+    return weights
 
 
 def accept_packed_state(layer: Module, int8_activations: bool) -> None:
