@@ -57,7 +57,7 @@ def read_facts(path: Path) -> dict[str, str]:
     except json.JSONDecodeError as error:
         sys.exit(f"error: {path} is not JSON: {error}")
     if not (isinstance(facts, dict) and facts and all(isinstance(answer, str) for answer in facts.values())):
-        sys.exit(f'error: {path} must hold an object such as {{"question": "answer"}}, got {str(facts):.60}')
+        sys.exit(f'error: {path} must hold an object such as {{"question": "answer"}}, got {facts!s:.60}')
     return facts
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from huggingface_hub import PyTorchModelHubMixin
 from models import assert_near, graph_breaks, ops_of, unet
 from processes import python
 from quantised import IDS, MODELS, logits, packed_layers, with_adapters
@@ -272,6 +273,19 @@ def test_patch_works_before_and_after(name, tmp_path):
         assert_same_model(reloaded(model, tmp_path), plain)
         bt.unpatch(model)
         assert_same_model(model, plain)
+
+
+class OnTheHub(nn.Sequential, PyTorchModelHubMixin):
+    def __init__(self, qtype=None):
+        super().__init__(bt.nn.PackedLinear(32, 4, qtype) if qtype else nn.Linear(32, 4))
+
+
+def test_the_hubs_mixin_loads_packed_layers_or_raises(tmp_path):
+    model, x = bt.quantize_(OnTheHub(), "Q8_0"), torch.randn(32)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(OnTheHub.from_pretrained(tmp_path, qtype="Q8_0")(x), model(x))
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        OnTheHub.from_pretrained(tmp_path)
 
 
 def denoised(model):

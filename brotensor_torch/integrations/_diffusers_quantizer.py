@@ -46,7 +46,7 @@ class BrotensorQuantizer(DiffusersQuantizer):
             self.packed.check_tensors(state_dict)
         return state_dict
 
-    def check_if_quantized_param(self, model: Any, value: Tensor, key: str, state_dict: Any, **_: Any) -> bool:
+    def check_if_quantized_param(self, model: Any, value: Tensor, key: str, state_dict: Any, **options: Any) -> bool:
         if self.floats:
             return key in self.floats.groups
         name, _, own = key.rpartition(".")
@@ -54,7 +54,7 @@ class BrotensorQuantizer(DiffusersQuantizer):
         return (name in self.packed.layers and own in ("packed", "scales")) or name in self.packed.adapters
 
     def create_quantized_param(
-        self, model: Any, value: Tensor, key: str, device: Any, state_dict: Any, *_: Any, **__: Any
+        self, model: Any, value: Tensor, key: str, device: Any, state_dict: Any, *more: Any, **options: Any
     ) -> None:
         if self.floats:
             self.floats.pack(model, key, value.to(device))

@@ -1,12 +1,15 @@
-"""Tells transformers, diffusers, peft and torch's tensor parallelism of packed layers, as each is imported."""
+"""Tells Hugging Face's libraries and torch's tensor parallelism of packed layers, as each is imported."""
 
 import functools
 import importlib
 from typing import Any
 
+from torch.nn import Module
+
 from .._imports import after_import
 from ..nn._packed import PackedEmbedding, _Packed, unpack_all_
 from . import _by_name
+from ._saving import edit_for_saving, our_layers
 
 
 def _enrol_in_transformers() -> None:
@@ -16,6 +19,22 @@ def _enrol_in_transformers() -> None:
 
 def _enrol_in_diffusers() -> None:
     importlib.import_module("._diffusers_quantizer", __package__)
+
+
+def _extend_hub_mixin() -> None:
+    """Its `from_pretrained` passes over missing keys. With the placeholders it raises, unless the class packs itself."""
+    from huggingface_hub.hub_mixin import ModelHubMixin
+
+    original = ModelHubMixin.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(self, Module) and our_layers(self)):
+            return original(self, *args, **kwargs)
+        with self.register_state_dict_post_hook(edit_for_saving):
+            return original(self, *args, **kwargs)
+
+    ModelHubMixin.save_pretrained = save_pretrained
 
 
 def _extend_modules_to_save() -> None:
@@ -79,6 +98,7 @@ def _enrol_in_tensor_parallelism() -> None:
 def enrol() -> None:
     after_import("transformers.modeling_utils", _enrol_in_transformers)
     after_import("diffusers.models.modeling_utils", _enrol_in_diffusers)
+    after_import("huggingface_hub.hub_mixin", _extend_hub_mixin)
     after_import("peft.utils.other", _extend_modules_to_save)
     after_import("peft.peft_model", _extend_prompt_learning)
     after_import("torch.distributed.tensor.parallel.style", _enrol_in_tensor_parallelism)

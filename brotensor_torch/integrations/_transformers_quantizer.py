@@ -114,7 +114,7 @@ class BrotensorQuantizer(HfQuantizer):
 
 
 def _check_files(checkpoint: PackedCheckpoint, paths: list[str]) -> None:
-    needed, found = checkpoint.needed(), []
+    needed, found = checkpoint.needed(), list[str]()
     for path in paths:
         if str(path).endswith(".safetensors"):
             with safe_open(path, "pt") as file:  # it is mapped, so only the formats are read

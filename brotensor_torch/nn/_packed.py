@@ -335,7 +335,7 @@ class PackedEmbedding(_Packed, torch.nn.Embedding):
 
 
 @functools.cache
-def _table_class(kind: type[Module]) -> type[Module]:
+def _table_class(kind: Any) -> Any:
     """For a subclass of `torch.nn.Embedding`, such as one that scales its rows. Its `super().forward` is ours."""
 
     def reduce(table: Module, protocol: Any) -> Any:
@@ -345,7 +345,7 @@ def _table_class(kind: type[Module]) -> type[Module]:
     return type(f"Packed{kind.__name__}", (kind, PackedEmbedding), members)
 
 
-def _new_table(kind: type[Module]) -> Module:
+def _new_table(kind: Any) -> Module:
     """Pickles name this function."""
     return object.__new__(_table_class(kind))
 
@@ -359,7 +359,7 @@ def is_conv1d(layer: Module) -> bool:
 def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = None) -> None:
     """Turns a linear layer, a `Conv1D` or a table into the packed layer that holds this matrix."""
     if isinstance(layer, torch.nn.Embedding):
-        kind = type(layer)
+        kind: Any = type(layer)
         is_torchs = kind is torch.nn.Embedding or kind.__module__.startswith("brotensor_torch.")
         layer.__class__ = PackedEmbedding if is_torchs else _table_class(kind)
     elif is_conv1d(layer):

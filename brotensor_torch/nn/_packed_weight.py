@@ -72,7 +72,7 @@ class PackedWeight(Tensor):
 
     _source: _Source
     _steps: tuple[_Step, ...]
-    _values: Tensor | None  # of a view, which is expanded when it is made
+    _expanded: Tensor | None  # of a view, which is expanded when it is made
     _is_weight = False  # as against a view or an alias of it
     _is_hf_initialized = True  # or transformers would overwrite it with random values, as a weight that is missing
 
@@ -87,7 +87,7 @@ class PackedWeight(Tensor):
             make = partial(Tensor._make_wrapper_subclass, cls, *layout, dtype=values.dtype, device=values.device)
         with torch.inference_mode(False):  # a view and its base must agree in this, wherever each was made
             self: Any = make()
-        self._source, self._steps, self._values = source, steps, values
+        self._source, self._steps, self._expanded = source, steps, values
         return self
 
     @classmethod
@@ -128,8 +128,8 @@ class PackedWeight(Tensor):
         return whole
 
     def _read(self) -> Tensor:
-        if self._values is not None and self._source.floats is None:
-            return self._values
+        if self._expanded is not None and self._source.floats is None:
+            return self._expanded
         return self._view_of(self._source.read())
 
     def dequantize(self) -> Tensor:
@@ -152,7 +152,7 @@ class PackedWeight(Tensor):
         else:
             self._source.parameter.data = values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         if not self._is_whole():
             return repr(self.dequantize())
         return f"PackedWeight({self._source.matrix.qtype!r}, {list(self.shape)}, {self.dtype}, device='{self.device}')"
@@ -179,10 +179,10 @@ class PackedWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in _ALIASES:
-            return cls(args[0]._source, args[0]._steps, args[0]._values)
+            return cls(args[0]._source, args[0]._steps, args[0]._expanded)
         if func.is_view and isinstance(args[0], cls):
             # In inference mode, those that may or may not give a view, such as `to`, arrive whole.
             result = func.decompose(*args, **kwargs)

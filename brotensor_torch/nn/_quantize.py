@@ -18,7 +18,7 @@ _Model = TypeVar("_Model", bound=Module)
 _SECONDS_BEFORE_PROGRESS = 2
 
 
-def _copy(layer: Module) -> Module:
+def _copy(layer: Any) -> Module:
     """With the same tensors and hooks, so that whoever else holds the layer keeps its float weight."""
     new = object.__new__(type(layer))
     own = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
