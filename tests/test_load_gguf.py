@@ -201,7 +201,7 @@ def test_any_biases_survive_saving(tmp_path, kind, names):
     assert not report["missing_keys"] and not report["unexpected_keys"]
     for model in (ours, again):
         assert_near(model(IDS).logits, theirs(IDS).logits)
-    bt.quantize_(ours, "int8").load_state_dict(bt.quantize_(theirs, "int8").state_dict())
+    bt.quantize_(ours, "int8", tables=True).load_state_dict(bt.quantize_(theirs, "int8", tables=True).state_dict())
     assert_near(ours(IDS).logits, theirs(IDS).logits)
 
 

@@ -170,6 +170,7 @@ def moved(layer):
     weight.zero_()
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
 @pytest.mark.parametrize(
     ("write", "error", "complaint"),
     [

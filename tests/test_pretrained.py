@@ -179,6 +179,11 @@ def test_a_state_dict_that_is_passed_is_what_is_saved(tmp_path):
     assert_same_model(model, other)
 
 
+def float_with_a_bias(model):
+    model.lm_head.bias = nn.Parameter(torch.ones(40))
+    model.lm_head.weight.data.mul_(2)
+
+
 def wrapped(model):
     model.lm_head = nn.Sequential(model.lm_head)
 
@@ -187,6 +192,7 @@ def wrapped(model):
     ("change", "options", "error", "complaint"),
     [
         (wrapped, {}, NotImplementedError, "could not load lm_head.0, since LlamaForCausalLM has no Linear"),
+        (float_with_a_bias, {}, NotImplementedError, "would drop lm_head.bias"),
         (with_adapters, {}, NotImplementedError, "could not load .*q_proj.base_layer"),
         (lambda model: setattr(model.config, "vocab_size", 9), {}, NotImplementedError, r"of shape \[40, 32\]"),
         (lambda model: None, {"save_original_format": True}, ValueError, "save_original_format must be False"),

@@ -22,7 +22,7 @@ def _enrol_in_diffusers() -> None:
 
 
 def _extend_hub_mixin() -> None:
-    """Its `from_pretrained` passes over missing keys. With the placeholders it raises, unless the class packs itself."""
+    """Its `from_pretrained` passes over missing keys. With the placeholders it raises, unless the class is packed."""
     from huggingface_hub.hub_mixin import ModelHubMixin
 
     original = ModelHubMixin.save_pretrained

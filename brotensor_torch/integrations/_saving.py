@@ -94,6 +94,13 @@ def check_loads_again(model: Module, build: Callable[[], Module]) -> None:
                 f"{_kind(layer)} of shape {list(layer.weight.shape)} there. Save adapters through peft's model, or "
                 "merge them first; otherwise save the model's state_dict"
             )
+    for name, layer in modules.items():  # a packed layer may have one, as from a GGUF file, and then become float
+        has_bias = isinstance(layer, torch.nn.Linear) and not isinstance(layer, _Packed) and layer.bias is not None
+        if has_bias and getattr(fresh.get(name), "bias", True) is None:
+            raise NotImplementedError(
+                f"save_pretrained: from_pretrained would drop {name}.bias, which {type(model).__name__} does not have; "
+                "pack that layer, or save the model's state_dict"
+            )
 
 
 def edit_for_saving(model: Module, state: dict[str, Any], *_: Any) -> None:
