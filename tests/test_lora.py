@@ -50,7 +50,7 @@ def test_the_backward_repeats_no_large_product():
 def test_a_layer_starts_as_its_base_and_trains_only_its_adapter(qtype):
     layer, (x,) = adapted(qtype, alpha=8), leaves((5, 64))
     assert_close(layer(x), layer.base(x))
-    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["down", "up", "alpha"]
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["down", "up"]
     torch.nn.init.normal_(layer.up)
     theirs = F.linear(x, layer.base.weight + 2 * layer.up @ layer.down, layer.base.bias)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)

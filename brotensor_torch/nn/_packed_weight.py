@@ -152,7 +152,7 @@ class PackedWeight(Tensor):
         else:
             self._source.parameter.data = values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if not self._is_whole():
             return repr(self.dequantize())
         return f"PackedWeight({self._source.matrix.qtype!r}, {list(self.shape)}, {self.dtype}, device='{self.device}')"
