@@ -19,7 +19,7 @@ def tally(results: dict[str, Result]) -> str:
 
 
 def _indented(text: str) -> str:
-    return "".join(f"\n      {line}" for line in text.strip().splitlines())
+    return "".join(f"\n      {line[:400]}" for line in text.strip().splitlines())
 
 
 class Report:
@@ -42,6 +42,10 @@ class Report:
         with self._lock:
             self.data["stages"].setdefault(stage, {}).update(results)
             self._write()
+
+    def forget(self, stage: str) -> None:
+        """For a stage whose failures have names of their own, which a run that passes would not replace."""
+        self.data["stages"].get(stage, {}).clear()
 
     def _as_text(self) -> str:
         about = {"date": self.data["date"], **self.data["subject"], **self.data["environment"]}
