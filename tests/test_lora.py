@@ -21,6 +21,16 @@ def adapted(qtype, **options):
     return bt.nn.LoRALinear(bt.nn.PackedLinear.from_float(base, qtype) if qtype else base, 4, **options)
 
 
+@BASES
+def test_the_state_holds_alpha(qtype):
+    trained, fresh, x = adapted(qtype, alpha=0.1), adapted(qtype), torch.randn(3, 64)
+    torch.nn.init.normal_(trained.up)
+    fresh.load_state_dict(state := trained.state_dict())
+    assert fresh.alpha == 0.1 and torch.equal(fresh(x), trained(x))
+    with pytest.raises(RuntimeError, match="alpha must be a tensor of one finite number"):
+        fresh.load_state_dict(state | {"alpha": torch.tensor(torch.nan)})
+
+
 def test_it_is_the_merged_weight(backend):
     inputs = x, weight, bias, down, up, gate = leaves((5, 9), (7, 9), (7,), (3, 9), (7, 3), (3,), device=backend.device)
     theirs = F.linear(x, weight + 0.5 * (up * gate) @ down, bias)
@@ -54,7 +64,7 @@ def test_its_state_round_trips(qtype):
     torch.nn.init.normal_(first.up)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert torch.equal(first(x), second(x))
-    assert [key for key in first.state_dict() if not key.startswith("base.")] == ["down", "up"]
+    assert [key for key in first.state_dict() if not key.startswith("base.")] == ["down", "up", "alpha"]
 
 
 @BASES
