@@ -68,7 +68,7 @@ def clang(*arguments: str | Path) -> str:
     system += [*ZIG.glob("lib/libc/include/any-darwin-any"), torch_headers()]
     command = [ZIG / "zig", "clang", "-target", "arm64-apple-macos14", "-nostdinc", *FLAGS, "-Werror"]
     command += [*(f"-isystem{folder}" for folder in system), *(f"-D_LIBCPP_{k}={v}" for k, v in LIBCXX.items())]
-    done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, cwd=WORK)  # it leaves a null.o
     return done.stderr or (f"clang ended with status {done.returncode}\n" if done.returncode else "")
 
 
