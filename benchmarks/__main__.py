@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from brotensor_torch._report import environment
-from brotensor_torch.testing import table
+from brotensor_torch._runtime.environment import environment
+from brotensor_torch._testing.table import table
 
 from . import chain, gpu, models, ops, patched
 from .timing import OURS, Result

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import brotensor_torch as bt
-from brotensor_torch.testing._entry import Make
+from brotensor_torch._testing.entry import Make
 
 from .roofline import least_seconds
 from .timing import OURS, Result, interleave, summarise

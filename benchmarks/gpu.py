@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from brotensor_torch.testing import table
-from brotensor_torch.testing._entry import Make, Size
+from brotensor_torch._testing.entry import Make, Size
+from brotensor_torch._testing.table import table
 
 from . import ops, roofline
 from .gpu_cases import CASES

@@ -13,10 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brotensor_torch._library import ops
-from brotensor_torch.testing import delta, optim, quant, reduce, sampling
-from brotensor_torch.testing._entry import Benchmark, Make, Sample
-from brotensor_torch.testing.attention import sdpa
+from brotensor_torch._ops.attention.flash_cases import sdpa
+from brotensor_torch._ops.indexing import reduce_cases as reduce
+from brotensor_torch._ops.optim import steps_cases as optim
+from brotensor_torch._ops.quant import quant_cases as quant
+from brotensor_torch._ops.random import sampling_cases as sampling
+from brotensor_torch._ops.recurrent import delta_cases as delta
+from brotensor_torch._runtime.library import ops
+from brotensor_torch._testing.entry import Benchmark, Make, Sample
 
 LLAMA = "Llama-3-8B"
 WIDTH, HIDDEN, VOCABULARY = 4096, 14336, 128256

@@ -12,7 +12,7 @@ import sys
 import torch
 from tqdm import tqdm
 
-from brotensor_torch.testing._entry import Entry, Make, Size
+from brotensor_torch._testing.entry import Entry, Make, Size
 
 from .ops import bound, with_backward
 from .resident import forget_peak, resident_bytes

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import torch
 
-from brotensor_torch.testing import table
-from brotensor_torch.testing._entry import Make
+from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.table import table
 
 from .ops import bound
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brotensor_torch._library import written_arguments
-from brotensor_torch.testing._compare import full_precision, results
-from brotensor_torch.testing._entry import Benchmark, Entry, Make, Sample
+from brotensor_torch._runtime.library import written_arguments
+from brotensor_torch._testing.compare import full_precision, results
+from brotensor_torch._testing.entry import Benchmark, Entry, Make, Sample
 
 from .roofline import least_seconds
 from .timing import OURS, Result, interleave, summarise

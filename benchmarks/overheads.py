@@ -3,7 +3,6 @@
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 
@@ -16,8 +15,7 @@ def main() -> None:
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
     print(f"import brotensor_torch, after import torch: {statistics.median(imports) * 1e3:.0f} ms")
 
-    sys.path.append(str(Path(__file__).parent.parent / "tests"))
-    from backends import EMULATED, internal
+    from tests.support.backends import EMULATED, internal
 
     values, sums = torch.randn(1000, 128), torch.empty(1000)
     with EMULATED.active():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -164,8 +163,7 @@ def _weight_bytes(model: Any) -> int:
 
 
 def _from_gguf(int8_activations: bool, device: torch.device, rounds: int) -> Result:
-    sys.path.append(str(Path(__file__).parent.parent / "tests"))
-    from gguf_files import write_model
+    from tests.support.gguf_files import write_model
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")

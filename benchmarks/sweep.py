@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
-from brotensor_torch._report import environment
-from brotensor_torch.testing import table
-from brotensor_torch.testing._entry import Entry, Make, Size
+from brotensor_torch._runtime.environment import environment
+from brotensor_torch._testing.entry import Entry, Make, Size
+from brotensor_torch._testing.table import table
 
 from .ops import Calls, bound, contenders
 from .timing import OURS, interleave

@@ -4,18 +4,57 @@ The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim
 `compat` export, less names with an underscore first.
 """
 
-from . import _compile_cache, _dtensor, _flops, _library
+from . import _runtime
 from . import nn as nn
 from . import optim as optim
-from ._gguf import GGUFError as GGUFError
-from ._gguf import GGUFFile as GGUFFile
-from ._gguf import PackedTensor as PackedTensor
-from ._gguf import read_gguf as read_gguf
-from ._info import OpInfo as OpInfo
-from ._info import op_info as op_info
-from ._tracing import set_decompositions as set_decompositions
-from ._user_ops import BinaryOpConfig as BinaryOpConfig
-from ._user_ops import register_binary_op as register_binary_op
+from ._gguf.reader import GGUFError as GGUFError
+from ._gguf.reader import GGUFFile as GGUFFile
+from ._gguf.reader import PackedTensor as PackedTensor
+from ._gguf.reader import read_gguf as read_gguf
+from ._ops.attention.decode import *  # noqa: F403
+from ._ops.attention.flash import *  # noqa: F403
+from ._ops.attention.maps import *  # noqa: F403
+from ._ops.attention.multihead import *  # noqa: F403
+from ._ops.audio.codec import *  # noqa: F403
+from ._ops.audio.spectral import *  # noqa: F403
+from ._ops.audio.vocoder import *  # noqa: F403
+from ._ops.conv.conv import *  # noqa: F403
+from ._ops.conv.deform import *  # noqa: F403
+from ._ops.diffusion.conditioning import *  # noqa: F403
+from ._ops.diffusion.schedulers import *  # noqa: F403
+from ._ops.image.layouts import *  # noqa: F403
+from ._ops.image.resize import *  # noqa: F403
+from ._ops.image.windows import *  # noqa: F403
+from ._ops.indexing.copies import *  # noqa: F403
+from ._ops.indexing.reduce import *  # noqa: F403
+from ._ops.indexing.rows import *  # noqa: F403
+from ._ops.linear.linear import *  # noqa: F403
+from ._ops.linear.lora import *  # noqa: F403
+from ._ops.loss.loss import *  # noqa: F403
+from ._ops.norm.layer_norm import *  # noqa: F403
+from ._ops.norm.rms_norm import *  # noqa: F403
+from ._ops.optim.steps import *  # noqa: F403
+from ._ops.pointwise.activation import *  # noqa: F403
+from ._ops.pointwise.binary import *  # noqa: F403
+from ._ops.pointwise.elementwise import *  # noqa: F403
+from ._ops.pointwise.user import BinaryOpConfig as BinaryOpConfig
+from ._ops.pointwise.user import register_binary_op as register_binary_op
+from ._ops.quant.quant import *  # noqa: F403
+from ._ops.random.draw import *  # noqa: F403
+from ._ops.random.sampling import *  # noqa: F403
+from ._ops.recurrent.causal_conv import *  # noqa: F403
+from ._ops.recurrent.delta import *  # noqa: F403
+from ._ops.recurrent.lstm import *  # noqa: F403
+from ._ops.rope.rope import *  # noqa: F403
+from ._ops.stylegan.filters import *  # noqa: F403
+from ._ops.stylegan.modulated import *  # noqa: F403
+from ._runtime import compile_cache as _compile_cache
+from ._runtime import dtensor as _dtensor
+from ._runtime import flops as _flops
+from ._runtime import library as _library
+from ._runtime.info import OpInfo as OpInfo
+from ._runtime.info import op_info as op_info
+from ._runtime.tracing import set_decompositions as set_decompositions
 from .integrations import _quantizers
 from .integrations._gguf import load_gguf as load_gguf
 from .integrations._patch import PatchReport as PatchReport
@@ -23,45 +62,10 @@ from .integrations._patch import patch as patch
 from .integrations._patch import unpatch as unpatch
 from .integrations._quantization_config import BrotensorConfig as BrotensorConfig
 from .nn._quantize import quantize_ as quantize_
-from .ops.activation import *  # noqa: F403
-from .ops.attention import *  # noqa: F403
-from .ops.binary import *  # noqa: F403
-from .ops.causal_conv import *  # noqa: F403
-from .ops.codec import *  # noqa: F403
-from .ops.conv import *  # noqa: F403
-from .ops.copies import *  # noqa: F403
-from .ops.decode import *  # noqa: F403
-from .ops.deform import *  # noqa: F403
-from .ops.delta import *  # noqa: F403
-from .ops.diffusion import *  # noqa: F403
-from .ops.draw import *  # noqa: F403
-from .ops.elementwise import *  # noqa: F403
-from .ops.layouts import *  # noqa: F403
-from .ops.linear import *  # noqa: F403
-from .ops.lora import *  # noqa: F403
-from .ops.loss import *  # noqa: F403
-from .ops.lstm import *  # noqa: F403
-from .ops.maps import *  # noqa: F403
-from .ops.modulated import *  # noqa: F403
-from .ops.multihead import *  # noqa: F403
-from .ops.norm import *  # noqa: F403
-from .ops.optim import *  # noqa: F403
-from .ops.quant import *  # noqa: F403
-from .ops.reduce import *  # noqa: F403
-from .ops.resize import *  # noqa: F403
-from .ops.rope import *  # noqa: F403
-from .ops.rows import *  # noqa: F403
-from .ops.sampling import *  # noqa: F403
-from .ops.schedulers import *  # noqa: F403
-from .ops.spectral import *  # noqa: F403
-from .ops.standardise import *  # noqa: F403
-from .ops.stylegan import *  # noqa: F403
-from .ops.vocoder import *  # noqa: F403
-from .ops.windows import *  # noqa: F403
 
 _dtensor.enrol(_library.all_ops())
 _flops.enrol()
 _quantizers.enrol()
 
-__version__ = "0.1.0"
+__version__ = _runtime.VERSION
 _compile_cache.mark_compiler_caches("version", __version__)

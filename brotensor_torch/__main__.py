@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from ._report import environment, has_kernels
-from .testing import table
-from .testing._compare import check_entry
+from ._runtime.environment import environment, has_kernels
+from ._testing.compare import check_entry
+from ._testing.table import table
 
 
 def check(device: torch.device) -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dynamo
-from ._arguments import as_real
-from ._library import ops
+from ._ops.arguments import as_real
+from ._runtime import dynamo as _dynamo
+from ._runtime.library import ops
 
 __all__ = ["SGD", "Adam", "AdamW"]
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torchvision
-from gradients import assert_same_function, leaves
 from torch.testing import assert_close
 from torchvision.models.optical_flow._utils import upsample_flow
 
 import brotensor_torch as bt
-from brotensor_torch.reference import reference_of
-from brotensor_torch.testing import table
-from brotensor_torch.testing._entry import Make
+from brotensor_torch._runtime.reference import reference_of
+from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.table import table
+from tests.support.gradients import assert_same_function, leaves
 
 WAYS = pytest.mark.parametrize("way", [lambda name: getattr(bt, name), reference_of], ids=["kernel", "reference"])
 

@@ -6,10 +6,9 @@ from hypothesis import settings
 
 os.environ["BROTENSOR_STRICT"] = "1"
 
-from backends import KINDS, STRICT
-
-from brotensor_torch.testing import table
-from brotensor_torch.testing._compare import full_precision
+from brotensor_torch._testing.compare import full_precision
+from brotensor_torch._testing.table import table
+from tests.support.backends import KINDS, STRICT
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
@@ -27,9 +26,7 @@ def pytest_collection_modifyitems(config, items):
 
     def family_of(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        return (
-            params["entry"].family if "entry" in params else params.get("family", item.path.stem.removeprefix("test_"))
-        )
+        return params["entry"].family if "entry" in params else params.get("family", item.path.parent.name)
 
     if families:
         config.hook.pytest_deselected(items=[item for item in items if family_of(item) not in families])

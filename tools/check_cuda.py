@@ -5,8 +5,8 @@ import sys
 import torch
 
 from brotensor_torch.__main__ import check
-from brotensor_torch._composed import COMPOSITIONS
-from brotensor_torch._library import LOADED, all_ops
+from brotensor_torch._runtime.composed import COMPOSITIONS
+from brotensor_torch._runtime.library import LOADED, all_ops
 
 
 def main() -> None:

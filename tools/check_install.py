@@ -29,7 +29,7 @@ x = torch.tensor([[3.0, 4.0]], requires_grad=True)
 ours, theirs = bt.rms_norm(x, torch.ones(2), eps=0.0), torch.nn.functional.rms_norm(x, [2], eps=0.0)
 torch.testing.assert_close(ours, theirs)
 torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
-print(json.dumps({"library": str(bt._library.LOADED), "torch": torch.__version__}))
+print(json.dumps({"library": str(bt._runtime.library.LOADED), "torch": torch.__version__}))
 """
 
 USER_OP = """

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import brotensor_torch as bt
-from brotensor_torch._library import all_ops
+from brotensor_torch._runtime.library import all_ops
 
 from . import markdown
 

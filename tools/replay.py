@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from brotensor_torch.testing import table
-from brotensor_torch.testing._compare import assert_close, describe, results
-from brotensor_torch.testing._entry import Entry, Make, Sample
+from brotensor_torch._testing.compare import assert_close, describe, results
+from brotensor_torch._testing.entry import Entry, Make, Sample
+from brotensor_torch._testing.table import table
 
 internal = torch.ops._brotensor
 

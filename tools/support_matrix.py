@@ -2,13 +2,12 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import torch
 
-from brotensor_torch.testing import table
-from brotensor_torch.testing._entry import Entry, Make
+from brotensor_torch._testing.entry import Entry, Make
+from brotensor_torch._testing.table import table
 
 from .gpu_report import published
 
@@ -33,8 +32,7 @@ INTRODUCTION = """\
 
 
 def emulated_kernels(entry: Entry) -> list[str]:
-    sys.path.append(str(ROOT / "tests"))
-    from backends import EMULATED, internal, route
+    from tests.support.backends import EMULATED, internal, route
 
     internal.take_launched()
     with EMULATED.active(), route("own"):

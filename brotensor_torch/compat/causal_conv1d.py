@@ -5,9 +5,9 @@ Import this module in its place. An option that is not supported raises `NotImpl
 
 from torch import Tensor
 
-from .._arguments import unrecorded
-from .._check import Check
-from .._library import ops
+from .._ops.arguments import unrecorded
+from .._runtime.check import Check
+from .._runtime.library import ops
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._check import Check
-from .._library import ops
-from ..ops._gradients import wide_dtype
+from .._ops.gradients import wide_dtype
+from .._runtime.check import Check
+from .._runtime.library import ops
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 

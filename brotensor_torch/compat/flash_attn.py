@@ -6,12 +6,12 @@ Import this module in its place. An option that is not supported raises `NotImpl
 import torch
 from torch import Tensor
 
-from .._arguments import as_count, unrecorded
-from .._check import Check
-from ..ops.attention import flash_attention, flash_attention_varlen
-from ..ops.decode import flash_attention_decode, kv_cache_append
-from ..ops.rope import rope_apply
-from ..ops.rows import embedding_lookup
+from .._ops.arguments import as_count, unrecorded
+from .._ops.attention.decode import flash_attention_decode, kv_cache_append
+from .._ops.attention.flash import flash_attention, flash_attention_varlen
+from .._ops.indexing.rows import embedding_lookup
+from .._ops.rope.rope import rope_apply
+from .._runtime.check import Check
 
 __all__ = [
     "flash_attn_func",

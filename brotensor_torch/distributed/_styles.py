@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard, distribute_module, distribute_tensor, parallel
 
-from .._formats import FORMATS
+from .._ops.quant.formats import FORMATS
 from ..nn import LoRALinear, PackedEmbedding, PackedLinear
 
 _OURS = (LoRALinear, PackedEmbedding, PackedLinear)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import as_rng
-from .._library import ops
-from ..ops._gradients import wide_dtype
+from .._ops.arguments import as_rng
+from .._ops.gradients import wide_dtype
+from .._runtime.library import ops
 from ._calls import needs_torchs_ops
 from ._packing import numbers_from_offsets, sequence_numbers
 

@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import Any
 
-from .._imports import after_import
+from .._runtime.imports import after_import
 from ._architecture import classes_built, is_transformers_model, tables_of_attention, words_in
 from ._attention import NAME, attention
 from ._separator import add_separator

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
-from .._library import has_kernels
+from .._runtime.library import has_kernels
 
 # A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)

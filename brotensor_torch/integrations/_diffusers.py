@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 from ..nn._plain import is_plain
 from ._attention import LARGEST_HEAD, beside
 from ._calls import suits_cpu, suits_us

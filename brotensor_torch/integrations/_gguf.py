@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._gguf import GGUFError, PackedTensor, StoredTensor, open_gguf, refuse_more_than_memory
+from .._gguf.reader import GGUFError, PackedTensor, StoredTensor, open_gguf, refuse_more_than_memory
 from ..nn import PackedEmbedding, PackedLinear
 from ..nn._half import HalfEmbedding, HalfLinear
 from ._gguf_config import DIVISORS, Unsuitable, configuration, suppressed_tokens

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._gguf import Header, StoredTensor
-from .._gguf_tokens import end_tokens, token_id
+from .._gguf.reader import Header, StoredTensor
+from .._gguf.tokens import end_tokens, token_id
 
 DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = "llama", "qwen2", "qwen3"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 from ._calls import ORDINARY, parameter, suits_cpu
 from ._swap import replaces
 

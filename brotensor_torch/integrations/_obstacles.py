@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .._library import has_kernels
+from .._runtime.library import has_kernels
 from . import _by_name
 from ._architecture import is_transformers_model
 from ._attention import NAME

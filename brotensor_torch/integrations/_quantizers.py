@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from .._imports import after_import
+from .._runtime.imports import after_import
 from ..nn._packed import PackedEmbedding, _Packed, unpack_all_
 from . import _by_name
 from ._saving import edit_for_saving, our_layers

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 from ._calls import parameter, suits_us
 from ._packing import sequence_numbers
 from ._swap import redirects, replaces

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 from ..nn._plain import activation_name, is_plain
 from ._attention import LARGEST_HEAD
 from ._attention_layers import has_torchs_sdpa

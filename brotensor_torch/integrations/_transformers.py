@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 from ..nn._plain import activation_name, is_defined_in
 from ._attention_layers import AttentionChooser, interface_obstacle, switch_obstacle
 from ._calls import child, needs_torchs_ops, parameter, suits_us

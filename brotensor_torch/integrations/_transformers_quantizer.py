@@ -19,7 +19,7 @@ from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._formats import FORMATS
+from .._ops.quant.formats import FORMATS
 from ..nn import LoRALinear
 from ..nn._packed import unpack_all_
 from . import _quantization_config

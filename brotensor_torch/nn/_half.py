@@ -6,7 +6,7 @@ float16 ends at 65504, which the activations of many models pass. Widening the m
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._runtime.library import ops
 
 
 class HalfLinear(torch.nn.Linear):

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._library import ops
-from ..ops._gradients import wide_dtype
-from ..ops.draw import rand_bernoulli
+from .._ops.gradients import wide_dtype
+from .._ops.random.draw import rand_bernoulli
+from .._runtime.library import ops
 from ._packed import PackedLinear, drop_placeholder
 from ._plain import is_plain
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._formats import FORMATS
-from .._library import ops
+from .._ops.quant.formats import FORMATS
+from .._runtime.library import ops
 
 # Blocks keep their scales in float16. Every type holds a weight whose largest magnitude is in this range.
 _SAFE_MAGNITUDES = 1e-3, 1e4

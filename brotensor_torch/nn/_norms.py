@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
-from ..ops._gradients import wide_dtype
-from ..ops.standardise import batch_norm
+from .._ops.gradients import wide_dtype
+from .._ops.norm.layer_norm import batch_norm
+from .._runtime.library import ops
 
 
 def _flat(layer: torch.nn.LayerNorm | torch.nn.RMSNorm, x: Tensor, *vectors: Tensor | None) -> list[Any]:

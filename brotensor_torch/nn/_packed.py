@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .._formats import BLOCK_FORMATS, FORMATS
-from .._library import ops
+from .._ops.quant.formats import BLOCK_FORMATS, FORMATS
+from .._runtime.library import ops
 from ._matrix import Matrix, check_options, quantize, zeros
 from ._packed_weight import PackedWeight, Tie
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._library import ops
-from ..ops._gradients import wide_dtype
+from .._ops.gradients import wide_dtype
+from .._runtime.library import ops
 
 
 class ResidualVQ(torch.nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from .._formats import FORMATS
+from .._ops.quant.formats import FORMATS
 from ._half import HalfLinear
 from ._lora import LoRALinear
 from ._packed import _Packed, is_conv1d

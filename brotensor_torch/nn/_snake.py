@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
-from ..ops._gradients import wide_dtype
+from .._ops.gradients import wide_dtype
+from .._runtime.library import ops
 
 
 def _wide(t: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from sharding import S0, S1, S2, S3, P, R, assert_same, collectives, run, spread, whole
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 import brotensor_torch as bt
+from tests.support.sharding import S0, S1, S2, S3, P, R, assert_same, collectives, run, spread, whole
 
 
 def real(*shape):

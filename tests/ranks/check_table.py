@@ -5,16 +5,16 @@ from itertools import islice
 
 import pytest
 import torch
-from sharding import THOROUGH, P, R, assert_same, run, spread
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brotensor_torch._library import written_arguments
-from brotensor_torch.distributed._optimisers import STEPS
-from brotensor_torch.distributed._rules import rules_of
-from brotensor_torch.testing import table
-from brotensor_torch.testing._compare import describe
-from brotensor_torch.testing._entry import Make
+from brotensor_torch._ops.optim.sharding import STEPS
+from brotensor_torch._runtime.library import written_arguments
+from brotensor_torch._runtime.sharding.rules import rules_of
+from brotensor_torch._testing.compare import describe
+from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.table import table
+from tests.support.sharding import THOROUGH, P, R, assert_same, run, spread
 
 # How many placements each sample gets.
 TRIES = 12 if THOROUGH else 3

@@ -7,7 +7,6 @@ from collections import Counter
 import parallel
 import pytest
 import torch
-from sharding import S0, S1, THOROUGH, P, R, assert_same, collectives, run, spread, whole
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel as styles
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import brotensor_torch as bt
 from brotensor_torch.distributed import ColwiseParallel, RowwiseParallel
+from tests.support.sharding import S0, S1, THOROUGH, P, R, assert_same, collectives, run, spread, whole
 
 OPTIMISERS = {
     "AdamW": lambda package, parameters: package.AdamW(parameters, lr=0.01, eps=1e-3),

@@ -1,4 +1,4 @@
-"""Every rank of a torchrun launch runs these files in step. tests/test_distributed.py starts them."""
+"""Every rank of a torchrun launch runs these files in step. tests/runtime/test_distributed.py starts them."""
 
 import datetime
 

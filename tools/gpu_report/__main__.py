@@ -92,7 +92,7 @@ class Run:
             args.out.resolve(), subject, datetime.datetime.now(datetime.timezone.utc).isoformat(" ", "seconds")
         )
 
-        paths = [str(ROOT / folder) for folder in ("", "tests", "examples")]
+        paths = [str(ROOT / folder) for folder in ("", "examples")]
         self.variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
             "HF_HUB_OFFLINE": "1",

@@ -12,7 +12,7 @@ from generate import DEFAULT_MODEL
 from torch import Tensor
 
 import brotensor_torch as bt
-from brotensor_torch.testing._compare import full_precision
+from brotensor_torch._testing.compare import full_precision
 
 # "The three most useful things to know about compilers are"
 PROMPT = [504, 1296, 768, 3416, 1495, 288, 699, 563, 552, 17885, 359]

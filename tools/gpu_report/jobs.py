@@ -10,10 +10,10 @@ import torch
 
 from benchmarks import gpu
 from benchmarks.__main__ import duration
-from brotensor_torch._report import environment, has_kernels
-from brotensor_torch.testing import table
-from brotensor_torch.testing._compare import check_entry
-from brotensor_torch.testing._entry import GPU_DTYPES, Make, Size
+from brotensor_torch._runtime.environment import environment, has_kernels
+from brotensor_torch._testing.compare import check_entry
+from brotensor_torch._testing.entry import GPU_DTYPES, Make, Size
+from brotensor_torch._testing.table import table
 
 from . import decoder
 from .report import Result
@@ -37,7 +37,7 @@ class Device:
     def active(self) -> Iterator[None]:
         """The emulator takes the routes of an H100. A card reports its faults when the block ends."""
         if self.name == "emulator":
-            from backends import AS_CUDA
+            from tests.support.backends import AS_CUDA
 
             with AS_CUDA[0].active():
                 yield

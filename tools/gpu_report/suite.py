@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    from backends import ONLY, Backend
+    from tests.support.backends import ONLY, Backend
 
     def params(item: pytest.Item) -> dict[str, Any]:
         return item.callspec.params if hasattr(item, "callspec") else {}

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._fallback import promised_results
-from ..._library import ops
-from ...reference import reference_of
+from ..._runtime.fallback import promised_results
+from ..._runtime.library import ops
+from ..._runtime.reference import reference_of
 
 
 def integers(op: str, name: str, value: Any, lengths: Sequence[int]) -> list[int]:

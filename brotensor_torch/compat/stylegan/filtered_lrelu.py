@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..._arguments import Sizes
+from ..._ops.arguments import Sizes
 from ._arguments import call, integers, number
 
 __all__ = ["filtered_lrelu"]

@@ -1,0 +1,127 @@
+"""The rules of attention: `b` is the batch, `h` the heads, and `q` the queries. Keys are never split."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.distributed.tensor import Partial, Replicate
+
+from ..._runtime.sharding.plan import Rule, Rules, composed, multiples_of
+from ..._runtime.sharding.shards import joined
+
+# Changes the local arguments to suit a rank's share.
+Adjustment = Callable[[dict[str, Any], Any], None]
+
+_CONSTANTS = ("mask", "key_mask", "bias", "rng", "alibi_slopes", "lengths", "cu_seqlens_q", "cu_seqlens_k")
+
+
+def _rules(a: Any, keys: tuple[str, str], forms: dict[str, str], *adjustments: Adjustment) -> Iterator[Rule]:
+    """Either ranks take whole groups of heads, or each takes part of one group, and its key head from them all."""
+    group = a.q.shape[-2] // max(getattr(a, keys[0]).shape[-2], 1)
+
+    def pick_key_head(local: dict[str, Any], share: Any) -> None:
+        if "h" in share.plan.split:
+            local.update({name: local[name].narrow(-2, share["h"][0] // group, 1) for name in keys})
+
+    def rule(key_form: str, fits: Callable[[int, int], bool], *steps: Adjustment) -> Rule:
+        def run(op: OpOverload, local: dict[str, Any], share: Any) -> Tensor:
+            for adjust in steps:
+                adjust(local, share)
+            return op(**local)
+
+        return Rule(forms | dict.fromkeys(keys, key_form), (forms["q"],), _CONSTANTS, fits={"h": fits}, local=run)
+
+    key_form = forms["q"].replace("q", "_")
+    yield rule(key_form, multiples_of(1), *adjustments)
+
+    def in_one_group(start: int, stop: int) -> bool:
+        return start < stop and start // group == (stop - 1) // group
+
+    yield rule(key_form.replace("h", "_"), in_one_group, *adjustments, pick_key_head)
+
+
+def _own_draws(rows: int, keys: int) -> Adjustment:
+    """Gives each rank its own stretch of the dropout stream. Shards of the batch get what one process would draw."""
+
+    def adjust(local: dict[str, Any], share: Any) -> None:
+        if local["dropout_p"] == 0:
+            return
+        rng, mesh, split = local["rng"], share.mesh, share.plan.split
+        if None in split and "rng" not in share.sharded:
+            # Ranks that repeat one another's work must drop the same weights, even if they were seeded differently.
+            placements = tuple(Replicate() if axis else Partial("max") for axis in split)
+            rng = joined(rng, mesh, placements, rng.shape, rng.stride()).full_tensor()
+        start, stop = share["b"] if "b" in share.plan.sizes else (0, 1)
+        heads_before = start * share.plan.sizes["h"] + (stop - start) * share["h"][0]
+        local["rng"] = torch.stack((rng[0], rng[1] + heads_before * rows * ((keys + 3) // 4)))
+
+    return adjust
+
+
+def _attention(a: Any) -> Iterator[Rule]:
+    queries, keys = a.q.shape[1], a.k.shape[1]
+    sees_no_later_key = (a.causal or a.window_right == 0) and keys >= queries
+    ignores_positions = not a.causal and a.window_left < 0 and a.window_right < 0 and a.alibi_slopes is None
+
+    def end_keys_with_queries(local: dict[str, Any], share: Any) -> None:
+        """The last query stands at the last key, so the keys after a rank's last query must go."""
+        if "q" in share.plan.split and sees_no_later_key:
+            seen = keys - queries + share["q"][1]
+            local.update({name: local[name][:, :seen] for name in ("k", "v")})
+            local.update({n: t[..., :seen] for n in ("mask", "bias") if (t := local[n]) is not None and t.dim()})
+
+    q = "q" if a.dropout_p == 0 and (sees_no_later_key or ignores_positions) else "_"
+    forms = {"q": f"b{q}h_", "mask": f"bh{q}_", "bias": f"bh{q}_", "alibi_slopes": "bh"}
+    return _rules(a, ("k", "v"), forms, _own_draws(queries, keys), end_keys_with_queries)
+
+
+def _varlen(a: Any) -> Iterator[Rule]:
+    draws = _own_draws(a.q.shape[0], min(a.max_seqlen_k, a.k.shape[0]))
+    return _rules(a, ("k", "v"), {"q": "_h_", "alibi_slopes": "_h"}, draws)
+
+
+def _decode(a: Any) -> Iterator[Rule]:
+    return _rules(a, ("k_cache", "v_cache"), {"q": "b_h_", "lengths": "b", "key_mask": "b_", "alibi_slopes": "bh"})
+
+
+_LAYER = {"x": "b~", "context": "b~", "key_mask": "b_", "bias": "bh__", "k": "b_h_", "v": "b_h_", "wo": "_h"}
+_LAYER |= {kind + letter: "h~" for kind in "wbs" for letter in "qkv"}
+
+
+def _layer_on_own_heads(op: OpOverload, local: dict[str, Any], share: Any) -> Any:
+    if "num_heads" in local:
+        start, stop = share["h"]
+        local["num_heads"] = local["num_heads"] * (stop - start) // share.plan.sizes["h"]
+    return composed(op, local, share)
+
+
+def _layer(a: Any) -> Iterator[Rule]:
+    """The first projections are split by rows, in whole groups of heads, and the last one by columns."""
+    rows = a.wq.shape[0]
+    groups = a.k.shape[2] if hasattr(a, "k") else a.wk.shape[0] * getattr(a, "num_heads", 1) // rows
+    forms, fits = {"wq": "h_"} | _LAYER, {"h": multiples_of(rows // groups)}
+    yield Rule(forms, ("b~",), _CONSTANTS, addend="bo", fits=fits, local=_layer_on_own_heads)
+
+
+def _project_kv(a: Any) -> Iterator[Rule]:
+    forms, fits = {"wk": "h_"} | _LAYER, {"h": multiples_of(a.wk.shape[0] // a.num_heads)}
+    yield Rule(forms, ("b_h_", "b_h_"), fits=fits, local=_layer_on_own_heads)
+
+
+_LAYERS = "attention mha self_attention cross_attention self_attention_bias flash_attention_qkvo"
+
+RULES: dict[str, Rules] = {
+    "flash_attention": _attention,
+    "flash_attention_varlen": _varlen,
+    "flash_attention_decode": _decode,
+    "flash_attention_windowed": lambda a: _rules(a, ("k", "v"), {"q": "b_h_", "key_mask": "b_"}),
+    "rel_pos_attention": lambda a: _rules(a, ("k", "v"), {"q": "b_h_"}),
+    **dict.fromkeys((*_LAYERS.split(), "flash_attention_q_with_kv_cached"), _layer),
+    "flash_attention_project_kv": _project_kv,
+    "cross_attention_with_map": lambda a: [
+        Rule({"x": "b~", "context": "b~", "key_mask": "b_", "bias": "b___"}, ("b~", "b~"), _CONSTANTS)
+    ],
+    "self_attention_decomposed_rel_pos": lambda a: [Rule({"x": "b~"}, ("b~",))],
+}

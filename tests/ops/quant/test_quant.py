@@ -1,0 +1,190 @@
+import pytest
+import torch
+
+import brotensor_torch as bt
+from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
+from tests.support.backends import ALL, INSTRUCTION_SETS
+from tests.support.contract import assert_expected_inline, contract
+
+each_type = pytest.mark.parametrize("qtype", BLOCK_FORMATS)
+
+
+def relative_error(found, wanted):
+    return ((found.cpu().double() - wanted).norm() / wanted.norm()).item()
+
+
+def exact_product(x, blocks, qtype):
+    return x.double() @ bt.gguf_dequantize(blocks, qtype).double().T
+
+
+@each_type
+@pytest.mark.parametrize("on", ALL, ids=str)
+def test_large_activations_and_outliers_stay_finite_and_accurate(on, qtype):
+    blocks = bt.gguf_quantize(torch.randn(64, 768), qtype)
+    outliers = torch.randn(20, 768)
+    outliers[:, 5::200] *= 1e4
+    for x in (torch.full((20, 768), 4096.0), outliers, torch.randn(20, 768) * 1e30, torch.randn(20, 768)):
+        for rows in (x[:1], x):
+            wanted = exact_product(rows, blocks, qtype)
+            with on.active():
+                assert (
+                    relative_error(bt.gguf_linear(rows.to(on.device), blocks.to(on.device), qtype, None, True), wanted)
+                    < 0.01
+                )
+
+
+@each_type
+@pytest.mark.parametrize("on", INSTRUCTION_SETS, ids=str)
+def test_integer_products_are_exact_at_the_extremes(on, qtype):
+    """These activations lose nothing to int8, so any error is the kernel's: a saturated sum, or a wrong scale."""
+    weight = torch.randn(40, 768).sign() * torch.randint(1, 4, (40, 24, 1)).expand(-1, -1, 32).flatten(1)
+    weight[0], weight[1, 1:] = -1, 1
+    blocks = bt.gguf_quantize(weight, qtype)
+    if qtype == "Q8_0":
+        blocks.view(40, -1, 34)[0, :, 2:] = 128  # -128, which no quantiser writes
+    x = torch.randint(-127, 128, (13, 768)).float()
+    x[:, ::32], x[0], x[1] = 127, 127, -127
+    for rows in (x[:1], x[:3], x):
+        with on.active():
+            found = bt.gguf_linear(rows, blocks, qtype, None, True)
+        assert relative_error(found, exact_product(rows, blocks, qtype)) < 2e-6
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_activation_that_is_not_finite_spoils_only_its_row(backend, rows, poison):
+    x, blocks = (
+        torch.randn(rows, 256, device=backend.device),
+        bt.gguf_quantize(torch.randn(9, 256, device=backend.device), "Q4_K"),
+    )
+    x[1, 70] = poison
+    assert bt.gguf_linear(x, blocks, "Q4_K", None, True).isfinite().sum(1).tolist() == [9, 0] + [9] * (rows - 2)
+
+
+@each_type
+def test_row_and_block_slices_work(backend, qtype):
+    form = BLOCK_FORMATS[qtype]
+    blocks, x = (
+        bt.gguf_quantize(torch.randn(9, 4 * form.values, device=backend.device), qtype),
+        torch.randn(1, 3 * form.values, device=backend.device),
+    )
+    part = blocks[1::2, form.bytes :]
+    assert torch.equal(bt.gguf_dequantize(part, qtype), bt.gguf_dequantize(blocks, qtype)[1::2, form.values :])
+    for integers in (False, True):
+        assert torch.equal(*(bt.gguf_linear(x, b, qtype, None, integers) for b in (part, part.clone())))
+
+
+@each_type
+@pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
+def test_a_weight_that_is_not_finite_reads_back_as_nan(backend, qtype, poison):
+    weight = torch.randn(2, 256, device=backend.device)
+    weight[1, 200] = poison
+    for back in (
+        bt.gguf_dequantize(bt.gguf_quantize(weight, qtype), qtype),
+        bt.quantize_int8(weight)[1][:, None].expand(2, 256),
+    ):
+        assert back[0].isfinite().all() and back[1, 200].isnan()
+
+
+def test_int8_is_torchs(backend):
+    weight, x = torch.randn(16, 64), torch.randn(3, 64)
+    codes, scales = (t.cpu() for t in bt.quantize_int8(weight.to(backend.device)))
+    assert torch.equal(scales, weight.abs().amax(1) / 127) and torch.equal(
+        codes, (weight / scales[:, None]).round().char()
+    )
+    found = bt.linear_int8w(*(t.to(backend.device) for t in (x, codes, scales)))
+    torch.testing.assert_close(found.cpu(), torch._weight_int8pack_mm(x, codes, scales))
+
+
+def test_no_product_expands_the_weight():
+    blocks, x = bt.gguf_quantize(torch.randn(4096, 2048), "Q4_K"), torch.randn(32, 2048, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        bt.gguf_linear(x, blocks, "Q4_K").sum().backward()
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < blocks.nbytes
+
+
+def test_quantize_int8_contract():
+    assert_expected_inline(
+        contract("quantize_int8"),
+        """\
+brotensor::quantize_int8(Tensor weight) -> (Tensor, Tensor)
+weight must be [out, ...], got shape [5]
+weight must be float32, float16, bfloat16 or float64, got int64""",
+    )
+
+
+def test_linear_int8w_contract():
+    assert_expected_inline(
+        contract("linear_int8w"),
+        """\
+brotensor::linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None) -> Tensor
+weight must be int8, got uint8
+weight must be [out, in], got shape [24]
+scales must have shape [11], got [11, 1]
+x must have at least one dimension, got shape []""",
+    )
+
+
+def test_matmul_int8w_contract():
+    assert_expected_inline(
+        contract("matmul_int8w"),
+        """\
+brotensor::matmul_int8w(Tensor weight, Tensor scales, Tensor x) -> Tensor
+weight must be int8, got uint8
+weight must be [out, in], got shape [24]
+scales must have shape [11], got [11, 1]
+x must be [in, B], got shape []""",
+    )
+
+
+def test_gguf_quantize_contract():
+    assert_expected_inline(
+        contract("gguf_quantize"),
+        """\
+brotensor::gguf_quantize(Tensor weight, str qtype) -> Tensor
+weight must have at least one dimension, got shape []
+weight must have rows of whole Q5_0 blocks, 32 values each, got shape [3, 48]
+weight must have rows of whole Q4_K blocks, 256 values each, got shape [3, 576]
+qtype must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got 'Q4_K_M'""",
+    )
+
+
+def test_gguf_dequantize_contract():
+    assert_expected_inline(
+        contract("gguf_dequantize"),
+        """\
+brotensor::gguf_dequantize(Tensor blocks, str qtype, ScalarType? dtype=None) -> Tensor
+blocks must have rows of whole Q6_K blocks, 210 bytes each, got shape [4, 211]
+blocks must be uint8, got int8
+qtype must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got 'q6_k'
+dtype must be float32, float16 or bfloat16, got float64""",
+    )
+
+
+def test_gguf_embedding_contract():
+    assert_expected_inline(
+        contract("gguf_embedding"),
+        """\
+brotensor::gguf_embedding(Tensor blocks, str qtype, Tensor indices, ScalarType? dtype=None) -> Tensor
+blocks must have rows of whole Q6_K blocks, 210 bytes each, got shape [4, 211]
+blocks must be uint8, got int8
+qtype must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got 'q6_k'
+dtype must be float32, float16 or bfloat16, got float64
+indices must be int32 or int64, got float32
+indices must name rows of the table, got 4 for 4 rows
+indices must name rows of the table, got -1 for 4 rows""",
+    )
+
+
+def test_gguf_linear_contract():
+    assert_expected_inline(
+        contract("gguf_linear"),
+        """\
+brotensor::gguf_linear(Tensor x, Tensor blocks, str qtype, Tensor? bias=None, bool int8_activations=False) -> Tensor
+x must have at least one dimension, got shape []
+blocks must have rows of x's 512 values, got shape [11, 144], which is 256 in Q4_K
+blocks must have rows of whole Q5_K blocks, 176 bytes each, got shape [11, 144]
+blocks must be [out, bytes per row], got shape [144]
+qtype must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got 'int8'
+bias must have shape [11], got [12]""",
+    )

@@ -1,0 +1,179 @@
+"""Every GPU kernel through nvcc, and the exact source string that Metal would get through clang."""
+
+import os
+import re
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
+
+from brotensor_torch._build import cuda, sources
+from brotensor_torch._build.flags import NVCC_FLAGS
+from brotensor_torch._build.layout import CSRC
+from tests.support.backends import internal
+
+pytestmark = pytest.mark.compilers
+
+KERNELS = internal.kernel_names()
+
+CLANG = [
+    "clang",
+    "-fsyntax-only",
+    "-D__METAL_VERSION__=310",
+    f"-isystem{Path(__file__).parents[1] / 'support/metal'}",
+    "-Wall",
+    "-Werror",
+]
+CLANG += ["-Wno-unknown-attributes", "-Wno-undefined-internal", "-Wno-unused-const-variable"]
+ADDRESS_SPACES = ["-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc"]
+CXX14 = ["-x", "c++", "-std=c++14", "-pedantic-errors", "-nostdinc", "-Wno-duplicate-decl-specifier"]
+
+# What both dialects accept and Metal does not, as it shows in clang's syntax tree.
+FORBIDDEN = {
+    "no address space": r"(Decl|CStyleCastExpr|CXX\w+CastExpr) 0x[^'\n]*'[^'\n]*__generic [^'\n]*[*&].*",
+    "a lambda": r"LambdaExpr",
+    "a derived class": r"-(public|private|protected) '",
+    "long long": r"'[^'\n]*long long",
+    "a double": r"'double'",
+    "a member function that is not static": r"CXXMethodDecl(?!.* static).*",
+}
+
+
+def written_nodes(dump):
+    """The lines of a syntax tree, less the members that the compiler declared by itself."""
+    skipping = None
+    for line in dump.splitlines():
+        depth = len(line) - len(line.lstrip("|`- "))
+        if skipping is None or depth <= skipping:
+            skipping = depth if " implicit " in line else None
+            if skipping is None:
+                yield line
+
+
+def metal_faults(source):
+    """What Metal's compiler would refuse in this source, as far as clang can tell."""
+
+    def clang(*flags):
+        return subprocess.run([*CLANG, *flags, "-"], input=source, capture_output=True, text=True)
+
+    spaces, level = clang(*ADDRESS_SPACES, "-Xclang", "-ast-dump", "-Xclang", "-ast-dump-filter=bt"), clang(*CXX14)
+    faults = re.findall(r"error: (.*)", spaces.stderr + level.stderr)
+    assert faults or (spaces.returncode == level.returncode == 0 and "FunctionDecl" in spaces.stdout)
+    nodes = "\n".join(written_nodes(spaces.stdout))
+    faults += [f"{what}: {found[0]}" for what, pattern in FORBIDDEN.items() if (found := re.search(pattern, nodes))]
+    return faults + ["text that is not ASCII"] * (not source.isascii())
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_metal_accepts(kernel):
+    assert metal_faults(internal.metal_source(kernel, True)) == []
+
+
+def test_metal_accepts_a_kernel_for_a_torch_with_no_error_buffer():
+    assert metal_faults(internal.metal_source("Embedding", False)) == []
+
+
+@pytest.mark.parametrize(
+    ("planted", "complaint"),
+    [
+        ("const void* stray = table; (void)stray;", "no address space"),
+        ("(void)(const float*)table;", "address space"),
+        ("int own = 0; int& alias = own; (void)alias;", "no address space"),
+        ("(void)(threadgroup const float*)table;", "address space"),
+        ("int kernel = 0; (void)kernel;", "expected"),
+        ("float vertex = 0; (void)vertex;", "expected"),
+        ("int quad = 0; (void)quad;", "expected"),
+        ("if constexpr (true) {}", r"C\+\+17"),
+        ("(void)[] {};", "a lambda"),
+        ("long long wide = 0; (void)wide;", "long long"),
+        ("(void)(0.5 * float(at.rank));", "double"),
+        ("(void)std::abs(1);", "undeclared identifier 'std'"),
+        ("(void)metal::erf(1.0f);", "no member named 'erf'"),
+        ("struct Derived : Cell {};", "a derived class"),
+        ("struct Own { void f() {} };", "member function"),
+        ("// \N{MULTIPLICATION SIGN}", "not ASCII"),
+    ],
+)
+def test_the_metal_check_catches(planted, complaint):
+    line = "    const Cell cell = flat_cell(at, p.width);\n"
+    source = internal.metal_source("Embedding", True).replace(line, f"{line}{planted}\n", 1)
+    assert re.search(complaint, "\n".join(metal_faults(source)))
+
+
+@pytest.mark.parametrize(
+    ("defines", "expected"),
+    [
+        (
+            ["-D__METAL_VERSION__=320", "-ffast-math"],
+            r"#pragma METAL fp math_mode\(safe\)\n#pragma METAL fp contract\(on\)",
+        ),
+        (["-D__METAL_VERSION__=310"], r"#pragma clang fp contract\(on\)"),
+        (["-D__METAL_VERSION__=310", "-ffast-math"], "error: .*unset PYTORCH_MPS_FAST_MATH"),
+    ],
+)
+def test_metals_source_pins_its_maths_before_any_code_or_is_refused(defines, expected):
+    command = [
+        "clang",
+        "-E",
+        "-P",
+        "-x",
+        "c++",
+        f"-isystem{Path(__file__).parents[1] / 'support/metal'}",
+        *defines,
+        "-",
+    ]
+    done = subprocess.run(command, input=internal.metal_source("Embedding", True), capture_output=True, text=True)
+    assert re.search(expected, done.stderr) or re.match(expected, done.stdout.lstrip())
+
+
+def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
+    toolkit = cuda.find_toolkit()
+    assert toolkit, "nvcc was not found"
+    architectures = os.environ.get("BROTENSOR_CHECK_SM", "80").split()
+
+    def report(job):
+        unit, sm = job
+        flags = [*COMMON_NVCC_FLAGS, *NVCC_FLAGS, "-Werror=all-warnings", f"-arch=sm_{sm}", "-Xptxas=-v", f"-I{CSRC}"]
+        command = [toolkit.home / "bin/nvcc", *flags, "-cubin", unit, "-o", f"{unit}.{sm}.cubin"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    units = sources.units(sources.gpu_headers(probes=True), tmp_path, ".cu")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        log = "".join(pool.map(report, [(unit, sm) for unit in units for sm in architectures]))
+    pattern = (
+        r"properties for (\w+entry\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
+    )
+    frames = re.findall(pattern, log)
+    assert len(frames) == len(KERNELS) * len(architectures)
+    # Beyond the few words that reporting a bad index takes, a stack frame is an array that fell out of registers.
+    assert [frame for frame in frames if int(frame[1]) > 32 or frame[2:] != ("0", "0")] == []
+
+
+def test_no_kernel_has_too_many_instantiations():
+    counts = Counter(name.partition("<")[0] for name in KERNELS if not name.startswith(("Pointwise", "LinePasses")))
+    assert max(counts.values()) <= 40
+
+
+@pytest.mark.parametrize(
+    ("file", "define"), [("gpu/cuda/backend.cpp", "BT_WITH_CUDA"), ("gpu/metal/backend.cpp", "BT_WITH_MPS")]
+)
+def test_a_launcher_compiles_against_the_real_headers(file, define):
+    includes = [*include_paths(), cuda.find_toolkit().home / "include"]
+    flags = [
+        "-std=c++20",
+        "-fsyntax-only",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-D{define}",
+        "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
+    ]
+    done = subprocess.run(
+        ["c++", *flags, f"-I{CSRC}", *(f"-isystem{i}" for i in includes), CSRC / file], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
