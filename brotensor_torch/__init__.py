@@ -4,13 +4,13 @@ The public interface is `torch.ops.brotensor` and what this module, `nn`, `optim
 `compat` export, less names with an underscore first.
 """
 
-from . import _runtime
+from . import _pickles, _runtime
 from . import nn as nn
 from . import optim as optim
-from ._gguf.reader import GGUFError as GGUFError
-from ._gguf.reader import GGUFFile as GGUFFile
-from ._gguf.reader import PackedTensor as PackedTensor
-from ._gguf.reader import read_gguf as read_gguf
+from ._gguf import GGUFError as GGUFError
+from ._gguf import GGUFFile as GGUFFile
+from ._gguf import PackedTensor as PackedTensor
+from ._gguf import read_gguf as read_gguf
 from ._ops.attention.decode import *  # noqa: F403
 from ._ops.attention.flash import *  # noqa: F403
 from ._ops.attention.maps import *  # noqa: F403
@@ -31,6 +31,7 @@ from ._ops.indexing.rows import *  # noqa: F403
 from ._ops.linear.linear import *  # noqa: F403
 from ._ops.linear.lora import *  # noqa: F403
 from ._ops.loss.loss import *  # noqa: F403
+from ._ops.norm.channel_norm import *  # noqa: F403
 from ._ops.norm.layer_norm import *  # noqa: F403
 from ._ops.norm.rms_norm import *  # noqa: F403
 from ._ops.optim.steps import *  # noqa: F403
@@ -49,9 +50,6 @@ from ._ops.rope.rope import *  # noqa: F403
 from ._ops.stylegan.filters import *  # noqa: F403
 from ._ops.stylegan.modulated import *  # noqa: F403
 from ._runtime import compile_cache as _compile_cache
-from ._runtime import dtensor as _dtensor
-from ._runtime import flops as _flops
-from ._runtime import library as _library
 from ._runtime.info import OpInfo as OpInfo
 from ._runtime.info import op_info as op_info
 from ._runtime.tracing import set_decompositions as set_decompositions
@@ -63,9 +61,8 @@ from .integrations._patch import unpatch as unpatch
 from .integrations._quantization_config import BrotensorConfig as BrotensorConfig
 from .nn._quantize import quantize_ as quantize_
 
-_dtensor.enrol(_library.all_ops())
-_flops.enrol()
 _quantizers.enrol()
+_pickles.keep_names_valid()
 
 __version__ = _runtime.VERSION
 _compile_cache.mark_compiler_caches("version", __version__)

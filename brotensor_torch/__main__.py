@@ -6,7 +6,8 @@ import sys
 
 import torch
 
-from ._runtime.environment import environment, has_kernels
+from ._runtime.environment import environment
+from ._runtime.library import has_kernels
 from ._testing.compare import check_entry
 from ._testing.table import table
 

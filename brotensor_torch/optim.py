@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ._ops.arguments import as_real
-from ._runtime import dynamo as _dynamo
 from ._runtime.library import ops
+from ._runtime.torch_private import disable_dynamo, foreach_add, foreach_add_, guard_attribute, has_seen, has_written
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
@@ -60,7 +60,7 @@ class _Fused(torch.optim.Optimizer):
         super().__setstate__(state)
         self._set_groups(self.param_groups)
 
-    @torch._disable_dynamo  # the compiler silently drops an assignment to an optimiser
+    @disable_dynamo  # the compiler silently drops an assignment to an optimiser
     def _set_groups(self, groups: list[dict[str, Any]]) -> None:
         super().__setattr__("param_groups", groups)
         self._groups = groups
@@ -109,10 +109,10 @@ class _Fused(torch.optim.Optimizer):
         Returns None if the traced code has changed the groups: the real ones are out of date until the graph has run.
         """
         parts = [self._groups, *self._groups, *(group.get("betas") for group in self._groups)]
-        if any(map(_dynamo.has_written, parts)):
+        if any(map(has_written, parts)):
             return None
-        _dynamo.guard_attribute("self", "_forms")
-        if not _dynamo.has_seen(self.state):  # so that the first graph already has the state as inputs
+        guard_attribute("self", "_forms")
+        if not has_seen(self.state):  # so that the first graph already has the state as inputs
             for group in filter(self._has_state, self._groups):
                 for param in group["params"]:
                     if param.grad is not None:
@@ -185,10 +185,8 @@ class _Adam(_Fused):
         *averages, steps = ([self.state[p][name] for p in params] for name in ("exp_avg", "exp_avg_sq", "step"))
         options = group["eps"], group["weight_decay"], group["decoupled_weight_decay"], group["maximize"]
         # The counts change only once the op has accepted its arguments.
-        ops.adam_step.default(
-            params, [p.grad for p in params], *averages, torch._foreach_add(steps, 1), *rates, *options
-        )
-        torch._foreach_add_(steps, 1)
+        ops.adam_step.default(params, [p.grad for p in params], *averages, foreach_add(steps, 1), *rates, *options)
+        foreach_add_(steps, 1)
 
 
 class Adam(_Adam, torch.optim.Adam):

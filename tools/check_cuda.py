@@ -5,12 +5,12 @@ import sys
 import torch
 
 from brotensor_torch.__main__ import check
-from brotensor_torch._runtime.composed import COMPOSITIONS
 from brotensor_torch._runtime.library import LOADED, all_ops
+from brotensor_torch._runtime.records import record_of
 
 
 def main() -> None:
-    names = [op.name() for op in all_ops() if op.name() not in COMPOSITIONS]
+    names = [op.name() for op in all_ops() if not record_of(op).composition]
     if missing := [name for name in names if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")]:
         sys.exit(f"no CUDA kernel: {', '.join(missing)}")
     if missing := torch.ops._brotensor.kernels_missing_from_cuda():

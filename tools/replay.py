@@ -66,7 +66,7 @@ def main() -> None:
             torch.save(record(entry), path)
         elif path.exists():
             for call in torch.load(path):
-                for route in ("automatic", "own")[args.own or not entry.has_vendor_route :]:
+                for route in ("automatic", "own")[args.own or not entry.has_aten_route :]:
                     count += 1
                     try:
                         replay(entry, *call, route)

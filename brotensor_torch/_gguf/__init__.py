@@ -1,1 +1,5 @@
 """Reads GGUF files."""
+
+from .reader import GGUFError, GGUFFile, PackedTensor, read_gguf
+
+__all__ = ["GGUFError", "GGUFFile", "PackedTensor", "read_gguf"]

@@ -1,4 +1,4 @@
-"""Pieces of gradient formulas that several families use."""
+"""Pieces of backwards that several families use."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,33 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from .._runtime.library import gradient, ops
-
-
-def differentiate_reference(
-    reference: Callable[..., Any], inputs: Sequence[Any], grads: Sequence[Tensor | None], needed: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """A backward under `create_graph=True`: autograd's gradients of `reference(*inputs)`, which it can differentiate.
-
-    `grads` has an entry for each of the first results, and `needed` one for each of the first inputs.
-    """
-    wanted = [i for i, is_needed in enumerate(needed) if is_needed]
-    # A view for each argument keeps the gradients apart where one derives from another, or is another.
-    arguments = [value.view_as(value) if i in wanted else value for i, value in enumerate(inputs)]
-    with torch._C._DisableAutocast():
-        results = reference(*arguments)
-        pairs = zip(results if isinstance(results, tuple) else (results,), grads, strict=False)
-        used = [(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
-        if not used:
-            return (None,) * len(needed)
-        outputs, upstream = zip(*used, strict=True)
-        found = torch.autograd.grad(
-            outputs, [arguments[i] for i in wanted], upstream, create_graph=True, materialize_grads=True
-        )
-    by_place = dict(zip(wanted, found, strict=True))
-    return tuple(by_place.get(i) for i in range(len(needed)))
+from .._runtime.autograd import Grads, Saved
+from .._runtime.library import defaults_of, ops
+from .._runtime.records import Backward
+from .._runtime.reference import reference_of
 
 
 def as_matrix(t: Tensor) -> Tensor:
@@ -63,35 +41,32 @@ def summed_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return grad.sum(dims, dtype=wide).reshape(shape)
 
 
-def derivatives_through(op: OpOverload) -> None:
-    """The formula of `op(grad, x, function, order, ...)`, which is grad times a function's derivative at x."""
+def next_derivative(function: str) -> Backward:
+    """For an op that gives `grad` times a function's derivative at `x`. Its arguments are `order`, and one that names
+    the function."""
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        grad, x, ctx.function, ctx.order, *ctx.rest = inputs
-        ctx.save_for_backward(grad, x)
+    def backward(saved: Saved, outer: Tensor) -> Grads:
+        options = {name: getattr(saved, name) for name in defaults_of(saved.op) if name not in ("grad", "x")}
+        found: Grads = {}
+        if saved.needs("grad"):
+            found["grad"] = saved.op(outer, saved.x, **options)
+        if saved.needs("x"):
+            if saved.order == 2:
+                raise NotImplementedError(f"brotensor: the function {options[function]!r} has no third derivative")
+            found["x"] = saved.op(outer * saved.grad, saved.x, **options | {"order": 2})
+        return found
 
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        grad, x = ctx.saved_tensors
-        grad_grad = grad_x = None
-        if ctx.needs_input_grad[0]:
-            grad_grad = op(outer, x, ctx.function, ctx.order, *ctx.rest)
-        if ctx.needs_input_grad[1]:
-            if ctx.order == 2:
-                raise NotImplementedError(f"brotensor: the function {ctx.function!r} has no third derivative")
-            grad_x = op(outer * grad, x, ctx.function, 2, *ctx.rest)
-        return grad_grad, grad_x, *[None] * (len(ctx.needs_input_grad) - 2)
-
-    gradient(op, save, backward)
+    return Backward(("grad", "x"), backward, saves="inputs")
 
 
-def linear_map(op: OpOverload, transpose: Callable[..., Tensor]) -> None:
-    """The formula of an op that is linear in its one tensor: `transpose(grad, that tensor's shape, *the rest)`."""
+def linear_in(name: str, transpose: Callable[[Saved, Tensor], Tensor], saves: tuple[str, ...] = ()) -> Backward:
+    """For an op that is linear in one argument. The gradient is the transposed map, and can be taken to any order."""
+    return Backward((name,), transpose, saves=saves, twice=True)
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, *ctx.rest = inputs
-        ctx.shape = x.shape
 
-    gradient(op, save, lambda ctx, grad: (transpose(grad, ctx.shape, *ctx.rest), *[None] * len(ctx.rest)))
+def saves_other_factor(a: str, b: str) -> Callable[[Saved], list[str]]:
+    """For a product: each factor is saved only if the other needs a gradient."""
+    return lambda call: [name for name, other in ((a, b), (b, a)) if call.needs(other)]
 
 
 def channel_sums(grad: Tensor, dim: int = 1) -> Tensor:
@@ -112,3 +87,43 @@ def where_kept(values: Tensor, mask: Tensor) -> Tensor:
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """`a * b`, of any floating dtypes, rounded once."""
     return ops._monomial.default(a, b, None, 0, 1, dtype)
+
+
+def scaled_gradient(
+    saved: Saved,
+    name: str,
+    grad: Tensor,
+    factor: Any = 1,
+    times: Tensor | None = None,
+    divisor: Tensor | None = None,
+    power: int = 0,
+) -> Tensor | None:
+    """`factor * grad * times / divisor ** power`, summed to an argument's shape and rounded once to its dtype.
+
+    It is None if the argument needs no gradient. Under `torch.compile` the factor may be symbolic.
+    """
+    if not saved.needs(name):
+        return None
+    shape, dtype = saved.shape_of(name), saved.dtype_of(name)
+    is_unscaled = divisor is None and isinstance(factor, int | float) and factor == 1
+    if is_unscaled and times is None:
+        return summed_to(grad, shape, dtype)
+
+    # A float64 argument of a narrower result is 0-d, and may be on the CPU beside a device that lacks float64.
+    wide = wide_dtype(grad)
+    computed_in = dtype if grad.shape == shape and torch.float64 not in (dtype, wide) else wide
+    # `mul` is a lighter kernel than `_monomial`.
+    if divisor is None and times is None and grad.dtype == computed_in:
+        term = ops.mul.Scalar(grad, factor)
+    elif is_unscaled and times is not None and grad.dtype == times.dtype == computed_in:
+        term = ops.mul.Tensor(grad, times)
+    else:
+        # The kernel divides its first operand, and `times / divisor ** 2` is finite where `1 / divisor ** 2` is not.
+        first, second = (grad, times) if times is None or divisor is None else (times, grad)
+        term = ops._monomial.default(first, second, divisor, power, factor, computed_in)
+    return summed_to(term, shape, dtype)
+
+
+def backward_op(name: str) -> Callable[..., Any]:
+    """A backward op that has no gradient. If a second derivative is coming, its reference, which autograd follows."""
+    return reference_of(name) if torch.is_grad_enabled() else getattr(ops, name).default

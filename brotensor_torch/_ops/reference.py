@@ -4,7 +4,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from .._runtime.torch_private import assert_async, tree_map
 
 Sizes = Sequence[int]
 
@@ -37,7 +38,7 @@ def bounded(x: Tensor, low: float | None, high: float | None) -> Tensor:
 
 def require(condition: Tensor, message: str) -> None:
     """Raises unless it holds everywhere, without waiting for the device."""
-    torch._assert_async(condition.all(), f"brotensor::{message}")
+    assert_async(condition.all(), f"brotensor::{message}")
 
 
 def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:

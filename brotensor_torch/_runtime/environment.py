@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from . import VERSION
-from .library import LOADED, all_ops
-from .library import has_kernels as has_kernels
+from .library import LOADED, has_kernels
+from .records import RECORDS, UserRecord
 
 
 def _processor() -> str:
@@ -27,7 +27,8 @@ def environment() -> dict[str, str]:
         "{} (sm_{}{})".format(torch.cuda.get_device_name(i), *torch.cuda.get_device_capability(i))
         for i in range(torch.cuda.device_count())
     ]
-    public = {op._schema.name for op in all_ops() if "::_" not in op._schema.name}
+    ours = {record.function_name for record in RECORDS.values() if not isinstance(record, UserRecord)}
+    public = [name for name in ours if not name.startswith("_")]
     return {
         "brotensor_torch": f"{VERSION}, {len(public)} ops",
         "library": str(LOADED),

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from .library import defaults_of, qualified_name
+from .reference import reference_of
+from .torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
 
 _warned: set[str] = set()
 
@@ -25,7 +27,7 @@ def _explain(device: torch.device) -> str:
     return f"there are no kernels for {kind} devices; move the tensors to a CPU, CUDA or MPS device to get them"
 
 
-def laid_like(t: torch.Tensor, device: str | torch.device = "meta") -> torch.Tensor:
+def empty_with_strides(t: torch.Tensor, device: str | torch.device = "meta") -> torch.Tensor:
     if device != "meta" and t.is_contiguous():
         return torch.empty(t.shape, dtype=t.dtype, device=device)  # not every device has strides
     return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
@@ -33,7 +35,7 @@ def laid_like(t: torch.Tensor, device: str | torch.device = "meta") -> torch.Ten
 
 def promised_results(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """The fake kernel checks the arguments, and says what the results must be like."""
-    fake_args, fake_kwargs = tree_map_only(torch.Tensor, laid_like, (args, kwargs))
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, empty_with_strides, (args, kwargs))
     return op(*fake_args, **fake_kwargs)
 
 
@@ -42,20 +44,18 @@ def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:
 
     A user's op has no reference: `on_cpu` runs its CPU kernel on copies instead.
     """
-    name = op._schema.name
+    name = qualified_name(op)
     doing, does = ("running it on the CPU", "on the CPU") if on_cpu else ("running the reference", "as plain PyTorch")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        from .reference import reference_of
-
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
         if not tensors:  # so the dispatcher had no device to go by
-            raise RuntimeError(f"{name}: {op._schema.arguments[0].name} must hold a tensor, got {args[0]}")
+            raise RuntimeError(f"{name}: {next(iter(defaults_of(op)))} must hold a tensor, got {args[0]}")
         device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
-        for argument, value in zip(op._schema.arguments, args, strict=False):
+        for argument, value in zip(defaults_of(op), args, strict=False):
             for t in tree_leaves(value):
                 if isinstance(t, torch.Tensor) and t.layout != torch.strided:
-                    raise RuntimeError(f"{name}: {argument.name} must be a dense tensor, got {t.layout}")
+                    raise RuntimeError(f"{name}: {argument} must be a dense tensor, got {t.layout}")
         reason = _explain(device)
         if os.environ.get("BROTENSOR_STRICT") == "1":
             raise RuntimeError(f"{name}: BROTENSOR_STRICT=1 forbids {doing}, and {reason}.")
@@ -67,6 +67,6 @@ def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:
         results = op(*(t.cpu() for t in args)) if on_cpu else reference_of(name)(*args, **kwargs)
         if promised is None:
             return None
-        return tree_map(lambda like, t: laid_like(like, device).copy_(t), promised, results)
+        return tree_map(lambda like, t: empty_with_strides(like, device).copy_(t), promised, results)
 
     return kernel

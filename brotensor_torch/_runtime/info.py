@@ -1,12 +1,15 @@
-"""What the dispatcher and the op table know about an op."""
+"""`op_info`: what an op's records say."""
 
 import difflib
 from dataclasses import dataclass
 
 import torch
 
-from .composed import COMPOSITIONS
-from .library import AUTOCAST, USER_OPS, all_ops, has_kernels, overloads
+from .library import has_kernels
+from .records import ATEN, OURS, RECORDS, Record, UserRecord
+from .torch_private import schema_of
+
+_KERNELS = {OURS: "kernel", ATEN: "ATen", OURS | ATEN: "kernel and ATen"}
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,10 @@ class OpInfo:
             A composition with no rule of its own has "parts": the ops in it follow theirs.
         deterministic: whether the same arguments always give the same bits on every device, gradients included. The
             others do so on a CPU, and anywhere under `torch.use_deterministic_algorithms(True)`.
-        kernels: what serves "cpu", "cuda" and "mps" in this build. It is "kernel", one of the pack's own; "kernel or
-            vendor", where some calls go to the library behind ATen; "composition" of other ops; "reference", in plain
-            PyTorch; or, for a user's op, "cpu", its CPU kernel on copies.
+        kernels: what computes the forward on "cpu", "cuda" and "mps" in this build. It is "kernel", one of the pack's
+            own; "ATen", torch's own kernels; "kernel and ATen", where each has some of the calls or a part of each;
+            "composition" of other ops; "reference", in plain PyTorch; or, for a user's op, "cpu", its CPU kernel on
+            copies.
     """
 
     name: str
@@ -38,35 +42,33 @@ class OpInfo:
     kernels: dict[str, str]
 
 
+def _kernels(record: Record, device: str) -> str:
+    kernels = record.cpu if device == "cpu" else record.gpu
+    if kernels is None:
+        return "composition"
+    if isinstance(record, UserRecord):
+        return "kernel" if has_kernels(device.upper()) and (device != "cuda" or record.compiled_for_cuda) else "cpu"
+    return _KERNELS[kernels] if has_kernels(device.upper()) else "reference"
+
+
 def op_info(name: str) -> OpInfo:
     """Describes an op of the pack, or a user's, such as `"add"` or `"brotensor::rms_norm"`, with all its overloads."""
-    from .._testing.table import table
-
     if not isinstance(name, str):
         raise TypeError(f"brotensor::op_info: name must be a string, got {name!r}")
-    known, asked, name = {op._opname for op in all_ops()} | {*USER_OPS}, name, name.removeprefix("brotensor::")
-    if name not in known:
-        hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, sorted(known), 1))
-        raise ValueError(f"brotensor::op_info: name must be that of an op, got {asked!r}{hint}")
+    bare = name.removeprefix("brotensor::")
+    if not (records := [record for record in RECORDS.values() if record.function_name == bare]):
+        known = sorted({record.function_name for record in RECORDS.values()})
+        hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(bare, known, 1))
+        raise ValueError(f"brotensor::op_info: name must be that of an op, got {name!r}{hint}")
 
-    entries = [entry for entry in table().values() if entry.function_name == name]
-    built = {device: has_kernels(device.upper()) for device in ("cpu", "cuda", "mps")}
-    composed = f"brotensor::{name}" in COMPOSITIONS
-    if name in USER_OPS:
-        dtypes, compiled_for_cuda = USER_OPS[name]
-        built["cuda"] &= compiled_for_cuda
-        own, otherwise = "kernel", "cpu"
-    else:
-        dtypes = (*entries[0].dtypes(on_gpu=False), *entries[0].integers)
-        own = "composition" if composed else "kernel or vendor" if entries[0].has_vendor_route else "kernel"
-        otherwise = "composition" if composed else "reference"
+    first = records[0]
     return OpInfo(
-        name,
-        tuple(str(op._schema) for op in overloads(name)),
-        max((entry.schema_version for entry in entries), default=1),
-        tuple(sorted({tag for op in overloads(name) for tag in op.tags}, key=str)),
-        dtypes,
-        AUTOCAST.get(name, "parts" if composed else "none"),
-        all(entry.deterministic for entry in entries),
-        {device: own if there else otherwise for device, there in built.items()},
+        bare,
+        tuple(str(schema_of(record.op)) for record in records),
+        max(record.schema_version for record in records),
+        tuple(sorted({tag for record in records for tag in record.op.tags}, key=str)),
+        first.dtypes,
+        first.autocast.policy if first.autocast else "parts" if first.composition else "none",
+        all(record.deterministic for record in records),
+        {device: _kernels(first, device) for device in ("cpu", "cuda", "mps")},
     )

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-_LEAST_BUDGET = 1e-9
+from .library import qualified_name
+from .torch_private import FunctionalTensor, OpOverload, partitioner_config, region_memory_budget
+
+_MIN_BUDGET = 1e-9
 
 
 def _draws_behind(node: torch.fx.Node) -> list[torch.fx.Node]:
@@ -30,10 +31,10 @@ def keep_for_backward(op: OpOverload, key: Tensor) -> None:
     for draw in _draws_behind(traced.proxy.node):
         draw.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         # A budget of exactly 0 saves the inputs and ignores that mark. A tiny one saves only what is marked.
-        if draw.meta.get("custom", {}).get("_region_activation_memory_budget") == 0:
+        if region_memory_budget(draw) == 0:
             raise RuntimeError(
-                f"{op._schema.name}: rng is drawn in this graph and must be kept for the backward, so "
-                f"region_activation_memory_budget must be above 0, such as {_LEAST_BUDGET}, got 0"
+                f"{qualified_name(op)}: rng is drawn in this graph and must be kept for the backward, so "
+                f"region_activation_memory_budget must be above 0, such as {_MIN_BUDGET}, got 0"
             )
-        if torch._functorch.config.activation_memory_budget == 0:
-            torch._functorch.config.activation_memory_budget = _LEAST_BUDGET
+        if partitioner_config().activation_memory_budget == 0:
+            partitioner_config().activation_memory_budget = _MIN_BUDGET

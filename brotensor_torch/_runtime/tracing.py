@@ -12,23 +12,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .compile_cache import mark_compiler_caches, refresh_cache_key
-from .dynamo import guard_global
 from .fallback import promised_results
+from .library import FRAGMENT, by_name, qualified_name, written_arguments
 from .random_keys import keep_for_backward
+from .records import record_of
+from .reference import reference_of
+from .torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    FunctionalTensor,
+    FunctionalTensorMode,
+    OpOverload,
+    disable_modes,
+    guard_global,
+    is_packaging,
+    schema_of,
+    tree_leaves,
+    tree_map,
+)
 
-FUSIBLE: set[OpOverload] = set()
 _decomposing = True
 
 
 class set_decompositions:
-    """Sets whether `torch.compile` and AOTInductor replace the single-pass ops by their formulas, which they can fuse.
+    """Sets whether `torch.compile` and AOTInductor decompose the single-pass ops, so that they can fuse them.
 
     They do by default; with False, compiled graphs call the pack's kernels. As a context manager it holds within the
     block. A compiled function follows the setting at each call, and compiles once for each value.
@@ -49,10 +58,6 @@ class set_decompositions:
         set_decompositions(self._before)
 
 
-def written_arguments(op: OpOverload) -> list[str]:
-    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def _as_promised(like: Tensor, result: Tensor) -> Tensor:
     """A copy with the dtype and layout that the rest of the graph was traced for. Inductor elides it."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -63,24 +68,16 @@ def _as_promised(like: Tensor, result: Tensor) -> Tensor:
 
 
 def _decompose(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    from .reference import reference_of
-
-    with _disable_current_modes():
+    with disable_modes():
         promised = promised_results(op, args, kwargs)
     with mode, torch.no_grad():
         results = reference_of(op.name())(*args, **kwargs)
         return None if promised is None else tree_map(_as_promised, promised, results)
 
 
-def _is_packaging() -> bool:
-    """Whether AOTInductor is compiling an exported program, which torch counts as exporting."""
-    inductor = sys.modules.get("torch._inductor.virtualized")
-    return inductor is not None and inductor.V.aot_compilation is True
-
-
 def _is_lost_in_a_package(argument: torch.Argument, given: dict[str, Any]) -> bool:
     """It cannot store a symbolic Scalar or a number that is not finite, and turns an empty list into None."""
-    value = given.get(argument.name, argument.default_value)
+    value = given[argument.name]
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return isinstance(argument.type, torch.NumberType)
     if isinstance(value, float):
@@ -94,7 +91,7 @@ def _refuse_symbolic_offsets(op: OpOverload, given: dict[str, Any]) -> None:
         for tensor in tree_leaves(given[name]):
             if isinstance(offset := tensor.storage_offset(), torch.SymInt):
                 raise RuntimeError(
-                    f"{op._schema.name}: {name} is written, so it must not be a view at a symbolic offset, "
+                    f"{qualified_name(op)}: {name} is written, so it must not be a view at a symbolic offset, "
                     f"got {offset}; give each layer a tensor of its own, or compile with dynamic=False"
                 )
 
@@ -106,20 +103,25 @@ def watch(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     return mode.__torch_dispatch__(op, types, args, kwargs)
 
 
-def functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+def _functionalise(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """The rule for FunctionalTensorMode. An exported program keeps its ops, and a tensor subclass sees them first."""
-    packaging = _is_packaging()
+    packaging = is_packaging()
     exporting = (mode.export or torch.compiler.is_exporting()) and not packaging
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    given = by_name(op, args, kwargs)
     if given.get("rng") is not None and not exporting:
         keep_for_backward(op, given["rng"])
-    is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in op._schema.arguments)
-    gives_way = is_lost or (_decomposing and op in FUSIBLE and not exporting)
+    is_lost = packaging and any(_is_lost_in_a_package(argument, given) for argument in schema_of(op).arguments)
+    gives_way = is_lost or (_decomposing and record_of(op).fusible and not exporting)
     gives_way = gives_way or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())  # ONNX has none of ours
     if gives_way and set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
         return _decompose(mode, op, args, kwargs)
     _refuse_symbolic_offsets(op, given)
     return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
+def register(op: OpOverload) -> None:
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, _functionalise, lib=FRAGMENT)
+    torch.library.register_torch_dispatch(op, FakeTensorMode, watch, lib=FRAGMENT)
 
 
 if (_wish := os.environ.get("BROTENSOR_DECOMPOSE") or "1") not in ("0", "1"):

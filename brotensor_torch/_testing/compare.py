@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._runtime.fallback import laid_like
+from .._runtime.fallback import empty_with_strides
 from .._runtime.library import written_arguments
 from .._runtime.reference import reference_of
+from .._runtime.torch_private import tree_leaves, tree_map_only
 from .entry import Entry, Make, Sample
 
 # Of float32 arithmetic, as a share of the largest expected value, or of 1 if that is larger.
@@ -123,7 +123,7 @@ def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool)
         for name, value in sample.items()
     }
     expected = results(entry, reference_of(entry.name), exact)
-    promised = results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
+    promised = results(entry, entry.op, tree_map_only(Tensor, empty_with_strides, sample))
     actual = results(entry, entry.op, sample)
 
     times = _roundings(entry, sample, dtype, on_gpu)

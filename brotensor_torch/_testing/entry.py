@@ -6,18 +6,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
-from .._runtime.composed import COMPOSITIONS
+from .._runtime.records import ATEN, GPU_DTYPES, RECORDS, Record
+from .._runtime.torch_private import OpOverload, tree_leaves
 
 # A call's arguments, by name.
 Sample = dict[str, Any]
 # Changes to a sample, each with the name of the argument that it gets refused for.
 Bad = Iterator[tuple[str, Sample]]
 Size = Literal["usual", "small", "large", "tenfold"]
-
-GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # Either side of each vector width and of a GPU pack, and then of the usual tiles.
 SMALL_EDGES = (0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33)
@@ -93,17 +90,11 @@ class Entry:
     bad: Callable[[Make], Iterable[tuple[str, Sample]]]
     benchmarks: tuple[Benchmark, ...] = ()
     typical: int = 2
-    differentiable: tuple[str, ...] = ()
-    twice_differentiable: bool = False
+    own_gradient_test: bool = False  # a private op's gradient is otherwise checked through its public op
     straight_through: bool = False  # the gradient is the reference's, and not that of the values
-    float64: bool = True
-    integers: tuple[torch.dtype, ...] = ()  # what the main operand may be, if not floating
     channels_last: bool = False  # such inputs give such results
-    deterministic: bool = True
-    schema_version: int = 1  # one more for each release that adds an argument or an overload
-    has_vendor_route: bool = False
-    # Whether the vendor's library takes a call's sums on every route. Their order may depend on the number of threads.
-    always_by_vendor: Callable[[Sample], bool] = lambda sample: False
+    # Whether ATen takes a call's sums on every route. Their order may depend on the number of threads.
+    always_by_aten: Callable[[Sample], bool] = lambda sample: False
     same_bits_for_any_strides: bool = True
     # Whether a half call rounds something on the way: a GPU tile's operands, or what the backward is given.
     rounds_on_gpu: Callable[[Sample], bool] = lambda sample: False
@@ -114,14 +105,43 @@ class Entry:
     judge: Callable[[Sample, Tensor, Tensor], bool] = lambda sample, ours, theirs: False
 
     @property
+    def record(self) -> Record:
+        return RECORDS[self.name]
+
+    @property
     def op(self) -> OpOverload:
-        name, _, overload = self.name.partition(".")
-        return getattr(getattr(torch.ops.brotensor, name), overload or "default")
+        return self.record.op
 
     @property
     def function_name(self) -> str:
         """Without the overload, as errors give it."""
-        return self.name.partition(".")[0]
+        return self.record.function_name
+
+    @property
+    def family(self) -> str:
+        return self.record.family
+
+    @property
+    def composed(self) -> bool:
+        return self.record.composition is not None
+
+    @property
+    def has_aten_route(self) -> bool:
+        return any(kernels and ATEN in kernels for kernels in (self.record.cpu, self.record.gpu))
+
+    @property
+    def float64(self) -> bool:
+        return torch.float64 in self.record.dtypes
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        """The arguments whose gradients the table checks."""
+        is_checked = self.own_gradient_test or not self.name.startswith("_")
+        return self.record.gradient.of if self.record.gradient and is_checked else ()
+
+    @property
+    def twice_differentiable(self) -> bool:
+        return self.record.gradient is not None and self.record.gradient.twice
 
     def wanting_gradients(self, sample: Sample) -> list[tuple[str, Tensor]]:
         """The floating tensors of this sample's differentiable arguments, those in lists too, with their names."""
@@ -131,14 +151,6 @@ class Entry:
     def leaves(self, sample: Sample) -> list[Tensor]:
         """Makes those tensors require gradients."""
         return [t.requires_grad_() for _, t in self.wanting_gradients(sample)]
-
-    @property
-    def composed(self) -> bool:
-        return self.op.name() in COMPOSITIONS
-
-    @property
-    def family(self) -> str:
-        return self.samples.__module__.split(".")[2]
 
     def dtypes(self, on_gpu: bool) -> tuple[torch.dtype, ...]:
         return GPU_DTYPES if on_gpu or not self.float64 else (*GPU_DTYPES, torch.float64)

@@ -44,13 +44,12 @@ def twins(
     return case(False), *[case(True)] * (len(shape) == 4), *[case(False, True)] * backward
 
 
-def linear_entry(
+def image_entry(
     name: str,
     samples: Callable[[Make], Iterator[Sample]],
     bad: Callable[[Make], Bad],
     *benchmarks: Benchmark,
     **options: Any,
 ) -> Entry:
-    """Of an op that is linear in x, and keeps its layout."""
-    usual: dict[str, Any] = {"differentiable": ("x",), "twice_differentiable": True, "channels_last": True}
-    return Entry(name, samples, bad, benchmarks, **usual | options)
+    """Of an op whose result keeps the layout of its image."""
+    return Entry(name, samples, bad, benchmarks, **{"channels_last": True} | options)

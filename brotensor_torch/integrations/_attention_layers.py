@@ -9,11 +9,11 @@ import itertools
 import sys
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from .._runtime.torch_private import BUILT_IN_SDPA
 from ..nn._plain import is_defined_in
 from ._attention import NAME, attention
 from ._calls import suits_cpu, suits_us
@@ -21,7 +21,7 @@ from ._rebind import names_in
 from ._swap import runs_swap
 
 UNTIMED = "torch's GPU kernel is not known to be slower"
-_TORCHS_SDPA = torch._C._nn.scaled_dot_product_attention
+_TORCHS_SDPA = BUILT_IN_SDPA
 _SDPA_MODULE = "transformers.integrations.sdpa_attention"
 
 

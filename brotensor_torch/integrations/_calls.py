@@ -7,13 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state
-from torch._C._functorch import get_dynamic_layer_stack_depth
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 
 from .._runtime.library import has_kernels
+from .._runtime.torch_private import FakeTensor, functorch_depth, in_forward_mode, jit_tracing_state
 
 # A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
@@ -30,9 +27,9 @@ def is_exporting_to_onnx() -> bool:
 def needs_torchs_ops() -> bool:
     """Under `torch.func`, forward-mode differentiation, TorchScript's tracer or an ONNX export."""
     return (
-        get_dynamic_layer_stack_depth() > 0
-        or forward_ad._current_level >= 0
-        or _get_tracing_state() is not None
+        functorch_depth() > 0
+        or in_forward_mode()
+        or jit_tracing_state() is not None
         or (is_exporting() and torch.onnx.is_in_onnx_export())
     )
 

@@ -142,14 +142,6 @@ def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
         model.save_pretrained = functools.partial(_refuse_to_lose, unsaved[0])
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    """Pickles of 0.1.0 name this function."""
-    raise NotImplementedError(
-        "save_pretrained: this model was pickled by a release that could not save it; run `del model.save_pretrained` "
-        "and save it again"
-    )
-
-
 def _refuse_to_lose(bias: str, /, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
         f"save_pretrained: from_pretrained would drop {bias}, which transformers' model does not have. Keep the GGUF "

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
+from .._runtime.torch_private import FakeTensor, assert_async, eval_frame
 from . import _architecture
 from ._attention import SharedMasks
 from ._attention_layers import runs_our_attention
@@ -24,7 +24,7 @@ _PAD = "pad the sequences into a batch instead"
 
 
 def _has_values(t: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or t.is_meta or isinstance(t, torch._subclasses.FakeTensor))
+    return not (torch.compiler.is_compiling() or t.is_meta or isinstance(t, FakeTensor))
 
 
 def _text_positions(positions: Any, batch: int, length: int) -> Tensor | None:
@@ -154,7 +154,7 @@ class Separator:
             return changes | (self._for_our_layers(call, call.numbers) if self.has_recurrence else {})
         if _has_values(starts):
             raise ValueError(self._refusal(model, cause))
-        torch._assert_async(~starts.any(), self._refusal(model, cause))
+        assert_async(~starts.any(), self._refusal(model, cause))
         return {}
 
     def _call_obstacle(self, stack: Any, call: _Call) -> str | None:
@@ -215,7 +215,7 @@ class Separator:
         if use_cache or (changes and not _has_values(starts)):
             return plain, {}
         if not _has_values(starts):
-            torch._assert_async((breaks | ~starts).all(), self._refusal(stack, "position_ids must restart with each"))
+            assert_async((breaks | ~starts).all(), self._refusal(stack, "position_ids must restart with each"))
         elif (starts & ~breaks).any():
             return f"its {name} attention needs position_ids that restart with each sequence", {}
         elif (changes and (breaks & ~starts).any()) or (call.padding is not None and not call.padding.all()):

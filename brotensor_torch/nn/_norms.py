@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._ops.gradients import wide_dtype
-from .._ops.norm.layer_norm import batch_norm
+from .._ops.norm.channel_norm import batch_norm
 from .._runtime.library import ops
+from .._runtime.torch_private import BatchNormBase
 
 
 def _flat(layer: torch.nn.LayerNorm | torch.nn.RMSNorm, x: Tensor, *vectors: Tensor | None) -> list[Any]:
@@ -61,7 +62,7 @@ class GroupNorm(torch.nn.GroupNorm):
         return super().extra_repr() + f", activation={self.activation!r}" * (self.activation != "none")
 
 
-class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+class _BatchNorm(BatchNormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked

@@ -14,8 +14,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._runtime.torch_private import (
+    disable_subclass_functions,
+    make_wrapper_subclass,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from ._matrix import Matrix
 
 # Makes a view from what it is a view of.
@@ -81,10 +87,10 @@ class PackedWeight(Tensor):
         if values is None:
             matrix = source.matrix
             shape = matrix.shape[::-1] if source.transposed else matrix.shape
-            make = partial(Tensor._make_wrapper_subclass, cls, shape, dtype=matrix.dtype, device=matrix.packed.device)
+            make = partial(make_wrapper_subclass, cls, shape, dtype=matrix.dtype, device=matrix.packed.device)
         else:
             layout = values.shape, values.stride(), values.storage_offset()
-            make = partial(Tensor._make_wrapper_subclass, cls, *layout, dtype=values.dtype, device=values.device)
+            make = partial(make_wrapper_subclass, cls, *layout, dtype=values.dtype, device=values.device)
         with torch.inference_mode(False):  # a view and its base must agree in this, wherever each was made
             self: Any = make()
         self._source, self._steps, self._expanded = source, steps, values
@@ -175,7 +181,7 @@ class PackedWeight(Tensor):
             return func(*args, **kwargs)
         if func in _OWN and (result := _OWN[func](*args, **kwargs)) is not NotImplemented:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_functions():
             return func(*args, **kwargs)
 
     @classmethod
@@ -187,7 +193,7 @@ class PackedWeight(Tensor):
             # In inference mode, those that may or may not give a view, such as `to`, arrive whole.
             result = func.decompose(*args, **kwargs)
             return _view(func, args, kwargs) if result is NotImplemented else result
-        if func._schema.is_mutable:
+        if schema_of(func).is_mutable:
             return _write(func, args, kwargs)
         args, kwargs = tree_map_only(cls, cls._read, (args, kwargs))
         return func(*args, **kwargs)
@@ -215,7 +221,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The op runs first, so a weight stays packed if it fails."""
-    declared = func._schema.arguments
+    declared = schema_of(func).arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     written = [given.get(argument.name) for argument in declared if argument.is_write]
     targets = [t for t in tree_leaves(written) if isinstance(t, PackedWeight)]

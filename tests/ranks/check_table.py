@@ -5,12 +5,12 @@ from itertools import islice
 
 import pytest
 import torch
+from brotensor_torch._runtime.sharding.rules import rules_of
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brotensor_torch._ops.optim.sharding import STEPS
 from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._runtime.sharding.rules import rules_of
 from brotensor_torch._testing.compare import describe
 from brotensor_torch._testing.entry import Make
 from brotensor_torch._testing.table import table

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brotensor_torch._runtime.fallback import laid_like
+from brotensor_torch._runtime.fallback import empty_with_strides
 from brotensor_torch._runtime.library import written_arguments
 from brotensor_torch._testing.compare import check_sample, describe, is_unchanged, results, typical
 from brotensor_torch._testing.entry import SMALL_EDGES, Make
@@ -180,7 +180,7 @@ def _copy(sample):
 def _promised(entry, sample):
     """The fake kernel's results, or None if it refuses: it knows all but the tensors' values."""
     try:
-        return results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
+        return results(entry, entry.op, tree_map_only(Tensor, empty_with_strides, sample))
     except RuntimeError:
         return None
 

@@ -7,7 +7,6 @@ from torch.utils._pytree import tree_leaves
 
 import brotensor_torch as bt
 from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._runtime.tracing import FUSIBLE
 from brotensor_torch._testing.compare import results, typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import CPU, HARDWARE
@@ -49,7 +48,7 @@ def each_both_ways(entries):
     cases = [
         pytest.param(entry, decomposed, id=entry.name + "-decomposed" * decomposed)
         for entry in entries
-        for decomposed in (False, True)[: 1 + (entry.op in FUSIBLE)]
+        for decomposed in (False, True)[: 1 + (entry.record.fusible)]
     ]
     return pytest.mark.parametrize(("entry", "decomposed"), cases)
 
@@ -78,10 +77,10 @@ def test_one_graph_with_dynamic_shapes(entry, decomposed):
 
 @DEVICES
 @pytest.mark.parametrize(
-    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.op in FUSIBLE)})
+    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.record.fusible)})
 )
 def test_inductor(family, decomposed, device):
-    entries = [entry for entry in PUBLIC if entry.family == family and (entry.op in FUSIBLE or not decomposed)]
+    entries = [entry for entry in PUBLIC if entry.family == family and (entry.record.fusible or not decomposed)]
     samples = [next(iter(entry.samples(Make(torch.float32, device)))) for entry in entries]
     with bt.set_decompositions(decomposed):
         assert_compiles(entries, samples, "inductor")

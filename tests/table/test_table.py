@@ -79,7 +79,7 @@ def test_values_and_gradients(entry, on, dtype):
 
 
 @pytest.mark.parametrize("name", ["vendor", "automatic"])
-@each([entry for entry in ENTRIES if entry.has_vendor_route])
+@each([entry for entry in ENTRIES if entry.has_aten_route])
 def test_other_routes(entry, name, backend):
     with guard_bands(), route(name):
         for dtype in entry.dtypes(backend.on_gpu):
@@ -108,7 +108,7 @@ def test_any_strides(entry, on, dtype):
 @each(ENTRIES)
 def test_same_bits_on_any_number_of_threads(entry):
     def everything():
-        for sample in filterfalse(entry.always_by_vendor, entry.samples(make := Make(torch.float32))):
+        for sample in filterfalse(entry.always_by_aten, entry.samples(make := Make(torch.float32))):
             leaves = entry.leaves(sample)
             outputs = results(entry, entry.op, sample)
             yield from outputs
@@ -265,7 +265,7 @@ def test_every_gpu_kernel_is_launched_by_some_sample():
                     entry.op(**sample)
     with AS_CUDA[0].active():
         for entry in ENTRIES:
-            for sample in entry.samples(Make(torch.bfloat16)) if entry.has_vendor_route else ():
+            for sample in entry.samples(Make(torch.bfloat16)) if entry.has_aten_route else ():
                 entry.op(**sample)
     ours = {name for name in internal.kernel_names() if not name.startswith("Probe") and "<User" not in name}
     assert set(internal.take_launched()) == ours

@@ -10,7 +10,8 @@ import torch
 
 from benchmarks import gpu
 from benchmarks.__main__ import duration
-from brotensor_torch._runtime.environment import environment, has_kernels
+from brotensor_torch._runtime.environment import environment
+from brotensor_torch._runtime.library import has_kernels
 from brotensor_torch._testing.compare import check_entry
 from brotensor_torch._testing.entry import GPU_DTYPES, Make, Size
 from brotensor_torch._testing.table import table
@@ -90,7 +91,7 @@ def launch_samples(device: Device, name: str) -> Result:
     """For a sanitizer to watch. The suite shows that these calls launch every kernel."""
     entry = table()[name]
     with device.active():
-        for route in ("own", "automatic") if entry.has_vendor_route else ("automatic",):
+        for route in ("own", "automatic") if entry.has_aten_route else ("automatic",):
             torch.ops._brotensor.force_route(route)
             for dtype in GPU_DTYPES:
                 for sample in entry.samples(Make(dtype, device.torch)):

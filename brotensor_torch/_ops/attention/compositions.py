@@ -1,12 +1,18 @@
 """The compositions behind `multihead.py`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.check import Check
-from ..._runtime.composed import decomposed, opaque, recompute
-from ..._runtime.library import autocast, ops
+from ..._runtime.compositions import recompute
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import Gradient, lower
+from ..._runtime.torch_private import parse_schema
 from .projection import (
     LARGEST_HEAD,
     Projection,
@@ -17,12 +23,28 @@ from .projection import (
     check_key_heads,
 )
 
-Maybe = Tensor | None
+family = Family(__name__)
 
 _WEIGHTS = "Tensor wq, Tensor wk, Tensor wv, Tensor wo"
 _BIASES = "Tensor? bq=None, Tensor? bk=None, Tensor? bv=None, Tensor? bo=None"
 _SCALES = "Tensor? sq=None, Tensor? sk=None, Tensor? sv=None, Tensor? so=None"
 _KEY_MASK = "Tensor? key_mask=None"
+
+
+# Autocast lowers activations and projections. Scales, and what is added to the scores, keep their dtype.
+_LOWERED = {"x", "context", "q", "k", "v", "wq", "wk", "wv", "wo", "w_qkv", "bq", "bk", "bv", "bo", "b_qkv"}
+_WITH_GRADIENTS = _LOWERED | {"bias", "rel_pos_h", "rel_pos_w"}
+
+
+def _layer(schema: str, saves_only_inputs: bool = False, deterministic: bool = False) -> Callable[[Any], Any]:
+    names = [argument.name for argument in parse_schema(schema).arguments]
+    with_gradients = tuple(name for name in names if name in _WITH_GRADIENTS)
+    return family.compose(
+        schema,
+        gradient=recompute(*with_gradients) if saves_only_inputs else Gradient(with_gradients, twice=True),
+        autocast=lower(*(name for name in names if name in _LOWERED)),
+        deterministic=deterministic,
+    )
 
 
 class _Layer:
@@ -32,13 +54,13 @@ class _Layer:
         self,
         op: str,
         x: Tensor,
-        context: Maybe,
+        context: Tensor | None,
         num_heads: int,
-        key_mask: Maybe,
+        key_mask: Tensor | None,
         weights: tuple[Tensor, ...],
-        biases: tuple[Maybe, ...] = (None,) * 4,
-        scales: tuple[Maybe, ...] = (None,) * 4,
-        bias: Maybe = None,
+        biases: tuple[Tensor | None, ...] = (None,) * 4,
+        scales: tuple[Tensor | None, ...] = (None,) * 4,
+        bias: Tensor | None = None,
         scale: float | None = None,
     ) -> None:
         self.check = check = Check(op, "x", x)
@@ -60,7 +82,7 @@ class _Layer:
         self.x, self.context, self.heads, self.key_mask = x, context, num_heads, key_mask
         self.bias, self.scale = bias, scale
 
-    def operands(self) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe]:
+    def operands(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         source = self.x if self.context is None else self.context.to(self.x.dtype)
         if self.context is not None and self.key_mask is not None:
             source = source.masked_fill(~self.key_mask[..., None], 0)  # or its NaN would reach the weights' gradients
@@ -80,43 +102,46 @@ class _Layer:
         return self.fused() if self.size <= LARGEST_HEAD and self.value_size <= LARGEST_HEAD else self.with_weights()[0]
 
 
-@decomposed(f"attention(Tensor x, {_WEIGHTS}, {_KEY_MASK}) -> Tensor")
-def _attention(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, key_mask: Maybe) -> Tensor:
+@_layer(f"attention(Tensor x, {_WEIGHTS}, {_KEY_MASK}) -> Tensor")
+def _attention(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, key_mask: Tensor | None) -> Tensor:
     return _Layer("attention", x, None, 1, key_mask, (wq, wk, wv, wo)).run()
 
 
-@decomposed(f"mha(Tensor x, {_WEIGHTS}, int num_heads, {_BIASES}, {_KEY_MASK}) -> Tensor")
-def _mha(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, *rest: Maybe) -> Tensor:
-    return _Layer("mha", x, None, num_heads, rest[4], (wq, wk, wv, wo), rest[:4]).run()
+@_layer(f"mha(Tensor x, {_WEIGHTS}, int num_heads, {_BIASES}, {_KEY_MASK}) -> Tensor")
+def _mha(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, *rest: Tensor | None) -> Tensor:
+    bq, bk, bv, bo, key_mask = rest
+    return _Layer("mha", x, None, num_heads, key_mask, (wq, wk, wv, wo), (bq, bk, bv, bo)).run()
 
 
-@decomposed(f"self_attention(Tensor x, {_WEIGHTS}, int num_heads, {_KEY_MASK}) -> Tensor")
-def _self(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, key_mask: Maybe) -> Tensor:
+@_layer(f"self_attention(Tensor x, {_WEIGHTS}, int num_heads, {_KEY_MASK}) -> Tensor")
+def _self(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, key_mask: Tensor | None) -> Tensor:
     return _Layer("self_attention", x, None, num_heads, key_mask, (wq, wk, wv, wo)).run()
 
 
-@decomposed(f"cross_attention(Tensor x, Tensor context, {_WEIGHTS}, int num_heads, {_KEY_MASK}) -> Tensor")
+@_layer(f"cross_attention(Tensor x, Tensor context, {_WEIGHTS}, int num_heads, {_KEY_MASK}) -> Tensor")
 def _cross(
-    x: Tensor, context: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, key_mask: Maybe
+    x: Tensor, context: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, key_mask: Tensor | None
 ) -> Tensor:
     Check("cross_attention", "x", x).given(context=context)
     return _Layer("cross_attention", x, context, num_heads, key_mask, (wq, wk, wv, wo)).run()
 
 
-@decomposed(
+@_layer(
     f"cross_attention_with_map(Tensor x, Tensor context, {_WEIGHTS}, int num_heads, {_KEY_MASK}, Tensor? bias=None) "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    deterministic=True,
 )
 def _cross_with_map(
-    x: Tensor, context: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, *rest: Maybe
+    x: Tensor, context: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wo: Tensor, num_heads: int, *rest: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     Check("cross_attention_with_map", "x", x).given(context=context)
-    layer = _Layer("cross_attention_with_map", x, context, num_heads, rest[0], (wq, wk, wv, wo), bias=rest[1])
+    key_mask, bias = rest
+    layer = _Layer("cross_attention_with_map", x, context, num_heads, key_mask, (wq, wk, wv, wo), bias=bias)
     out, weights = layer.with_weights()
     return out, (weights.sum(1) / weights.new_full((), num_heads)).to(x.dtype)
 
 
-@decomposed(
+@_layer(
     f"self_attention_bias(Tensor x, {_WEIGHTS}, int num_heads, Tensor? bias, float? scale=None, {_BIASES}, "
     f"{_KEY_MASK}, {_SCALES}) -> Tensor"
 )
@@ -127,46 +152,57 @@ def _self_with_bias(
     wv: Tensor,
     wo: Tensor,
     num_heads: int,
-    bias: Maybe,
+    bias: Tensor | None,
     scale: float | None,
-    *rest: Maybe,
+    *rest: Tensor | None,
 ) -> Tensor:
-    biases, key_mask, scales = rest[:4], rest[4], rest[5:]
+    bq, bk, bv, bo, key_mask, sq, sk, sv, so = rest
+    biases, scales = (bq, bk, bv, bo), (sq, sk, sv, so)
     return _Layer(
         "self_attention_bias", x, None, num_heads, key_mask, (wq, wk, wv, wo), biases, scales, bias, scale
     ).run()
 
 
-@opaque(
+@_layer(
     f"flash_attention_qkvo(Tensor x, Tensor? context, {_WEIGHTS}, int num_heads, {_BIASES}, {_KEY_MASK}, "
-    f"bool causal=False, {_SCALES}) -> Tensor"
+    f"bool causal=False, {_SCALES}) -> Tensor",
+    saves_only_inputs=True,
 )
 def _qkvo(
     x: Tensor,
-    context: Maybe,
+    context: Tensor | None,
     wq: Tensor,
     wk: Tensor,
     wv: Tensor,
     wo: Tensor,
     num_heads: int,
-    bq: Maybe,
-    bk: Maybe,
-    bv: Maybe,
-    bo: Maybe,
-    key_mask: Maybe,
+    bq: Tensor | None,
+    bk: Tensor | None,
+    bv: Tensor | None,
+    bo: Tensor | None,
+    key_mask: Tensor | None,
     causal: bool,
-    *scales: Maybe,
+    *scales: Tensor | None,
 ) -> Tensor:
     layer = _Layer("flash_attention_qkvo", x, context, num_heads, key_mask, (wq, wk, wv, wo), (bq, bk, bv, bo), scales)
     return layer.fused(causal)
 
 
-@opaque(
+@_layer(
     "flash_attention_project_kv(Tensor context, Tensor wk, Tensor wv, int num_heads, Tensor? bk=None, "
-    "Tensor? bv=None, Tensor? sk=None, Tensor? sv=None) -> (Tensor, Tensor)"
+    "Tensor? bv=None, Tensor? sk=None, Tensor? sv=None) -> (Tensor, Tensor)",
+    saves_only_inputs=True,
+    deterministic=True,
 )
 def _project_kv(
-    context: Tensor, wk: Tensor, wv: Tensor, num_heads: int, bk: Maybe, bv: Maybe, sk: Maybe, sv: Maybe
+    context: Tensor,
+    wk: Tensor,
+    wv: Tensor,
+    num_heads: int,
+    bk: Tensor | None,
+    bv: Tensor | None,
+    sk: Tensor | None,
+    sv: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     check, k, v = (
         Check("flash_attention_project_kv", "context", context),
@@ -184,9 +220,20 @@ def _project_kv(
     return keys, values
 
 
-@opaque(
+def _check_keys_and_values(check: Check, k: Tensor, v: Tensor, batch: int) -> None:
+    check.rank("k", k, 4, "[B, Lk, Hk, D]")
+    check.floating("k", k, (batch, *k.shape[1:]))
+    check.that(k.shape[2] * k.shape[3] > 0, "k", "must have a head and a feature at least, got shape ", k.shape)
+    check.rank("v", v, 4, "[B, Lk, Hk, Dv]")
+    check.dtype("v", v, k.dtype, (*k.shape[:3], v.shape[3]))
+    check_head_size(check, "k", k.shape[3])
+    check_head_size(check, "v", v.shape[3])
+
+
+@_layer(
     "flash_attention_q_with_kv_cached(Tensor x, Tensor k, Tensor v, Tensor wq, Tensor wo, Tensor? bq=None, "
-    f"Tensor? bo=None, {_KEY_MASK}, bool causal=False, Tensor? sq=None, Tensor? so=None) -> Tensor"
+    f"Tensor? bo=None, {_KEY_MASK}, bool causal=False, Tensor? sq=None, Tensor? so=None) -> Tensor",
+    saves_only_inputs=True,
 )
 def _with_cached_kv(
     x: Tensor,
@@ -194,12 +241,12 @@ def _with_cached_kv(
     v: Tensor,
     wq: Tensor,
     wo: Tensor,
-    bq: Maybe,
-    bo: Maybe,
-    key_mask: Maybe,
+    bq: Tensor | None,
+    bo: Tensor | None,
+    key_mask: Tensor | None,
     causal: bool,
-    sq: Maybe,
-    so: Maybe,
+    sq: Tensor | None,
+    so: Tensor | None,
 ) -> Tensor:
     check, q, o = (
         Check("flash_attention_q_with_kv_cached", "x", x),
@@ -208,13 +255,7 @@ def _with_cached_kv(
     )
     check.given(k=k, v=v)
     check.rank("x", x, 3, "[B, L, E]")
-    check.rank("k", k, 4, "[B, Lk, Hk, D]")
-    check.floating("k", k, (x.shape[0], *k.shape[1:]))
-    check.that(k.shape[2] * k.shape[3] > 0, "k", "must have a head and a feature at least, got shape ", k.shape)
-    check.rank("v", v, 4, "[B, Lk, Hk, Dv]")
-    check.dtype("v", v, k.dtype, (*k.shape[:3], v.shape[3]))
-    check_head_size(check, "k", k.shape[3])
-    check_head_size(check, "v", v.shape[3])
+    _check_keys_and_values(check, k, v, x.shape[0])
     heads = q.check_parts(check, x.shape[2], k.shape[3], "the head size")
     check_key_heads(check, "k", k.shape[2], heads)
     o.check(check, heads * v.shape[3])
@@ -222,31 +263,31 @@ def _with_cached_kv(
     return o(ops.flash_attention(q.heads(x, heads), k, v, as_mask(key_mask), None, causal).flatten(2))
 
 
-@decomposed(f"flash_attention_windowed(Tensor q, Tensor k, Tensor v, int window, {_KEY_MASK}) -> Tensor")
-def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, key_mask: Maybe) -> Tensor:
+@_layer(f"flash_attention_windowed(Tensor q, Tensor k, Tensor v, int window, {_KEY_MASK}) -> Tensor")
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, key_mask: Tensor | None) -> Tensor:
     check = Check("flash_attention_windowed", "q", q)
-    check.given(k=k)
+    check.given(k=k, v=v)
     check.rank("q", q, 4, "[B, Lq, H, D]")
-    check.rank("k", k, 4, "[B, Lk, Hk, D]")
+    check.that(q.shape[3] > 0, "q", "must have a feature at least, got shape ", q.shape)
+    _check_keys_and_values(check, k, v, q.shape[0])
+    check.shape("k", k, (*k.shape[:3], q.shape[3]))
+    check_key_heads(check, "k", k.shape[2], q.shape[2])
     check.that(window >= 0, "window", "must not be negative, got ", window)
-    check.dtype("key_mask", key_mask, torch.bool, (q.shape[0], k.shape[1]))
-    try:
-        return ops.flash_attention(q, k, v, as_mask(key_mask), None, True, window - 1)
-    except RuntimeError as error:  # it checks the rest, under the same names
-        error.args = (str(error).replace("brotensor::flash_attention:", "brotensor::flash_attention_windowed:"),)
-        raise
+    check.dtype("key_mask", key_mask, torch.bool, k.shape[:2])
+    return ops.flash_attention(q, k, v, as_mask(key_mask), None, True, window - 1)
 
 
-@decomposed(
+@_layer(
     "self_attention_decomposed_rel_pos(Tensor x, Tensor w_qkv, Tensor? b_qkv, Tensor wo, Tensor? bo, "
-    "Tensor rel_pos_h, Tensor rel_pos_w, int num_heads, int window=0) -> Tensor"
+    "Tensor rel_pos_h, Tensor rel_pos_w, int num_heads, int window=0) -> Tensor",
+    deterministic=True,
 )
 def _sam(
     x: Tensor,
     w_qkv: Tensor,
-    b_qkv: Maybe,
+    b_qkv: Tensor | None,
     wo: Tensor,
-    bo: Maybe,
+    bo: Tensor | None,
     rel_pos_h: Tensor,
     rel_pos_w: Tensor,
     num_heads: int,
@@ -276,14 +317,3 @@ def _sam(
     out = ops.rel_pos_attention(q, k, v, rel_pos_h, rel_pos_w, grid_h, grid_w)
     out = out.view(batch, down, across, grid_h, grid_w, num_heads * size).transpose(2, 3)
     return o(out.reshape(batch, down * grid_h, across * grid_w, num_heads * size)[:, :height, :width])
-
-
-for _op in (ops.flash_attention_qkvo, ops.flash_attention_project_kv, ops.flash_attention_q_with_kv_cached):
-    recompute(_op.default, without=("sq", "sk", "sv", "so"))
-
-
-def lower_products(names: list[str]) -> None:
-    """Autocast lowers activations and projections. Scales and what is added to the scores keep their dtype."""
-    lowered = ("x", "context", "q", "k", "v", *(kind + letter for kind in "wb" for letter in (*"qkvo", "_qkv")))
-    for name in names:
-        autocast(getattr(ops, name).default, lower=lowered)

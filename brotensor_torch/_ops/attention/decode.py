@@ -1,11 +1,17 @@
 """Attention over a cache."""
 
+import math
+
 from torch import Tensor
 
-from ..._runtime.library import autocast, ops
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Call, lower
 from ..arguments import as_count
 
 __all__ = ["flash_attention_decode", "kv_cache_append"]
+
+family = Family(__name__)
 
 
 def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor | int) -> None:
@@ -62,4 +68,10 @@ def flash_attention_decode(
     )
 
 
-autocast(ops.flash_attention_decode.default, lower=("q",))
+def _multiply_adds(call: Call) -> int:
+    """The whole cache counts, as it does under a mask."""
+    return math.prod(call.q.shape[:-1]) * call.k_cache.shape[1] * (call.q.shape[-1] + call.v_cache.shape[-1])
+
+
+family.declare("kv_cache_append", cpu=OURS, gpu=OURS)
+family.declare("flash_attention_decode", cpu=OURS, gpu=OURS, autocast=lower("q"), multiply_adds=_multiply_adds)

@@ -1,16 +1,21 @@
 """Attention over sequences."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, gradient_through, ops, refuse_gradient
+from ..._runtime.autograd import Grads, Saved, differentiate_reference
+from ..._runtime.family import Family
+from ..._runtime.library import defaults_of, ops, tensor_arguments
+from ..._runtime.records import ATEN, OURS, Backward, Call, Kernels, Through, lower
+from ..._runtime.torch_private import disable_modes
 from ..arguments import as_rng
-from ..gradients import differentiate_reference
-from . import reference
 
 __all__ = ["flash_attention", "flash_attention_varlen", "rel_pos_attention"]
+
+family = Family(__name__)
 
 
 def flash_attention(
@@ -163,49 +168,79 @@ def rel_pos_attention(
     return ops.rel_pos_attention.default(q, k, v, rel_pos_h, rel_pos_w, grid_h, grid_w, scale)
 
 
-# One private op takes the arguments of all three, and has the one formula.
-_NAMES = [argument.name for argument in ops._attention_forward.default._schema.arguments]
-_DIFFERENTIABLE = [_NAMES.index(name) for name in ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w")]
+# One private op takes the arguments of all three, after `keep_remainder`, and has the one backward.
+_FORWARD = ops._attention_forward.default
+_, *_ARGUMENTS = defaults_of(_FORWARD)
+_WITH_GRADIENTS = "q", "k", "v", "bias", "rel_pos_h", "rel_pos_w"
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.save_for_backward(*output, *(value if isinstance(value, Tensor) else None for value in inputs))
+def _forward(**given: Any) -> Tensor:
+    call = Call(**defaults_of(_FORWARD) | given)
+    # ATen's CUDA kernels, which take most calls that have none of these, have no use for a remainder.
+    needs_ours = call.alibi_slopes is not None or call.rel_pos_h is not None or call.softcap or call.dropout_p
+    keep_remainder = call.q.element_size() == 2 and bool(needs_ours or not call.q.is_cuda)
+    return _FORWARD(keep_remainder, *call.arguments(*_ARGUMENTS))[0]
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    out, statistics, remainder, *tensors = ctx.saved_tensors
-    kept, *inputs = [other if t is None else t for t, other in zip(tensors, ctx.others, strict=True)]
+def _backward(saved: Saved, grad: Tensor) -> Grads:
+    remainder = saved.remainder if saved.keep_remainder else None
     if torch.is_grad_enabled():
-        return differentiate_reference(reference._attention_forward, (False, *inputs), [grad], ctx.needs_input_grad)
-    bias_grad = any(ctx.needs_input_grad[_NAMES.index("bias") :])
-    found = ops._attention_backward.default(grad, out, statistics, remainder if kept else None, bias_grad, *inputs)
-    by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
-    return tuple(by_place.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+        saved.keep_remainder = False
+        return differentiate_reference(saved, grad)
+    bias_grad = saved.needs("bias", "rel_pos_h", "rel_pos_w")
+    found = ops._attention_backward.default(
+        grad, saved.result, saved.statistics, remainder, bias_grad, *saved.arguments(*_ARGUMENTS)
+    )
+    return dict(zip(_WITH_GRADIENTS, found, strict=True))
 
 
-def _share_formula(op: Any) -> None:
-    names = [argument.name for argument in op._schema.arguments]
-    defaults = {argument.name: argument.default_value for argument in ops._attention_forward.default._schema.arguments}
-
-    def forward(*args: Any) -> Tensor:
-        named = dict(zip(names, args, strict=True))
-        if named.get("alibi_slopes") is not None:
-            refuse_gradient(op, alibi_slopes=named["alibi_slopes"])
-        # ATen's CUDA kernels, which take most calls that have none of these, have no use for a remainder.
-        only_ours = any(named.get(name) is not None for name in ("alibi_slopes", "rel_pos_h"))
-        for_aten = named["q"].is_cuda and not (only_ours or named["softcap"] or named["dropout_p"])
-        kept = {_NAMES[0]: named["q"].element_size() == 2 and not for_aten}
-        return ops._attention_forward.default(*(defaults | named | kept).values())[0]
-
-    gradient_through(op, forward)
-    autocast(op, lower=("q", "k", "v"))
+def _pairs(call: Call) -> int:
+    """Of a query and a key, over all heads."""
+    q, k, offsets = call.q, call.k, getattr(call, "cu_seqlens_q", None)
+    if offsets is None:
+        return math.prod(q.shape[:-1]) * k.shape[1]
+    if offsets.is_meta or type(offsets) is not Tensor:  # it has no values
+        return math.prod(q.shape[:-1]) * call.max_seqlen_k
+    with disable_modes():
+        return q.shape[1] * int((offsets.diff().long() * call.cu_seqlens_k.diff()).sum())
 
 
-gradient(ops._attention_forward.default, _save, _backward)
-for _name in __all__:
-    _share_formula(getattr(ops, _name).default)
+def _relative_positions(call: Call) -> int:
+    """Each query meets a row of a table for each row and each column of the grid."""
+    return 0 if getattr(call, "rel_pos_h", None) is None else call.q.numel() * (call.grid_h + call.grid_w)
+
+
+def _multiply_adds(call: Call) -> int:
+    return _pairs(call) * (call.q.shape[-1] + call.v.shape[-1]) + _relative_positions(call)
+
+
+def _backward_multiply_adds(call: Call) -> int:
+    """The scores are computed again."""
+    return _pairs(call) * (3 * call.q.shape[-1] + 2 * call.v.shape[-1]) + 3 * _relative_positions(call)
+
+
+def _declare(name: str, *others_with_gradients: str, gpu: Kernels, **facts: Any) -> None:
+    gradient = Through(("q", "k", "v", *others_with_gradients), _forward, twice=True)
+    autocast = lower("q", "k", "v")
+    family.declare(name, cpu=OURS, gpu=gpu, gradient=gradient, autocast=autocast, multiply_adds=_multiply_adds, **facts)
+
+
+_declare("flash_attention", "bias", gpu=OURS | ATEN, deterministic=False, schema_version=2)
+_declare("flash_attention_varlen", gpu=OURS | ATEN, deterministic=False, schema_version=2)
+_declare("rel_pos_attention", "rel_pos_h", "rel_pos_w", gpu=OURS)
+family.declare(
+    "_attention_forward",
+    cpu=OURS,
+    gpu=OURS | ATEN,
+    gradient=Backward(
+        _WITH_GRADIENTS,
+        _backward,
+        saves=(*tensor_arguments(_FORWARD), "result", "statistics", "remainder"),
+        extras=("statistics", "remainder"),
+    ),
+    schema_version=2,
+    multiply_adds=_multiply_adds,
+)
+family.declare(
+    "_attention_backward", cpu=OURS, gpu=OURS | ATEN, schema_version=2, multiply_adds=_backward_multiply_adds
+)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..._runtime.torch_private import tree_map_only
 from ..._testing.compare import assert_close
 from ..._testing.entry import Benchmark, Entry, Make, Sample
 from . import reference
@@ -382,8 +382,6 @@ ATTENTION_ROUNDINGS: Sample = {
     # ATen's backward has no remainder, and subtracts the rounded result from a term of its own size.
     "rounds_in_backward": lambda sample: 2 if _may_go_to_aten(sample) else remainder_rounds(sample),
 }
-_PRIVATE: Sample = ATTENTION_ROUNDINGS | {"has_vendor_route": True, "schema_version": 2}
-_PUBLIC: Sample = _PRIVATE | {"deterministic": False}  # on a GPU, unless asked to be
 
 ENTRIES = (
     Entry(
@@ -400,29 +398,23 @@ ENTRIES = (
             _dense_benchmark("bias", "T5-base", 512, 12),
             _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
         ),
-        differentiable=("q", "k", "v", "bias"),
-        twice_differentiable=True,
-        **_PUBLIC,
+        **ATTENTION_ROUNDINGS,
     ),
     Entry(
         "flash_attention_varlen",
         _packeds,
         _bad_packeds,
         (_varlen_benchmark(False), _varlen_benchmark(True)),
-        differentiable=("q", "k", "v"),
-        twice_differentiable=True,
-        **_PUBLIC,
+        **ATTENTION_ROUNDINGS,
     ),
     Entry(
         "rel_pos_attention",
         _grids,
         _bad_grids,
         (_grid_benchmark(64, 4, 1), _grid_benchmark(14, 12, 25), _grid_benchmark(14, 12, 25, backward=True)),
-        differentiable=("q", "k", "v", "rel_pos_h", "rel_pos_w"),
-        twice_differentiable=True,
         rounds_in_backward=remainder_rounds,
         rounds_on_gpu=always,
     ),
-    Entry("_attention_forward", _forwards, _bad_forwards, typical=3, judge=_judge_forward, **_PRIVATE),
-    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, **_PRIVATE),
+    Entry("_attention_forward", _forwards, _bad_forwards, typical=3, judge=_judge_forward, **ATTENTION_ROUNDINGS),
+    Entry("_attention_backward", _backwards, _bad_backwards, typical=3, **ATTENTION_ROUNDINGS),
 )

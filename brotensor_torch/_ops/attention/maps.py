@@ -1,15 +1,18 @@
 """Attention maps and masks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
 from ..arguments import as_count
 from ..gradients import wide_dtype
 
 __all__ = ["attention_token_moments", "build_causal_mask_row", "build_slot_mask"]
+
+family = Family(__name__)
 
 
 def attention_token_moments(attention_map: Tensor, grid_h: int, grid_w: int) -> tuple[Tensor, Tensor]:
@@ -42,22 +45,30 @@ def build_causal_mask_row(position: Tensor | int, length: int) -> Tensor:
     return ops.build_causal_mask_row.default(as_count(position), length)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, ctx.grid_h, ctx.grid_w = inputs
-    ctx.save_for_backward(*output)
-
-
-def _backward(ctx: Any, grad_mass: Tensor, grad_centroid: Tensor) -> tuple[Tensor | None, ...]:
+def _moments_backward(saved: Saved, grad_mass: Tensor, grad_centroid: Tensor) -> Tensor:
     wide = wide_dtype(grad_mass)
-    mass, centroid = (t.to(wide) for t in ctx.saved_tensors)
+    mass, centroid = saved.mass.to(wide), saved.centroid.to(wide)
     # A centroid moves by (cell - centroid) / mass for each unit of attention from a cell.
-    pull = grad_centroid / mass.masked_fill(mass == 0, torch.inf)[..., None]
+    per_mass = grad_centroid / mass.masked_fill(mass == 0, torch.inf)[..., None]
     y, x = (
         (torch.arange(size, dtype=wide, device=mass.device)[:, None] - centroid[:, None, :, axis])
-        * pull[:, None, :, axis]
-        for axis, size in enumerate((ctx.grid_h, ctx.grid_w))
+        * per_mass[:, None, :, axis]
+        for axis, size in enumerate((saved.grid_h, saved.grid_w))
     )
-    return ((y + grad_mass[:, None])[:, :, None] + x[:, None]).flatten(1, 2), None, None
+    return ((y + grad_mass[:, None])[:, :, None] + x[:, None]).flatten(1, 2)
 
 
-gradient(ops.attention_token_moments.default, _save, _backward)
+family.declare(
+    "attention_token_moments",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(
+        ("attention_map",),
+        _moments_backward,
+        saves=("mass", "centroid"),
+        results=("mass", "centroid"),
+        materialize_grads=True,
+        twice=True,
+    ),
+)
+family.declare("build_slot_mask", "build_causal_mask_row", cpu=OURS, gpu=OURS)

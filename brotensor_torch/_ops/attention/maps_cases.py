@@ -89,8 +89,6 @@ ENTRIES = (
                 _eager_moments,
             ),
         ),
-        differentiable=("attention_map",),
-        twice_differentiable=True,
         rounds_in_backward=lambda sample: True,  # it saves the rounded moments
     ),
     Entry(

@@ -6,7 +6,7 @@ A layer is the projections, the attention and the output projection.
 from torch import Tensor
 
 from ..._runtime.library import ops
-from .compositions import lower_products
+from . import compositions  # noqa: F401, which defines the ops
 
 __all__ = [
     "attention",
@@ -245,6 +245,3 @@ def flash_attention_q_with_kv_cached(
     The number of query heads follows from the shapes of wq and k. The other arguments are as there.
     """
     return ops.flash_attention_q_with_kv_cached.default(x, k, v, wq, wo, bq, bo, key_mask, causal, sq, so)
-
-
-lower_products(__all__)

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime.library import op_named
+from ..._runtime.torch_private import schema_of
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
 from .flash_cases import ATTENTION_ROUNDINGS, band, keeping, sdpa, sdpa_on_grid
 
@@ -48,7 +50,7 @@ def _layer(
 
 def _for(op: str, sample: Sample) -> Sample:
     """The arguments that the op takes, with the keys and values projected if it wants them so."""
-    names = [argument.name for argument in getattr(torch.ops.brotensor, op).default._schema.arguments]
+    names = [argument.name for argument in schema_of(op_named(op)).arguments]
     if "k" in names:
         make, (batch, keys, _) = Make(sample["x"].dtype, sample["x"].device), sample["context"].shape
         kv_heads = sample["num_heads"] * len(sample["wk"]) // len(sample["wq"])
@@ -90,7 +92,7 @@ def _eager_cached(x: Tensor, k: Tensor, v: Tensor, wq: Tensor, wo: Tensor) -> Te
 
 
 def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = False) -> Entry:
-    names = [argument.name for argument in getattr(torch.ops.brotensor, op).default._schema.arguments]
+    names = [argument.name for argument in schema_of(op_named(op)).arguments]
     one_head, has_scales = op == "attention", "sq" in names or "sk" in names
 
     def layer(make: Make, heads: tuple[int, int] = (4, 2), cross: bool = cross, **options: Any) -> Sample:
@@ -170,10 +172,7 @@ def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = 
             Benchmark(name, model, timed, eager, compiled=False, backward=b, flops=flops * 3**b)
             for b in (False, True)[: 1 + backward]
         ),
-        differentiable=tuple(n for n in names if n in ("x", "context", "k", "v") or n[0] in "wb"),
-        twice_differentiable=True,
         same_bits_for_any_strides=False,
-        deterministic=op in ("cross_attention_with_map", "flash_attention_project_kv"),
         roundings=lambda sample: 3,  # the projections, the attention's result, and its gradient
     )
 
@@ -271,9 +270,6 @@ ENTRIES = (
                 flops=4 * 8 * 128 * (2048 * 512 - 511 * 256),
             ),
         ),
-        differentiable=("q", "k", "v"),
-        twice_differentiable=True,
-        deterministic=False,
         **ATTENTION_ROUNDINGS,
     ),
     Entry(
@@ -290,8 +286,6 @@ ENTRIES = (
                 flops=2 * 768 * (70**2 * (3 * 768 + 2 * 14**2) + 64**2 * 768),
             ),
         ),
-        differentiable=("x", "w_qkv", "b_qkv", "wo", "bo", "rel_pos_h", "rel_pos_w"),
-        twice_differentiable=True,
         same_bits_for_any_strides=False,
         roundings=lambda sample: 3,
     ),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._runtime.check import Check
 from ..._runtime.library import ops
+from ..._runtime.torch_private import safe_softmax
 from ..gradients import wide_dtype
 
 LARGEST_HEAD = 256  # of the fused kernels
@@ -89,5 +90,5 @@ def attend_with_weights(
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)
     # This softmax gives zeros for a row with nothing above -inf.
-    weights = scores.softmax(-1) if mask is None and bias is None else torch.ops.aten._safe_softmax(scores, -1)
+    weights = scores.softmax(-1) if mask is None and bias is None else safe_softmax(scores, -1)
     return ops.matmul(weights, v).transpose(1, 2).to(q.dtype), weights

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import Partial, Replicate
 
-from ..._runtime.sharding.plan import Rule, Rules, composed, multiples_of
-from ..._runtime.sharding.shards import joined
+from ..._runtime.records import Call
+from ..._runtime.sharding.plan import Rule, Rules, composed, fixed, multiples_of
+from ..._runtime.torch_private import OpOverload, make_dtensor
 
 # Changes the local arguments to suit a rank's share.
 Adjustment = Callable[[dict[str, Any], Any], None]
@@ -17,9 +17,9 @@ Adjustment = Callable[[dict[str, Any], Any], None]
 _CONSTANTS = ("mask", "key_mask", "bias", "rng", "alibi_slopes", "lengths", "cu_seqlens_q", "cu_seqlens_k")
 
 
-def _rules(a: Any, keys: tuple[str, str], forms: dict[str, str], *adjustments: Adjustment) -> Iterator[Rule]:
+def _rules(call: Call, keys: tuple[str, str], forms: dict[str, str], *adjustments: Adjustment) -> Iterator[Rule]:
     """Either ranks take whole groups of heads, or each takes part of one group, and its key head from them all."""
-    group = a.q.shape[-2] // max(getattr(a, keys[0]).shape[-2], 1)
+    group = call.q.shape[-2] // max(getattr(call, keys[0]).shape[-2], 1)
 
     def pick_key_head(local: dict[str, Any], share: Any) -> None:
         if "h" in share.plan.split:
@@ -52,7 +52,7 @@ def _own_draws(rows: int, keys: int) -> Adjustment:
         if None in split and "rng" not in share.sharded:
             # Ranks that repeat one another's work must drop the same weights, even if they were seeded differently.
             placements = tuple(Replicate() if axis else Partial("max") for axis in split)
-            rng = joined(rng, mesh, placements, rng.shape, rng.stride()).full_tensor()
+            rng = make_dtensor(rng, mesh, placements, rng.shape, rng.stride()).full_tensor()
         start, stop = share["b"] if "b" in share.plan.sizes else (0, 1)
         heads_before = start * share.plan.sizes["h"] + (stop - start) * share["h"][0]
         local["rng"] = torch.stack((rng[0], rng[1] + heads_before * rows * ((keys + 3) // 4)))
@@ -60,10 +60,10 @@ def _own_draws(rows: int, keys: int) -> Adjustment:
     return adjust
 
 
-def _attention(a: Any) -> Iterator[Rule]:
-    queries, keys = a.q.shape[1], a.k.shape[1]
-    sees_no_later_key = (a.causal or a.window_right == 0) and keys >= queries
-    ignores_positions = not a.causal and a.window_left < 0 and a.window_right < 0 and a.alibi_slopes is None
+def _attention(call: Call) -> Iterator[Rule]:
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    sees_no_later_key = (call.causal or call.window_right == 0) and keys >= queries
+    ignores_positions = not call.causal and call.window_left < 0 and call.window_right < 0 and call.alibi_slopes is None
 
     def end_keys_with_queries(local: dict[str, Any], share: Any) -> None:
         """The last query stands at the last key, so the keys after a rank's last query must go."""
@@ -72,18 +72,18 @@ def _attention(a: Any) -> Iterator[Rule]:
             local.update({name: local[name][:, :seen] for name in ("k", "v")})
             local.update({n: t[..., :seen] for n in ("mask", "bias") if (t := local[n]) is not None and t.dim()})
 
-    q = "q" if a.dropout_p == 0 and (sees_no_later_key or ignores_positions) else "_"
+    q = "q" if call.dropout_p == 0 and (sees_no_later_key or ignores_positions) else "_"
     forms = {"q": f"b{q}h_", "mask": f"bh{q}_", "bias": f"bh{q}_", "alibi_slopes": "bh"}
-    return _rules(a, ("k", "v"), forms, _own_draws(queries, keys), end_keys_with_queries)
+    return _rules(call, ("k", "v"), forms, _own_draws(queries, keys), end_keys_with_queries)
 
 
-def _varlen(a: Any) -> Iterator[Rule]:
-    draws = _own_draws(a.q.shape[0], min(a.max_seqlen_k, a.k.shape[0]))
-    return _rules(a, ("k", "v"), {"q": "_h_", "alibi_slopes": "_h"}, draws)
+def _varlen(call: Call) -> Iterator[Rule]:
+    draws = _own_draws(call.q.shape[0], min(call.max_seqlen_k, call.k.shape[0]))
+    return _rules(call, ("k", "v"), {"q": "_h_", "alibi_slopes": "_h"}, draws)
 
 
-def _decode(a: Any) -> Iterator[Rule]:
-    return _rules(a, ("k_cache", "v_cache"), {"q": "b_h_", "lengths": "b", "key_mask": "b_", "alibi_slopes": "bh"})
+def _decode(call: Call) -> Iterator[Rule]:
+    return _rules(call, ("k_cache", "v_cache"), {"q": "b_h_", "lengths": "b", "key_mask": "b_", "alibi_slopes": "bh"})
 
 
 _LAYER = {"x": "b~", "context": "b~", "key_mask": "b_", "bias": "bh__", "k": "b_h_", "v": "b_h_", "wo": "_h"}
@@ -97,16 +97,16 @@ def _layer_on_own_heads(op: OpOverload, local: dict[str, Any], share: Any) -> An
     return composed(op, local, share)
 
 
-def _layer(a: Any) -> Iterator[Rule]:
+def _layer(call: Call) -> Iterator[Rule]:
     """The first projections are split by rows, in whole groups of heads, and the last one by columns."""
-    rows = a.wq.shape[0]
-    groups = a.k.shape[2] if hasattr(a, "k") else a.wk.shape[0] * getattr(a, "num_heads", 1) // rows
+    rows = call.wq.shape[0]
+    groups = call.k.shape[2] if hasattr(call, "k") else call.wk.shape[0] * getattr(call, "num_heads", 1) // rows
     forms, fits = {"wq": "h_"} | _LAYER, {"h": multiples_of(rows // groups)}
     yield Rule(forms, ("b~",), _CONSTANTS, addend="bo", fits=fits, local=_layer_on_own_heads)
 
 
-def _project_kv(a: Any) -> Iterator[Rule]:
-    forms, fits = {"wk": "h_"} | _LAYER, {"h": multiples_of(a.wk.shape[0] // a.num_heads)}
+def _project_kv(call: Call) -> Iterator[Rule]:
+    forms, fits = {"wk": "h_"} | _LAYER, {"h": multiples_of(call.wk.shape[0] // call.num_heads)}
     yield Rule(forms, ("b_h_", "b_h_"), fits=fits, local=_layer_on_own_heads)
 
 
@@ -116,12 +116,13 @@ RULES: dict[str, Rules] = {
     "flash_attention": _attention,
     "flash_attention_varlen": _varlen,
     "flash_attention_decode": _decode,
-    "flash_attention_windowed": lambda a: _rules(a, ("k", "v"), {"q": "b_h_", "key_mask": "b_"}),
-    "rel_pos_attention": lambda a: _rules(a, ("k", "v"), {"q": "b_h_"}),
+    "kv_cache_append": fixed(k="b_h_", v="b_h_", k_cache="b_h_", v_cache="b_h_", start="b", constants=("start",)),
+    "flash_attention_windowed": lambda call: _rules(call, ("k", "v"), {"q": "b_h_", "key_mask": "b_"}),
+    "rel_pos_attention": lambda call: _rules(call, ("k", "v"), {"q": "b_h_"}),
     **dict.fromkeys((*_LAYERS.split(), "flash_attention_q_with_kv_cached"), _layer),
     "flash_attention_project_kv": _project_kv,
-    "cross_attention_with_map": lambda a: [
+    "cross_attention_with_map": lambda call: [
         Rule({"x": "b~", "context": "b~", "key_mask": "b_", "bias": "b___"}, ("b~", "b~"), _CONSTANTS)
     ],
-    "self_attention_decomposed_rel_pos": lambda a: [Rule({"x": "b~"}, ("b~",))],
+    "self_attention_decomposed_rel_pos": lambda call: [Rule({"x": "b~"}, ("b~",))],
 }

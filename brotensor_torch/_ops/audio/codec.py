@@ -1,13 +1,17 @@
 """Codecs' quantisers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops, refuse_gradient
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
 
 __all__ = ["fsq_quantize", "vq_encode"]
+
+family = Family(__name__)
 
 
 def vq_encode(x: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,19 +50,18 @@ def fsq_quantize(x: Tensor, levels: Sequence[int], eps: float = 1e-3) -> tuple[T
     return ops.fsq_quantize.default(x, levels, eps)
 
 
-def _save_vq(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    refuse_gradient(ops.vq_encode.default, codebook=inputs[1])
+def _fsq_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._fsq_quantize_backward.default(grad, *saved.arguments())
 
 
-def _save_fsq(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, ctx.levels, ctx.eps = inputs
-    ctx.save_for_backward(x)
-
-
-def _fsq_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = ops._fsq_quantize_backward.default(grad, *ctx.saved_tensors, ctx.levels, ctx.eps)
-    return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-gradient(ops.vq_encode.default, _save_vq, lambda ctx, grad, _: (grad, None))
-gradient(ops.fsq_quantize.default, _save_fsq, _fsq_backward)
+family.declare(
+    "vq_encode",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x",), lambda saved, grad: grad, extras=("indices",), twice=True),
+    multiply_adds=lambda call: call.x.numel() * call.codebook.shape[0],
+)
+family.declare(
+    "fsq_quantize", cpu=OURS, gpu=OURS, gradient=Backward(("x",), _fsq_backward, saves="inputs", extras=("indices",))
+)
+family.declare("_fsq_quantize_backward", cpu=OURS, gpu=OURS)

@@ -104,8 +104,6 @@ ENTRIES = (
         _vqs,
         _bad_vqs,
         (_vq_case("EnCodec", 4096, 1024, 128), _vq_case("EnCodec, 1 s", 75, 1024, 128), _vq_case("DAC", 4096, 1024, 8)),
-        differentiable=("x",),
-        twice_differentiable=True,
         straight_through=True,
     ),
     Entry(
@@ -121,7 +119,6 @@ ENTRIES = (
                 agree=_mostly_equal,
             ),
         ),
-        differentiable=("x",),
         straight_through=True,
     ),
     Entry("_fsq_quantize_backward", _fsqs_backward, _bad_grad),

@@ -1,15 +1,17 @@
 """Spectra and complex numbers."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops, refuse_gradient
-from ..gradients import summed_to, wide_dtype
-from . import reference
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward, promote
+from ..gradients import backward_op, linear_in, summed_to, wide_dtype
 
 __all__ = [
     "complex_abs",
@@ -23,6 +25,8 @@ __all__ = [
     "rfft",
     "stft",
 ]
+
+family = Family(__name__)
 
 
 def _is_complex(t: Tensor) -> bool:
@@ -141,17 +145,16 @@ def istft(
     return ops.istft.default(_pairs(z), window, n_fft, hop_length, center, normalized, length)
 
 
-def _only_first(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+# A transform's adjoint is its inverse, with the scale that the transform itself has.
+_ADJOINT_NORM = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
-def _save_transform(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # A transform's adjoint is its inverse, with the scale that the transform itself has.
-    ctx.shape, ctx.norm = inputs[0].shape, {"backward": "forward", "forward": "backward", "ortho": "ortho"}[inputs[-1]]
+def _fft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops.ifft.default(grad, _ADJOINT_NORM[saved.norm])
 
 
-def _fft_backward(inverse: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _only_first(ctx, inverse(grad, ctx.norm))
+def _ifft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops.fft.default(grad, _ADJOINT_NORM[saved.norm])
 
 
 def _halved(z: Tensor, length: int) -> Tensor:
@@ -161,16 +164,48 @@ def _halved(z: Tensor, length: int) -> Tensor:
     return z * torch.where((bins == 0) | (2 * bins == length), real_part, 0.5)
 
 
-def _rfft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    length = ctx.shape[-1]
-    return _only_first(ctx, ops.irfft.default(_halved(grad, length), length, ctx.norm))
+def _rfft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    length = saved.shape_of("x")[-1]
+    return ops.irfft.default(_halved(grad, length), length, _ADJOINT_NORM[saved.norm])
 
 
-def _irfft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    used = ops.rfft.default(grad, ctx.norm)
+def _irfft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    used = ops.rfft.default(grad, _ADJOINT_NORM[saved.norm])
     used[..., 1 : (grad.shape[-1] + 1) // 2, :].mul_(2)  # these bins stand for their mirror images too
-    missing = ctx.shape[-2] - used.shape[-2]
-    return _only_first(ctx, F.pad(used, (0, 0, 0, missing)) if missing else used)
+    missing = saved.shape_of("z")[-2] - used.shape[-2]
+    return F.pad(used, (0, 0, 0, missing)) if missing else used
+
+
+_FRAMING = "window", "n_fft", "hop_length", "center", "normalized"
+
+
+def _stft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._stft_backward.default(grad, *saved.arguments(*_FRAMING), saved.shape_of("x")[-1])
+
+
+def _stft_double_backward(saved: Saved, outer: Tensor) -> Tensor:
+    return ops.stft.default(outer, *saved.arguments(*_FRAMING))
+
+
+def _istft_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._istft_backward.default(grad, *saved.arguments(*_FRAMING), saved.shape_of("z")[-2])
+
+
+def _istft_double_backward(saved: Saved, outer: Tensor) -> Tensor:
+    return ops.istft.default(outer, *saved.arguments(*_FRAMING), saved.shape_of("grad")[-1])
+
+
+family.declare("fft", cpu=ATEN, gpu=ATEN, gradient=linear_in("z", _fft_backward))
+family.declare("ifft", cpu=ATEN, gpu=ATEN, gradient=linear_in("z", _ifft_backward))
+family.declare("rfft", cpu=ATEN, gpu=ATEN, gradient=linear_in("x", _rfft_backward))
+family.declare("irfft", cpu=ATEN, gpu=ATEN, gradient=linear_in("z", _irfft_backward))
+for _name, _input, _backward in (
+    ("stft", "x", _stft_backward),
+    ("_stft_backward", "grad", _stft_double_backward),
+    ("istft", "z", _istft_backward),
+    ("_istft_backward", "grad", _istft_double_backward),
+):
+    family.declare(_name, cpu=OURS | ATEN, gpu=OURS | ATEN, gradient=linear_in(_input, _backward, saves=("window",)))
 
 
 def _unrounded(grad: Tensor, shape: torch.Size, *inputs: Tensor) -> Tensor:
@@ -179,69 +214,42 @@ def _unrounded(grad: Tensor, shape: torch.Size, *inputs: Tensor) -> Tensor:
     return grad if as_it_is else grad.to(wide_dtype(grad))
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _save_mul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, ctx.conjugate = inputs
-    ctx.save_for_backward(a, b)
-
-
-def _mul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = ctx.saved_tensors
-    grad_a = grad_b = None
-    if ctx.needs_input_grad[0]:
-        grad_a = summed_to(ops.complex_mul(_unrounded(grad, grad.shape, a), b, not ctx.conjugate), a.shape, a.dtype)
-    if ctx.needs_input_grad[1]:
+def _mul_backward(saved: Saved, grad: Tensor) -> Grads:
+    a, b = saved.a, saved.b
+    found: Grads = {}
+    if saved.needs("a"):
+        found["a"] = summed_to(
+            ops.complex_mul(_unrounded(grad, grad.shape, a), b, not saved.conjugate), a.shape, a.dtype
+        )
+    if saved.needs("b"):
         wide = _unrounded(grad, grad.shape, b)
-        first, second = (a.to(wide.dtype), grad) if ctx.conjugate else (wide, a)
-        grad_b = summed_to(ops.complex_mul(first, second, True), b.shape, b.dtype)
-    return grad_a, grad_b, *[None] * (len(ctx.needs_input_grad) - 2)
+        first, second = (a.to(wide.dtype), grad) if saved.conjugate else (wide, a)
+        found["b"] = summed_to(ops.complex_mul(first, second, True), b.shape, b.dtype)
+    return found
 
 
-def _private(name: str) -> Any:
-    """If a second derivative is coming, a backward op is left to autograd."""
-    return getattr(reference if torch.is_grad_enabled() else ops, name)
+def _abs_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return backward_op("_complex_abs_backward")(grad, saved.z)
 
 
-def _measure_backward(name: str, ctx: Any, grad: Tensor) -> Tensor:
-    return _private(name)(grad, *ctx.saved_tensors)
+def _angle_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return backward_op("_complex_angle_backward")(grad, saved.z)
 
 
-def _polar_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    inputs = ctx.saved_tensors
-    grads = _private("_complex_from_polar_backward")(_unrounded(grad, grad.shape[:-1], *inputs), *inputs)
-    return tuple(
-        summed_to(full, t.shape, t.dtype) if needed else None
-        for full, t, needed in zip(grads, inputs, ctx.needs_input_grad, strict=True)
-    )
+def _polar_backward(saved: Saved, grad: Tensor) -> Grads:
+    inputs = {"magnitude": saved.magnitude, "phase": saved.phase}
+    grad = _unrounded(grad, grad.shape[:-1], *inputs.values())
+    unsummed = zip(inputs.items(), backward_op("_complex_from_polar_backward")(grad, *inputs.values()), strict=True)
+    return {name: summed_to(full, t.shape, t.dtype) for (name, t), full in unsummed if saved.needs(name)}
 
 
-def _short_time_gradient(op: Any, adjoint: Any, dim: int | None) -> None:
-    """Both directions are linear. The adjoint's last argument, if it has one, is the input's size along `dim`."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        refuse_gradient(op, window=inputs[1])
-        ctx.arguments = inputs[2:6] if dim is None else (*inputs[2:6], inputs[0].shape[dim])
-        ctx.save_for_backward(inputs[1])
-
-    gradient(op, save, lambda ctx, grad: _only_first(ctx, adjoint(grad, *ctx.saved_tensors, *ctx.arguments)))
+def _declare_complex(name: str, backward: Callable[..., Any], *inputs: str) -> None:
+    gradient = Backward(inputs, backward, saves="inputs", twice=True)
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, autocast=promote(*inputs) if len(inputs) > 1 else None)
 
 
-gradient(ops.fft.default, _save_transform, partial(_fft_backward, ops.ifft.default))
-gradient(ops.ifft.default, _save_transform, partial(_fft_backward, ops.fft.default))
-gradient(ops.rfft.default, _save_transform, _rfft_backward)
-gradient(ops.irfft.default, _save_transform, _irfft_backward)
-
-gradient(ops.complex_mul.default, _save_mul, _mul_backward)
-gradient(ops.complex_abs.default, _save_inputs, partial(_measure_backward, "_complex_abs_backward"))
-gradient(ops.complex_angle.default, _save_inputs, partial(_measure_backward, "_complex_angle_backward"))
-gradient(ops.complex_from_polar.default, _save_inputs, _polar_backward)
-autocast(ops.complex_mul.default, promote=("a", "b"))
-autocast(ops.complex_from_polar.default, promote=("magnitude", "phase"))
-
-_short_time_gradient(ops.stft.default, ops._stft_backward.default, -1)
-_short_time_gradient(ops._stft_backward.default, ops.stft.default, None)
-_short_time_gradient(ops.istft.default, ops._istft_backward.default, -2)
-_short_time_gradient(ops._istft_backward.default, ops.istft.default, -1)
+_declare_complex("complex_mul", _mul_backward, "a", "b")
+_declare_complex("complex_abs", _abs_backward, "z")
+_declare_complex("complex_angle", _angle_backward, "z")
+_declare_complex("complex_from_polar", _polar_backward, "magnitude", "phase")
+family.declare("_complex_abs_backward", "_complex_angle_backward", "_complex_from_polar_backward", cpu=OURS, gpu=OURS)

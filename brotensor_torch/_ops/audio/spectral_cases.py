@@ -255,16 +255,14 @@ def _vocos_frames(make: Make) -> Sample:
     return _hann(make, 1024, 256, z=make(1, BINS, make.count(FRAMES, 8), 2))
 
 
-_Transform = partial(
-    Entry, has_vendor_route=True, always_by_vendor=lambda sample: True, same_bits_for_any_strides=False
-)
+_Transform = partial(Entry, always_by_aten=lambda sample: True, same_bits_for_any_strides=False)
 
 
 def _complex_transform(name: str, eager: Callable[[Tensor], Tensor]) -> Entry:
     case = _twin(
         "512 of 1024", VOCOS, lambda make: {"z": make(make.count(512, 2), 1024, 2)}, lambda z: _real(eager(_complex(z)))
     )
-    return _Transform(name, _spectra, _bad_spectra, (case,), differentiable=("z",), twice_differentiable=True)
+    return _Transform(name, _spectra, _bad_spectra, (case,))
 
 
 ENTRIES = (
@@ -282,8 +280,6 @@ ENTRIES = (
                 lambda x: _real(torch.fft.rfft(x)),
             ),
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
     _Transform(
         "irfft",
@@ -297,8 +293,6 @@ ENTRIES = (
                 lambda z, length: torch.fft.irfft(_complex(z), length),
             ),
         ),
-        differentiable=("z",),
-        twice_differentiable=True,
     ),
     Entry(
         "complex_mul",
@@ -316,25 +310,9 @@ ENTRIES = (
             )
             for name, frames in (("513×2813", FRAMES), ("513×2813 by a filter", 1))
         ),
-        differentiable=("a", "b"),
-        twice_differentiable=True,
     ),
-    Entry(
-        "complex_abs",
-        _values,
-        _bad_values,
-        (_twin("513×2813", VOCOS, _vocos, lambda z: _complex(z).abs()),),
-        differentiable=("z",),
-        twice_differentiable=True,
-    ),
-    Entry(
-        "complex_angle",
-        _values,
-        _bad_values,
-        (_twin("513×2813", VOCOS, _vocos, lambda z: _complex(z).angle()),),
-        differentiable=("z",),
-        twice_differentiable=True,
-    ),
+    Entry("complex_abs", _values, _bad_values, (_twin("513×2813", VOCOS, _vocos, lambda z: _complex(z).abs()),)),
+    Entry("complex_angle", _values, _bad_values, (_twin("513×2813", VOCOS, _vocos, lambda z: _complex(z).angle()),)),
     Entry(
         "complex_from_polar",
         _polar,
@@ -350,8 +328,6 @@ ENTRIES = (
                 lambda magnitude, phase: _real(torch.polar(magnitude, phase)),
             ),
         ),
-        differentiable=("magnitude", "phase"),
-        twice_differentiable=True,
     ),
     Entry("_complex_abs_backward", _values_backward, _bad_grad),
     Entry("_complex_angle_backward", _values_backward, _bad_grad),
@@ -373,8 +349,6 @@ ENTRIES = (
                 True,
             ),
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
     _Transform(
         "istft",
@@ -385,8 +359,6 @@ ENTRIES = (
             _short_time("30 s, 1024 by 256", VOCOS, _vocos_frames, True),
             _short_time("5 s, 16 by 4", "iSTFTNet", lambda make: _hann(make, 16, 4, z=make(1, 9, 27563, 2))),
         ),
-        differentiable=("z",),
-        twice_differentiable=True,
     ),
     _Transform("_stft_backward", _stfts_backward, _bad_stfts_backward),
     _Transform("_istft_backward", _istfts_backward, _bad_istfts_backward),

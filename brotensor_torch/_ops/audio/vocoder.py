@@ -1,12 +1,16 @@
 """Vocoders' activations."""
 
-from typing import Any
-
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops, refuse_gradient
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
+from ..._runtime.torch_private import OpOverload
 
 __all__ = ["filtered_snake", "snake"]
+
+family = Family(__name__)
 
 
 def snake(x: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
@@ -37,21 +41,15 @@ def filtered_snake(x: Tensor, alpha: Tensor, beta: Tensor | None, up_filter: Ten
     return ops.filtered_snake.default(x, alpha, beta, up_filter, down_filter)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _gradient(op: OpOverload) -> Backward:
+    names = "x", "alpha", "beta"
+
+    def backward(saved: Saved, grad: Tensor) -> Grads:
+        return dict(zip(names, op(grad, *saved.arguments()), strict=True))
+
+    return Backward(names, backward, saves="inputs")
 
 
-def _save_filtered(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    refuse_gradient(ops.filtered_snake.default, up_filter=inputs[3], down_filter=inputs[4])
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, alpha, beta, *filters = ctx.saved_tensors
-    op = ops._filtered_snake_backward if filters else ops._snake_backward
-    grad_x, grad_alpha, grad_beta = op.default(grad, x, alpha, beta, *filters)
-    return (grad_x, grad_alpha, None if beta is None else grad_beta, None, None)[: len(ctx.needs_input_grad)]
-
-
-gradient(ops.snake.default, _save, _backward)
-gradient(ops.filtered_snake.default, _save_filtered, _backward)
+family.declare("snake", cpu=OURS, gpu=OURS, gradient=_gradient(ops._snake_backward.default))
+family.declare("filtered_snake", cpu=OURS, gpu=OURS, gradient=_gradient(ops._filtered_snake_backward.default))
+family.declare("_snake_backward", "_filtered_snake_backward", cpu=OURS, gpu=OURS)

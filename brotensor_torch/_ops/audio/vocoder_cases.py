@@ -108,22 +108,8 @@ def _cases(eager: Callable[..., Tensor], model: str, filtered: bool) -> tuple[Be
 
 
 ENTRIES = (
-    Entry(
-        "snake",
-        _snakes,
-        _bad_snakes,
-        _cases(_eager_snake, "DAC", False),
-        differentiable=("x", "alpha", "beta"),
-        channels_last=True,
-    ),
+    Entry("snake", _snakes, _bad_snakes, _cases(_eager_snake, "DAC", False), channels_last=True),
     Entry("_snake_backward", _with_grad(_snakes), _bad_grad, channels_last=True, same_bits_for_any_strides=False),
-    Entry(
-        "filtered_snake",
-        _filtered,
-        _bad_filtered,
-        _cases(_eager_filtered, "BigVGAN", True),
-        differentiable=("x", "alpha", "beta"),
-        channels_last=True,
-    ),
+    Entry("filtered_snake", _filtered, _bad_filtered, _cases(_eager_filtered, "BigVGAN", True), channels_last=True),
     Entry("_filtered_snake_backward", _with_grad(_filtered), _bad_grad, channels_last=True),
 )

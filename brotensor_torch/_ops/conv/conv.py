@@ -1,14 +1,18 @@
 """Convolutions.
 
-Most run in the vendor's library. On a CPU without half arithmetic, half types are computed in float32. A stride,
+Most run on ATen's kernels. On a CPU without half arithmetic, half types are computed in float32. A stride,
 padding or dilation is one integer, or one for each axis.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops, refuse_gradient
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, GPU_DTYPES, OURS, Backward, Call, lower
 from ..arguments import Sizes
 from ..gradients import channel_sums
 
@@ -22,6 +26,8 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
 ]
+
+family = Family(__name__)
 
 
 def conv1d(
@@ -133,63 +139,89 @@ def conv3d_int8w(
     return ops.conv3d_int8w.default(x, weight, scales, bias, stride, padding, dilation, groups)
 
 
-# A geometry is (stride, padding, dilation, groups, output padding), the last of which is empty unless transposed.
+class _Geometry(NamedTuple):
+    """In the order in which `_conv_backward` takes them."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    output_padding: list[int]  # empty unless the convolution is transposed
+
+    @classmethod
+    def of(cls, call: Call) -> "_Geometry":
+        return cls(call.stride, call.padding, call.dilation, call.groups, getattr(call, "output_padding", []))
+
+    def convolve(self, x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+        axes, options = x.dim() - 2, self._asdict()
+        if self.output_padding:
+            return getattr(ops, f"conv_transpose{axes}d")(x, weight, **options)
+        del options["output_padding"]
+        if scales is None:
+            return getattr(ops, f"conv{axes}d")(x, weight, **options)
+        return getattr(ops, f"conv{axes}d_int8w")(x, weight, scales, **options)
 
 
-def _convolve(x: Tensor, weight: Tensor, scales: Tensor | None, geometry: Any) -> Tensor:
-    (stride, padding, dilation, groups, output_padding), axes = geometry, x.dim() - 2
-    if output_padding:
-        return getattr(ops, f"conv_transpose{axes}d")(
-            x, weight, None, stride, padding, output_padding, groups, dilation
-        )
-    if scales is None:
-        return getattr(ops, f"conv{axes}d")(x, weight, None, stride, padding, dilation, groups)
-    return getattr(ops, f"conv{axes}d_int8w")(x, weight, scales, None, stride, padding, dilation, groups)
+def _backward(saved: Saved, grad: Tensor) -> Grads:
+    operands = saved.x, saved.weight, getattr(saved, "scales", None)
+    grad_x, grad_weight = ops._conv_backward.default(
+        grad, *operands, *_Geometry.of(saved), saved.needs("x"), saved.needs("weight")
+    )
+    return {"x": grad_x, "weight": grad_weight, "bias": channel_sums(grad) if saved.needs("bias") else None}
 
 
-def _register(name: str) -> None:
-    op = getattr(ops, name).default
-    names = [argument.name for argument in op._schema.arguments]
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        given = dict(zip(names, inputs, strict=True))
-        if "scales" in given:
-            refuse_gradient(op, scales=given["scales"])
-        ctx.geometry = [given.get(name, []) for name in ("stride", "padding", "dilation", "groups", "output_padding")]
-        ctx.save_for_backward(given["x"], given["weight"], given.get("scales"))
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = dict(zip(names, ctx.needs_input_grad, strict=False))
-        grad_x, grad_weight = ops._conv_backward(grad, *ctx.saved_tensors, *ctx.geometry, wanted["x"], wanted["weight"])
-        found = {"x": grad_x, "weight": grad_weight, "bias": channel_sums(grad) if wanted.get("bias") else None}
-        return tuple(found[name] if needed else None for name, needed in wanted.items())
-
-    gradient(op, save, backward)
-    autocast(op, lower=("x", "weight", "bias"))
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.geometry, ctx.returned = inputs[4:9], inputs[9:]
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:4])
-
-
-def _double_backward(ctx: Any, *outer: Tensor | None) -> tuple[Tensor | None, ...]:
+def _double_backward(saved: Saved, outer_x: Tensor | None, outer_weight: Tensor | None) -> Grads:
     """Each gradient is bilinear in grad and the other operand, so these are convolutions and gradients too."""
-    grad, x, weight, scales = ctx.saved_tensors
-    as_x, as_weight = (t if returned else None for t, returned in zip(outer, ctx.returned, strict=True))
-    terms, grad_x, grad_weight = [], None, None
-    if ctx.needs_input_grad[0] and as_x is not None:
-        terms.append(_convolve(as_x, weight, scales, ctx.geometry))
-    if ctx.needs_input_grad[0] and as_weight is not None:
-        terms.append(_convolve(x, as_weight, None, ctx.geometry))
-    if ctx.needs_input_grad[1] and as_weight is not None:
-        grad_x = ops._conv_backward(grad, x, as_weight, None, *ctx.geometry, True, False)[0]
-    if ctx.needs_input_grad[2] and as_x is not None:
-        grad_weight = ops._conv_backward(grad, as_x, weight, None, *ctx.geometry, False, True)[1]
-    return sum(terms[1:], terms[0]) if terms else None, grad_x, grad_weight, *[None] * 8
+    grad, x, weight, geometry = saved.grad, saved.x, saved.weight, _Geometry.of(saved)
+    found: Grads = dict.fromkeys(saved.needed)
+    terms = []
+    if saved.wants_x and outer_x is not None:
+        if saved.needs("grad"):
+            terms.append(geometry.convolve(outer_x, weight, saved.scales))
+        if saved.needs("weight"):
+            _, found["weight"] = ops._conv_backward.default(grad, outer_x, weight, None, *geometry, False, True)
+    if saved.wants_weight and outer_weight is not None:
+        if saved.needs("grad"):
+            terms.append(geometry.convolve(x, outer_weight))
+        if saved.needs("x"):
+            found["x"], _ = ops._conv_backward.default(grad, x, outer_weight, None, *geometry, True, False)
+    if terms:
+        found["grad"] = sum(terms[1:], terms[0])
+    return found
 
 
-for _name in __all__:
-    _register(_name)
-gradient(ops._conv_backward.default, _save_backward, _double_backward)
+def multiply_adds(weight: Tensor, image: Tensor) -> int:
+    """Of any convolution. `image` has a channel for each row of the weight: it is the result, or the input of a
+    transposed one."""
+    return image.numel() * math.prod(weight.shape[1:])
+
+
+def _backward_multiply_adds(call: Call) -> int:
+    image = call.x if call.output_padding else call.grad
+    return multiply_adds(call.weight, image) * (call.wants_x + call.wants_weight)
+
+
+_OPERANDS = "x", "weight", "bias"
+_FLOAT: dict[str, Any] = {
+    "gradient": Backward(_OPERANDS, _backward, saves=("x", "weight"), twice=True),
+    "autocast": lower(*_OPERANDS),
+    "multiply_adds": lambda call: multiply_adds(call.weight, call.result),
+}
+_TRANSPOSED = _FLOAT | {"multiply_adds": lambda call: multiply_adds(call.weight, call.x)}
+_INT8 = _FLOAT | {
+    "gradient": Backward(("x", "bias"), _backward, saves=("x", "weight", "scales"), twice=True),
+    "dtypes": GPU_DTYPES,
+}
+
+family.declare("conv1d", "conv3d", cpu=ATEN, gpu=ATEN, **_FLOAT)
+family.declare("conv2d", cpu=OURS | ATEN, gpu=ATEN, **_FLOAT)
+family.declare("conv_transpose1d", "conv_transpose2d", cpu=ATEN, gpu=ATEN, **_TRANSPOSED)
+family.declare("conv1d_int8w", "conv3d_int8w", cpu=ATEN, gpu=ATEN, **_INT8)
+family.declare("conv2d_int8w", cpu=OURS | ATEN, gpu=ATEN, **_INT8)
+family.declare(
+    "_conv_backward",
+    cpu=OURS | ATEN,
+    gpu=ATEN,
+    gradient=Backward(("grad", "x", "weight"), _double_backward, saves="inputs", results=("grad_x", "grad_weight")),
+    multiply_adds=_backward_multiply_adds,
+)

@@ -140,19 +140,15 @@ def _entry(kind: str, axes: int) -> Entry:
         lambda make: _calls(kind, axes, make),
         lambda make: _bad(kind, axes, make),
         tuple(_benchmarks(kind, axes)),
-        differentiable=("x", "bias") if packed else ("x", "weight", "bias"),
-        twice_differentiable=True,
-        float64=not packed,
-        **_BY_VENDOR,
+        **_BY_ATEN,
     )
 
 
-_BY_VENDOR: dict[str, Any] = {
+_BY_ATEN: dict[str, Any] = {
     "channels_last": True,
-    "has_vendor_route": True,
-    "always_by_vendor": lambda sample: True,
+    "always_by_aten": lambda sample: True,
     "same_bits_for_any_strides": False,
-    "roundings": lambda sample: 1,  # the vendor's half kernels may round the sums before they add the bias
+    "roundings": lambda sample: 1,  # ATen's half kernels may round the sums before they add the bias
 }
 
 ENTRIES = (
@@ -162,6 +158,6 @@ ENTRIES = (
         "_conv_backward",
         _backwards,
         lambda make: iter((("grad", {"grad": make(2, 6, 3, 9)}), ("groups", {"groups": 0}))),
-        **_BY_VENDOR,
+        **_BY_ATEN,
     ),
 )

@@ -1,14 +1,18 @@
 """Deformable convolution."""
 
-from typing import Any
-
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward, lower
 from ..arguments import Sizes
 from ..gradients import channel_sums
+from . import conv
 
 __all__ = ["deform_conv2d"]
+
+family = Family(__name__)
 
 
 def deform_conv2d(
@@ -37,19 +41,29 @@ def deform_conv2d(
     return ops.deform_conv2d.default(x, offset, weight, bias, stride, padding, dilation, mask)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, offset, weight, _, *ctx.geometry, mask = inputs
-    ctx.save_for_backward(x, offset, weight, mask)
+def _backward(saved: Saved, grad: Tensor) -> Grads:
+    arguments = saved.arguments("x", "offset", "weight", "stride", "padding", "dilation", "mask")
+    grad_x, grad_offset, grad_weight, grad_mask = ops._deform_conv2d_backward.default(
+        grad, *arguments, saved.needs("x"), saved.needs("weight")
+    )
+    grad_bias = channel_sums(grad) if saved.needs("bias") else None
+    return {"x": grad_x, "offset": grad_offset, "weight": grad_weight, "bias": grad_bias, "mask": grad_mask}
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *operands, mask = ctx.saved_tensors
-    wanted = ctx.needs_input_grad
-    *grads, grad_mask = ops._deform_conv2d_backward(grad, *operands, *ctx.geometry, mask, wanted[0], wanted[2])
-    grads += [channel_sums(grad) if any(wanted[3:4]) else None, None, None, None, grad_mask]
-    return tuple(t if needed else None for t, needed in zip(grads, wanted, strict=False))
-
-
-gradient(ops.deform_conv2d.default, _save, _backward)
-# An offset of 16 pixels in bfloat16 is only good to an eighth of one, so it keeps its dtype.
-autocast(ops.deform_conv2d.default, lower=("x", "weight", "bias"))
+family.declare(
+    "deform_conv2d",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    gradient=Backward(("x", "offset", "weight", "bias", "mask"), _backward, saves=("x", "offset", "weight", "mask")),
+    # An offset of 16 pixels in bfloat16 is only good to an eighth of one, so it keeps its dtype.
+    autocast=lower("x", "weight", "bias"),
+    deterministic=False,
+    multiply_adds=lambda call: conv.multiply_adds(call.weight, call.result),
+)
+family.declare(
+    "_deform_conv2d_backward",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    deterministic=False,
+    multiply_adds=lambda call: conv.multiply_adds(call.weight, call.grad) * (1 + call.wants_weight),
+)

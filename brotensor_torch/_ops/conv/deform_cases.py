@@ -113,10 +113,7 @@ ENTRIES = (
             )
             for backward in (False, True)
         ),
-        differentiable=("x", "offset", "weight", "bias", "mask"),
         channels_last=True,
-        deterministic=False,
-        has_vendor_route=True,
         rounds_on_gpu=lambda sample: True,
     ),
     Entry(
@@ -124,7 +121,6 @@ ENTRIES = (
         _backwards,
         lambda make: iter((*_bad(make), ("grad", {"grad": make(2, 4, 3, 5)}))),
         channels_last=True,
-        deterministic=False,
         same_bits_for_any_strides=False,
     ),
 )

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import Grads, Saved
 from ..._runtime.check import Check
-from ..._runtime.composed import opaque, recompute
-from ..._runtime.library import autocast, fusible, gradient, ops
+from ..._runtime.compositions import recompute
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import FLOATS, OURS, Backward, lower
 
 __all__ = ["broadcast_mul", "modulate", "resblock", "timestep_embedding"]
+
+family = Family(__name__)
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -88,10 +93,14 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | N
     return ops.conv2d_int8w(x, weight, scales, bias, 1, padding)
 
 
-@opaque(
+@family.compose(
     "resblock(Tensor x, Tensor gamma1, Tensor beta1, Tensor w1, Tensor? b1, Tensor gamma2, Tensor beta2, Tensor w2, "
     "Tensor? b2, Tensor? time_shift=None, Tensor? w_skip=None, Tensor? b_skip=None, int num_groups=32, "
-    "float eps=1e-05, Tensor? s1=None, Tensor? s2=None, Tensor? s_skip=None) -> Tensor"
+    "float eps=1e-05, Tensor? s1=None, Tensor? s2=None, Tensor? s_skip=None) -> Tensor",
+    gradient=recompute(
+        "x", "gamma1", "beta1", "w1", "b1", "gamma2", "beta2", "w2", "b2", "time_shift", "w_skip", "b_skip"
+    ),
+    autocast=lower("x", "w1", "b1", "w2", "b2", "w_skip", "b_skip"),
 )
 def _resblock(x: Tensor, *args: Any) -> Tensor:
     gamma1, beta1, w1, b1, gamma2, beta2, w2, b2, time_shift, w_skip, b_skip, num_groups, eps, s1, s2, s_skip = args
@@ -124,33 +133,50 @@ def _resblock(x: Tensor, *args: Any) -> Tensor:
     return h.add_(x if w_skip is None else _convolve(x, w_skip, b_skip, s_skip, 0))
 
 
-def _save_modulation(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.shared = [t.dim() == 1 for t in inputs[1:]]
-    ctx.save_for_backward(*inputs[:2])
+def _for_vector(saved: Saved, name: str, sums: Tensor) -> Tensor:
+    """From `[B, D]`, for a vector that is that or `[D]`."""
+    return sums.sum(0) if saved.needs(name) and len(saved.shape_of(name)) == 1 else sums
 
 
-def _modulation_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    grad_x, *sums = ops._modulate_backward(grad, *ctx.saved_tensors, float(len(ctx.shared) == 2))
-    return grad_x, *(t.sum(0) if shared else t for t, shared in zip(sums, ctx.shared, strict=False))
+def _modulate_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad_x, for_scale, for_shift = ops._modulate_backward.default(grad, saved.x, saved.scale, 1.0)
+    return {
+        "x": grad_x,
+        "scale": _for_vector(saved, "scale", for_scale),
+        "shift": _for_vector(saved, "shift", for_shift),
+    }
 
 
-def _save_embedding(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = inputs[1:]
-    ctx.save_for_backward(output)
+def _gate_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad_x, for_gate, _ = ops._modulate_backward.default(grad, saved.x, saved.gate, 0.0)
+    return {"x": grad_x, "gate": _for_vector(saved, "gate", for_gate)}
 
 
-def _embedding_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (embedding,), (dim, max_period, flipped, freq_shift) = ctx.saved_tensors, ctx.options
-    half = dim // 2
-    speeds = max_period ** (torch.arange(half, dtype=grad.dtype, device=grad.device) / (freq_shift - half))
-    turned = grad[..., :half] * embedding[..., half : 2 * half] - grad[..., half : 2 * half] * embedding[..., :half]
-    return (turned * (-speeds if flipped else speeds)).sum(-1), None, None, None, None
+def _embedding_backward(saved: Saved, grad: Tensor) -> Tensor:
+    """The derivative of each half of the embedding is the other half, times the frequency and a sign."""
+    half = saved.dim // 2
+    first, second = (..., slice(half)), (..., slice(half, 2 * half))
+    exponents = torch.arange(half, dtype=grad.dtype, device=grad.device) / (saved.freq_shift - half)
+    frequencies = saved.max_period**exponents
+    grad_angles = grad[first] * saved.result[second] - grad[second] * saved.result[first]
+    return (grad_angles * (-frequencies if saved.flip_sin_to_cos else frequencies)).sum(-1)
 
 
-gradient(ops.modulate.default, _save_modulation, _modulation_backward)
-gradient(ops.broadcast_mul.default, _save_modulation, _modulation_backward)
-gradient(ops.timestep_embedding.default, _save_embedding, _embedding_backward)
-recompute(ops.resblock.default, without=("s1", "s2", "s_skip"))
-autocast(ops.resblock.default, lower=("x", "w1", "b1", "w2", "b2", "w_skip", "b_skip"))
-
-fusible("modulate", "broadcast_mul", "_modulate_backward")
+family.declare(
+    "modulate",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x", "scale", "shift"), _modulate_backward, saves=("x", "scale")),
+    fusible=True,
+)
+family.declare(
+    "broadcast_mul", cpu=OURS, gpu=OURS, gradient=Backward(("x", "gate"), _gate_backward, saves="inputs"), fusible=True
+)
+family.declare("_modulate_backward", cpu=OURS, gpu=OURS, fusible=True)
+family.declare(
+    "timestep_embedding",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("timesteps",), _embedding_backward, saves=("result",), twice=True),
+    dtypes=(*FLOATS, torch.int32, torch.int64),
+)

@@ -4,19 +4,22 @@ These are the steps of diffusers' schedulers, without clipping, for a model that
 output. A schedule value is a number, a 0-d tensor or `[B]`, of any floating dtype. It has no gradient.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ..._runtime.autograd import Grads, Saved
 from ..._runtime.check import Check
-from ..._runtime.library import fusible, gradient, ops, refuse_gradient
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
 from ..arguments import as_real
 from ..gradients import wide_dtype
 
 __all__ = ["ddim_step", "dpmpp_2m_coefficients", "dpmpp_2m_step", "euler_step"]
+
+family = Family(__name__)
 
 
 def ddim_step(
@@ -85,41 +88,54 @@ def dpmpp_2m_coefficients(sigmas: Tensor | Sequence[float]) -> Tensor:
     return torch.stack([keep, (1 - keep) * (1 + lean), (keep - 1) * lean], 1).to(wide_dtype(given)).to(given.device)
 
 
-def _register(op: OpOverload, schedule: tuple[str, ...], backward: Callable[..., dict[str, Tensor | None]]) -> None:
-    """`backward` takes the gradients, and the schedule values in a shape that broadcasts."""
-    names = [argument.name for argument in op._schema.arguments]
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = {name: t for name, t in zip(names, inputs, strict=True) if name in schedule and t is not None}
-        refuse_gradient(op, **values)
-        ctx.save_for_backward(*values.values())
-
-    def formula(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wide, ones = wide_dtype(grads[0]), [1] * (grads[0].dim() - 1)
-        values = [t.to(wide) for t in ctx.saved_tensors]
-        if "coefficients" in schedule:
-            values[-1:] = values[-1].unbind(-1)
-        found = backward(*(t.to(wide) for t in grads), *(t.reshape(-1, *ones) if t.dim() else t for t in values))
-        return tuple(found[name] if needed else None for name, needed in zip(names, ctx.needs_input_grad, strict=False))
-
-    gradient(op, save, formula)
+def _shaped_for(grad: Tensor, value: Tensor) -> Tensor:
+    """A schedule value in a shape that broadcasts to the gradient, and in its dtype."""
+    value = value.to(grad.dtype)
+    return value.reshape(-1, *(1 for _ in grad.shape[1:])) if value.dim() else value
 
 
-def _ddim_backward(grad: Tensor, now: Tensor, prev: Tensor, sigma: Tensor | float = 0.0) -> dict[str, Tensor | None]:
-    keep = (prev / now).sqrt()
-    along = (1 - prev - sigma**2).clamp(min=0).sqrt() - keep * (1 - now).sqrt()
-    return {"x": grad * keep, "eps": grad * along, "noise": grad * sigma if isinstance(sigma, Tensor) else None}
+def _ddim_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad = grad.to(wide_dtype(grad))
+    now, prev = _shaped_for(grad, saved.alpha_bar), _shaped_for(grad, saved.alpha_bar_prev)
+    sigma = 0.0 if saved.sigma is None else _shaped_for(grad, saved.sigma)
+    x_slope = (prev / now).sqrt()
+    eps_slope = (1 - prev - sigma**2).clamp(min=0).sqrt() - x_slope * (1 - now).sqrt()
+    return {"x": grad * x_slope, "eps": grad * eps_slope, "noise": grad * sigma if saved.needs("noise") else None}
 
 
-def _dpmpp_backward(grad: Tensor, grad_x0: Tensor, sigma: Tensor, *c: Tensor) -> dict[str, Tensor | None]:
-    grad_x0 = torch.addcmul(grad_x0, grad, c[1])
-    return {"x": torch.addcmul(grad_x0, grad, c[0]), "eps": grad_x0 * -sigma, "x0_prev": grad * c[2]}
+def _euler_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad = grad.to(wide_dtype(grad))
+    return {"x": grad, "eps": grad * (_shaped_for(grad, saved.sigma_next) - _shaped_for(grad, saved.sigma))}
 
 
-_register(ops.ddim_step.default, ("alpha_bar", "alpha_bar_prev", "sigma"), _ddim_backward)
-_register(
-    ops.euler_step.default, ("sigma", "sigma_next"), lambda grad, now, after: {"x": grad, "eps": grad * (after - now)}
+def _dpmpp_backward(saved: Saved, grad: Tensor, grad_x0: Tensor) -> Grads:
+    grad, grad_x0 = grad.to(wide_dtype(grad)), grad_x0.to(wide_dtype(grad))
+    of_x, of_x0, of_x0_prev = (_shaped_for(grad, column) for column in saved.coefficients.unbind(-1))
+    grad_x0 = torch.addcmul(grad_x0, grad, of_x0)
+    return {
+        "x": torch.addcmul(grad_x0, grad, of_x),
+        "eps": grad_x0 * -_shaped_for(grad, saved.sigma),
+        "x0_prev": grad * of_x0_prev,
+    }
+
+
+def _declare(name: str, gradient: Backward) -> None:
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, fusible=True)
+
+
+_declare(
+    "ddim_step",
+    Backward(("x", "eps", "noise"), _ddim_backward, saves=("alpha_bar", "alpha_bar_prev", "sigma"), twice=True),
 )
-_register(ops.dpmpp_2m_step.default, ("sigma", "coefficients"), _dpmpp_backward)
-
-fusible("ddim_step", "euler_step", "dpmpp_2m_step")
+_declare("euler_step", Backward(("x", "eps"), _euler_backward, saves=("sigma", "sigma_next"), twice=True))
+_declare(
+    "dpmpp_2m_step",
+    Backward(
+        ("x", "eps", "x0_prev"),
+        _dpmpp_backward,
+        saves=("sigma", "coefficients"),
+        results=("x_next", "x0"),
+        materialize_grads=True,
+        twice=True,
+    ),
+)

@@ -67,7 +67,7 @@ def _entry(name: str, samples: Any, bad: Any, tensors: tuple[str, ...], **values
         return {name: make(make.count(1, large=16), 4, make.extent(128, 8), 128) for name in tensors} | schedule
 
     case = Benchmark("1×4×128×128", "Stable Diffusion XL", timed, getattr(reference, name), compiled=False)
-    return Entry(name, samples, bad, (case,), differentiable=tensors, twice_differentiable=True, channels_last=True)
+    return Entry(name, samples, bad, (case,), channels_last=True)
 
 
 ENTRIES = (

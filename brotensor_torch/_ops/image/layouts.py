@@ -3,13 +3,16 @@
 These go between images, windows and sequences, and from pixels to a model's input.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import fusible, gradient, ops
-from ..gradients import channel_sums, linear_map, wide_dtype
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import FLOATS, OURS, Backward
+from ..gradients import channel_sums, linear_in, wide_dtype
 
 __all__ = [
     "image_normalize",
@@ -20,6 +23,8 @@ __all__ = [
     "window_partition",
     "window_reverse",
 ]
+
+family = Family(__name__)
 
 
 def window_partition(x: Tensor, window: int) -> Tensor:
@@ -66,47 +71,59 @@ def image_u8_to_nchw(
     return ops.image_u8_to_nchw.default(images, mean, std, dtype)
 
 
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, mean, std = inputs[:3]
-    ctx.save_for_backward(x if std is not None and std.requires_grad else None, mean, std)
-
-
-def _statistics_backward(
-    ctx: Any, grad: Tensor, x: Tensor | None, mean: Tensor | None, std: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    wide, grad_mean, grad_std = wide_dtype(grad), None, None
-    if mean is not None and ctx.needs_input_grad[1]:
-        grad_mean = -channel_sums(grad) / (1 if std is None else std)
-    if x is not None and std is not None:
+def _statistics_backward(saved: Saved, grad: Tensor, x: Tensor | None) -> Grads:
+    """Of `(x - mean) / std`. Only the gradient of std reads x."""
+    mean, std, wide = saved.mean, saved.std, wide_dtype(grad)
+    found: Grads = {}
+    if saved.needs("mean"):
+        found["mean"] = -channel_sums(grad) / (1 if std is None else std)
+    if x is not None:
         centred = x.to(wide) - (0 if mean is None else mean[:, None, None])
-        grad_std = -channel_sums(grad * centred) / std.to(wide).square()
-    return grad_mean, grad_std
+        found["std"] = -channel_sums(grad * centred) / std.to(wide).square()
+    return found
 
 
-def _normalize_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, mean, std = ctx.saved_tensors
-    grad_x = ops._monomial(grad, None, std[:, None, None], 1, 1, grad.dtype) if ctx.needs_input_grad[0] else None
-    return grad_x, *_statistics_backward(ctx, grad, x, mean, std)
+def _saves(image: str) -> Callable[[Saved], tuple[str, ...]]:
+    return lambda call: (image, "mean", "std") if call.needs("std") else ("mean", "std")
 
 
-def _bytes_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    images, mean, std = ctx.saved_tensors
-    x = None if images is None else ops.image_u8_to_nchw(images, None, None, wide_dtype(grad))
-    return None, *_statistics_backward(ctx, grad, x, mean, std), None
+def _normalize_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad_x = ops._monomial(grad, None, saved.std[:, None, None], 1, 1, grad.dtype) if saved.needs("x") else None
+    return {"x": grad_x} | _statistics_backward(saved, grad, saved.x if saved.needs("std") else None)
 
 
-def _windows_back(grad: Tensor, shape: torch.Size, window: int) -> Tensor:
+def _bytes_backward(saved: Saved, grad: Tensor) -> Grads:
+    x = ops.image_u8_to_nchw(saved.images, None, None, wide_dtype(grad)) if saved.needs("std") else None
+    return _statistics_backward(saved, grad, x)
+
+
+def _partition_backward(saved: Saved, grad: Tensor) -> Tensor:
     """Images of no pixels have no windows, from which `window_reverse` could not tell how many there were."""
-    return ops.window_reverse(grad, window, *shape[2:]) if shape[2] and shape[3] else grad.reshape(shape)
+    _, _, height, width = shape = saved.shape_of("x")
+    return ops.window_reverse(grad, saved.window, height, width) if height and width else grad.reshape(shape)
 
 
-linear_map(ops.window_partition.default, _windows_back)
-linear_map(ops.window_reverse.default, lambda grad, shape, window, *size: ops.window_partition(grad, window))
-linear_map(ops.spatial_merge.default, lambda grad, shape, order: ops._spatial_split(grad, order))
-linear_map(ops._spatial_split.default, lambda grad, shape, order: ops.spatial_merge(grad, order))
-linear_map(ops.nchw_to_sequence.default, lambda grad, shape: ops.sequence_to_nchw(grad, *shape[2:]))
-linear_map(ops.sequence_to_nchw.default, lambda grad, shape, *size: grad.flatten(2).mT)
-gradient(ops.image_normalize.default, _save_operands, _normalize_backward)
-gradient(ops.image_u8_to_nchw.default, _save_operands, _bytes_backward)
+def _declare_permutation(name: str, inverse: Callable[[Saved, Tensor], Tensor], argument: str = "x") -> None:
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=linear_in(argument, inverse))
 
-fusible("image_normalize")
+
+_declare_permutation("window_partition", _partition_backward)
+_declare_permutation("window_reverse", lambda saved, grad: ops.window_partition(grad, saved.window), "windows")
+_declare_permutation("spatial_merge", lambda saved, grad: ops._spatial_split(grad, saved.channel_major))
+_declare_permutation("_spatial_split", lambda saved, grad: ops.spatial_merge(grad, saved.channel_major))
+_declare_permutation("nchw_to_sequence", lambda saved, grad: ops.sequence_to_nchw(grad, *saved.shape_of("x")[2:]))
+_declare_permutation("sequence_to_nchw", lambda saved, grad: grad.flatten(2).mT)
+family.declare(
+    "image_normalize",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x", "mean", "std"), _normalize_backward, saves=_saves("x"), twice=True),
+    fusible=True,
+)
+family.declare(
+    "image_u8_to_nchw",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("mean", "std"), _bytes_backward, saves=_saves("images"), twice=True),
+    dtypes=(*FLOATS, torch.uint8),
+)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..._testing.images import bad_image, images, linear_entry, twins
+from ..._testing.images import bad_image, image_entry, images, twins
 from . import reference
 
 
@@ -98,13 +98,13 @@ def _timed_normalisation(last: bool) -> Benchmark:
 
 
 ENTRIES = (
-    linear_entry(
+    image_entry(
         "window_partition",
         _partitions,
         lambda make: iter((*bad_image(make), ("window", {"window": 4}), ("window", {"window": 0}))),
         *twins("windows of 7", "Swin-T", (4, 96, 56, 56), reference.window_partition, window=7),
     ),
-    linear_entry(
+    image_entry(
         "window_reverse",
         _reversals,
         _bad_reversals,
@@ -120,23 +120,22 @@ ENTRIES = (
             reference.window_reverse,
             compiled=False,
         ),
-        differentiable=("windows",),
     ),
-    linear_entry(
+    image_entry(
         "spatial_merge",
         _merges,
         lambda make: iter((*bad_image(make), ("x", {"x": make(2, 3, 5, 8)}))),
         *twins("", "Swin-T", (4, 96, 56, 56), lambda x, channel_major: F.pixel_unshuffle(x, 2), channel_major=True),
     ),
     Entry("_spatial_split", _splits, lambda make: iter((("x", {"x": make(2, 6, 3, 5)}),)), channels_last=True),
-    linear_entry(
+    image_entry(
         "nchw_to_sequence",
         _plain,
         bad_image,
         twins("", "Stable Diffusion", (2, 320, 64, 64), lambda x: x.flatten(2).mT.contiguous())[0],
         channels_last=False,
     ),
-    linear_entry(
+    image_entry(
         "sequence_to_nchw",
         _sequences,
         lambda make: iter((*bad_image(make), ("x", {"height": 6}), ("width", {"width": -7}))),
@@ -149,15 +148,14 @@ ENTRIES = (
         ),
         channels_last=False,
     ),
-    linear_entry(
+    image_entry(
         "image_normalize",
         _normalisations,
         lambda make: iter((*bad_image(make), *_bad_statistics(make))),
         _timed_normalisation(False),
         _timed_normalisation(True),
-        differentiable=("x", "mean", "std"),
     ),
-    linear_entry(
+    image_entry(
         "image_u8_to_nchw",
         _bytes,
         _bad_bytes,
@@ -171,8 +169,6 @@ ENTRIES = (
             _eager_bytes,
             compiled=False,
         ),
-        differentiable=("mean", "std"),
-        integers=(torch.uint8,),
         channels_last=False,
     ),
 )

@@ -1,13 +1,16 @@
 """Resizing and average pooling."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
 from ..arguments import Sizes
-from ..gradients import linear_map
+from ..gradients import linear_in
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -18,6 +21,8 @@ __all__ = [
     "upsample_bilinear_2x",
     "upsample_nearest_2x",
 ]
+
+family = Family(__name__)
 
 
 def _listed(size: Sizes) -> Sequence[int]:
@@ -77,42 +82,48 @@ def convex_upsample(x: Tensor, weights: Tensor, factor: int, mode: str = "zeros"
     return ops.convex_upsample.default(x, weights, factor, mode)
 
 
-def _resized_by(mode: str) -> Any:
-    return lambda grad, shape, *size: ops._resize(grad, shape[2:], mode, False, True)
+def _transposed(saved: Saved, grad: Tensor, mode: str, align_corners: bool = False) -> Tensor:
+    return ops._resize.default(grad, saved.shape_of("x")[2:], mode, align_corners, True)
 
 
-def _resample_back(grad: Tensor, shape: Any, length: int, mode: str) -> Tensor:
-    return ops._resize(grad.unsqueeze(2), (1, shape[2]), "bilinear" if mode == "linear" else mode, False, True).squeeze(
-        2
-    )
+def _interp_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return _transposed(saved, grad, saved.mode, saved.align_corners)
 
 
-def _resize_back(
-    grad: Tensor, shape: Any, size: Any, mode: str, align_corners: bool, transposed: bool = False
-) -> Tensor:
-    return ops._resize(grad, shape[2:], mode, align_corners, not transposed)
+def _resize_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._resize.default(grad, saved.shape_of("x")[2:], saved.mode, saved.align_corners, not saved.transposed)
 
 
-def _pool_back(grad: Tensor, shape: Any, size: Any) -> Tensor:
+def _resample_backward(saved: Saved, grad: Tensor) -> Tensor:
+    """A signal is an image of one row."""
+    mode = "bilinear" if saved.mode == "linear" else saved.mode
+    return ops._resize.default(grad.unsqueeze(2), (1, saved.shape_of("x")[2]), mode, False, True).squeeze(2)
+
+
+def _pool_backward(saved: Saved, grad: Tensor) -> Tensor:
     if grad.shape[2] == grad.shape[3] == 1:
-        return (grad / (shape[2] * shape[3])).expand(shape)
-    return _resize_back(grad, shape, size, "area", False)
+        _, _, height, width = shape = saved.shape_of("x")
+        return (grad / (height * width)).expand(shape)
+    return _transposed(saved, grad, "area")
 
 
-def _save_convex(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, *ctx.options = inputs
-    ctx.save_for_backward(x, weights)
+def _convex_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad_x, grad_weights = ops._convex_upsample_backward.default(grad, *saved.arguments())
+    return {"x": grad_x, "weights": grad_weights}
 
 
-def _convex_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *ops._convex_upsample_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
+def _declare(name: str, transpose: Callable[[Saved, Tensor], Tensor]) -> None:
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=linear_in("x", transpose))
 
 
-linear_map(ops.interp2d.default, _resize_back)
-linear_map(ops._resize.default, _resize_back)
-linear_map(ops.resample1d.default, _resample_back)
-linear_map(ops.upsample_nearest_2x.default, _resized_by("nearest"))
-linear_map(ops.upsample_bilinear_2x.default, _resized_by("bilinear"))
-linear_map(ops.downsample_avg_2x.default, _resized_by("halves"))
-linear_map(ops.adaptive_avg_pool2d.default, _pool_back)
-gradient(ops.convex_upsample.default, _save_convex, _convex_backward)
+_declare("interp2d", _interp_backward)
+_declare("_resize", _resize_backward)
+_declare("resample1d", _resample_backward)
+_declare("upsample_nearest_2x", partial(_transposed, mode="nearest"))
+_declare("upsample_bilinear_2x", partial(_transposed, mode="bilinear"))
+_declare("downsample_avg_2x", partial(_transposed, mode="halves"))
+_declare("adaptive_avg_pool2d", _pool_backward)
+family.declare(
+    "convex_upsample", cpu=OURS, gpu=OURS, gradient=Backward(("x", "weights"), _convex_backward, saves="inputs")
+)
+family.declare("_convex_upsample_backward", cpu=OURS, gpu=OURS)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..._testing.images import LAYOUTS, bad_image, images, linear_entry, twins
+from ..._testing.images import LAYOUTS, bad_image, image_entry, images, twins
 
 METHODS: tuple[Sample, ...] = (
     {"mode": "bicubic", "align_corners": True},
@@ -114,7 +114,7 @@ def _interpolate(x: Tensor, size: int | list[int], mode: str) -> Tensor:
 
 
 ENTRIES = (
-    linear_entry(
+    image_entry(
         "interp2d",
         _interpolations,
         _bad_interpolations,
@@ -130,7 +130,7 @@ ENTRIES = (
         ),
         same_bits_for_any_strides=False,
     ),
-    linear_entry(
+    image_entry(
         "resample1d",
         _resamplings,
         lambda make: iter((*bad_image(make), ("length", {"length": 0}), ("mode", {"mode": "bilinear"}))),
@@ -143,27 +143,27 @@ ENTRIES = (
         ),
         same_bits_for_any_strides=False,
     ),
-    linear_entry(
+    image_entry(
         "upsample_nearest_2x",
         _plain,
         bad_image,
         *twins("", "Stable Diffusion", (1, 640, 32, 32), partial(F.interpolate, scale_factor=2), True),
     ),
-    linear_entry(
+    image_entry(
         "upsample_bilinear_2x",
         _plain,
         bad_image,
         *twins("", "DPT", (1, 256, 48, 48), partial(F.interpolate, scale_factor=2, mode="bilinear"), True),
         same_bits_for_any_strides=False,
     ),
-    linear_entry(
+    image_entry(
         "downsample_avg_2x",
         lambda make: _plain(make, 2),
         lambda make: iter((*bad_image(make), ("x", {"x": make(2, 3, 1, 8)}))),
         *twins("", "DenseNet", (4, 128, 56, 56), partial(F.avg_pool2d, kernel_size=2), True),
         same_bits_for_any_strides=False,
     ),
-    linear_entry(
+    image_entry(
         "adaptive_avg_pool2d",
         _poolings,
         lambda make: iter((*bad_image(make), ("size", {"size": [-1, 3]}))),
@@ -188,7 +188,6 @@ ENTRIES = (
             )
             for backward in (False, True)
         ),
-        differentiable=("x", "weights"),
         channels_last=True,
     ),
     Entry(

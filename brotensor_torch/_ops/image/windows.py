@@ -1,15 +1,18 @@
 """Padding, cropping and sliding windows."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward
 from ..arguments import Sizes
-from ..gradients import linear_map
+from ..gradients import linear_in
 
 __all__ = ["max_pool2d", "pad1d", "pad2d", "slice2d", "unfold2d"]
+
+family = Family(__name__)
 
 
 def pad1d(x: Tensor, padding: Sizes, mode: str = "zeros") -> Tensor:
@@ -50,34 +53,47 @@ def max_pool2d(x: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes
     return ops.max_pool2d.default(x, kernel_size, kernel_size if stride in ((), []) else stride, padding)
 
 
-def _unpad2d(grad: Tensor, shape: Any, padding: list[int], mode: str) -> Tensor:
-    return ops._fold2d(grad.unsqueeze(2), *shape[2:], 1, 1, padding, mode)
+def _pad2d_backward(saved: Saved, grad: Tensor) -> Tensor:
+    _, _, height, width = saved.shape_of("x")
+    return ops._fold2d(grad.unsqueeze(2), height, width, 1, 1, saved.padding, saved.mode)
 
 
-def _unpad1d(grad: Tensor, shape: Any, padding: list[int], mode: str) -> Tensor:
-    return _unpad2d(grad.unsqueeze(2), (*shape[:2], 1, shape[2]), [padding[0], padding[-1], 0, 0], mode).squeeze(2)
+def _pad1d_backward(saved: Saved, grad: Tensor) -> Tensor:
+    """A signal is an image of one row."""
+    length, padding = saved.shape_of("x")[2], [saved.padding[0], saved.padding[-1], 0, 0]
+    return ops._fold2d(grad[:, :, None, None], 1, length, 1, 1, padding, saved.mode).squeeze(2)
 
 
-def _unslice(grad: Tensor, shape: Any, top: int, left: int, height: int, width: int) -> Tensor:
+def _slice_backward(saved: Saved, grad: Tensor) -> Tensor:
+    _, _, height, width = saved.shape_of("x")
     # Our own padding is not symbolic.
-    return F.pad(grad, (left, shape[3] - left - width, top, shape[2] - top - height))
+    return F.pad(grad, (saved.left, width - saved.left - saved.width, saved.top, height - saved.top - saved.height))
 
 
-def _save_places(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, *ctx.window = inputs
-    ctx.size = x.shape[2:]
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
+_WINDOW = "kernel_size", "stride", "padding"
 
 
-def _unpool(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grad_x = None if grad is None else ops._max_pool2d_backward(grad, *ctx.saved_tensors, *ctx.size, *ctx.window)
-    return grad_x, None, None, None
+def _unfold_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._fold2d(grad, *saved.shape_of("x")[2:], *saved.arguments(*_WINDOW), saved.mode)
 
 
-linear_map(ops.pad1d.default, _unpad1d)
-linear_map(ops.pad2d.default, _unpad2d)
-linear_map(ops.slice2d.default, _unslice)
-linear_map(ops.unfold2d.default, lambda grad, shape, *window: ops._fold2d(grad, *shape[2:], *window))
-linear_map(ops._fold2d.default, lambda grad, shape, height, width, *window: ops.unfold2d(grad, *window))
-gradient(ops.max_pool2d.default, _save_places, _unpool)
+def _fold_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops.unfold2d(grad, *saved.arguments(*_WINDOW), saved.mode)
+
+
+def _max_pool_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._max_pool2d_backward(grad, saved.indices, *saved.shape_of("x")[2:], *saved.arguments(*_WINDOW))
+
+
+family.declare("pad1d", cpu=OURS, gpu=OURS, gradient=linear_in("x", _pad1d_backward))
+family.declare("pad2d", cpu=OURS, gpu=OURS, gradient=linear_in("x", _pad2d_backward))
+family.declare("slice2d", cpu=ATEN, gpu=ATEN, gradient=linear_in("x", _slice_backward))
+family.declare("unfold2d", cpu=OURS, gpu=OURS, gradient=linear_in("x", _unfold_backward))
+family.declare("_fold2d", cpu=OURS, gpu=OURS, gradient=linear_in("windows", _fold_backward))
+family.declare(
+    "max_pool2d",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x",), _max_pool_backward, saves=("indices",), extras=("indices",)),
+)
+family.declare("_max_pool2d_backward", cpu=OURS, gpu=OURS)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Entry, Make, Sample
-from ..._testing.images import LAYOUTS, bad_image, images, linear_entry, twins
+from ..._testing.images import LAYOUTS, bad_image, image_entry, images, twins
 from . import reference
 
 MODES = ("reflect", "replicate", "zeros")
@@ -122,26 +122,26 @@ def _max_pool(x: Tensor, kernel_size: int, stride: int, padding: int) -> tuple[T
 
 
 ENTRIES = (
-    linear_entry(
+    image_entry(
         "pad1d",
         _signal_pads,
         lambda make: iter((*bad_image(make), *_bad_padding(make, 2))),
         *twins("reflect", "EnCodec", (1, 64, 24000), _pad, True, padding=[3, 3], mode="reflect"),
     ),
-    linear_entry(
+    image_entry(
         "pad2d",
         _pads,
         lambda make: iter((*bad_image(make), *_bad_padding(make))),
         *twins("reflect", "CycleGAN", (1, 256, 64, 64), _pad, True, padding=[1] * 4, mode="reflect"),
         *twins("zeros", "Stable Diffusion's VAE", (1, 128, 128, 128), _pad, padding=[0, 1, 0, 1]),
     ),
-    linear_entry(
+    image_entry(
         "slice2d",
         _slices,
         _bad_slices,
         *twins("to 64×64", "SAM", (1, 256, 70, 70), _slice, top=0, left=0, height=64, width=64),
     ),
-    linear_entry(
+    image_entry(
         "unfold2d",
         _unfoldings,
         lambda make: iter((*bad_image(make), *_bad_window(make), *_bad_padding(make))),
@@ -154,12 +154,11 @@ ENTRIES = (
         lambda make: iter((("windows", {"height": 9}), ("width", {"width": -1}), *_bad_window(make))),
         channels_last=True,
     ),
-    linear_entry(
+    image_entry(
         "max_pool2d",
         _poolings,
         _bad_poolings,
         *twins("3×3 by 2", "ResNet", (4, 64, 112, 112), _max_pool, True, kernel_size=3, stride=2, padding=1),
-        twice_differentiable=False,
     ),
     Entry(
         "_max_pool2d_backward",

@@ -4,9 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
 from ..._runtime.library import ops
+from ..._runtime.records import ATEN, FLOATS, INTEGERS, OURS, Backward
+from ..gradients import linear_in
 
 __all__ = ["concat_batched_rows", "concat_nchw_channels", "concat_rows", "copy_d2d", "copy_d2d_strided", "split_rows"]
+
+family = Family(__name__)
 
 
 def concat_rows(parts: Sequence[Tensor]) -> Tensor:
@@ -44,3 +50,22 @@ def copy_d2d_strided(
     """`copy_d2d` for `height` stretches of `width` elements, each of which starts a pitch after the one before."""
     ops.copy_d2d_strided.default(src, src_offset, src_pitch, dst, dst_offset, dst_pitch, width, height)
     return dst
+
+
+def _declare(*names: str, gradient: Backward | None = None) -> None:
+    family.declare(*names, cpu=OURS | ATEN, gpu=ATEN, gradient=gradient, dtypes=FLOATS + INTEGERS)
+
+
+def _concat_gradient(dim: int) -> Backward:
+    return linear_in("parts", lambda saved, grad: grad.split([shape[dim] for shape in saved.shape_of("parts")], dim))
+
+
+def _split_backward(saved: Saved, *grads: Tensor) -> Tensor:
+    return ops.concat_rows.default(grads)
+
+
+_declare("concat_rows", gradient=_concat_gradient(0))
+_declare("concat_batched_rows", gradient=_concat_gradient(-1))
+_declare("concat_nchw_channels", gradient=_concat_gradient(1))
+_declare("split_rows", gradient=Backward(("x",), _split_backward, materialize_grads=True, twice=True))
+_declare("copy_d2d", "copy_d2d_strided")

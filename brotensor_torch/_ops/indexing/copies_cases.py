@@ -5,22 +5,10 @@ import torch
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..pointwise.binary_cases import INTEGERS
 
 
-def _entry(name: str, samples: Any, bad: Any, case: Benchmark, *wants: str) -> Entry:
-    derivatives: Sample = {"differentiable": wants, "twice_differentiable": bool(wants)}
-    return Entry(
-        name,
-        samples,
-        bad,
-        (case,),
-        integers=INTEGERS,
-        channels_last=True,
-        always_by_vendor=lambda _: True,
-        has_vendor_route=True,
-        **derivatives,
-    )
+def _entry(name: str, samples: Any, bad: Any, case: Benchmark) -> Entry:
+    return Entry(name, samples, bad, (case,), channels_last=True, always_by_aten=lambda _: True)
 
 
 def _concat(name: str, dim: int, model: str, shape: tuple[int, ...]) -> Entry:
@@ -45,7 +33,7 @@ def _concat(name: str, dim: int, model: str, shape: tuple[int, ...]) -> Entry:
     case = Benchmark(
         "two of " + "×".join(map(str, shape)), model, timed, lambda parts: torch.cat(parts, dim), compiled=False
     )
-    return _entry(name, samples, bad, case, "parts")
+    return _entry(name, samples, bad, case)
 
 
 def _splits(make: Make) -> Iterator[Sample]:
@@ -117,7 +105,6 @@ ENTRIES = (
             torch.split_with_sizes_copy,
             compiled=False,
         ),
-        "x",
     ),
     _entry(
         "copy_d2d",

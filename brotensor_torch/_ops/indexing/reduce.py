@@ -3,14 +3,17 @@
 A row lies along the last dimension, and there may be any number of dimensions before it.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops
-from ..gradients import where_kept, wide_dtype
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
+from ..gradients import linear_in, where_kept, wide_dtype
 
 __all__ = ["argmax_rows", "masked_mean_pool", "rows_count_above", "sum_cols", "sum_rows", "top_k_rows"]
+
+family = Family(__name__)
 
 
 def sum_rows(x: Tensor) -> Tensor:
@@ -50,30 +53,31 @@ def masked_mean_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
     return ops.masked_mean_pool.default(x, mask)
 
 
-def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, mask = inputs
-    ctx.shape = x.shape
-    ctx.save_for_backward(mask)
+def _sum_gradient(dim: int) -> Backward:
+    return linear_in("x", lambda saved, grad: grad.unsqueeze(dim).expand(saved.shape_of("x")))
 
 
-def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (mask,), rest = ctx.saved_tensors, [None] * (len(ctx.needs_input_grad) - 1)
-    if mask is None:
-        return (grad / ctx.shape[-2]).unsqueeze(-2).expand(ctx.shape), *rest
-    mask = mask.expand(ctx.shape[:-1])
+def _pool_backward(saved: Saved, grad: Tensor) -> Tensor:
+    shape = saved.shape_of("x")
+    if saved.mask is None:
+        return (grad / shape[-2]).unsqueeze(-2).expand(shape)
+    mask = saved.mask.expand(shape[:-1])
     # A half type does not hold every count.
     share = grad / mask.sum(-1, True, dtype=wide_dtype(grad)).clamp(min=1)
-    return where_kept(share.to(grad.dtype).unsqueeze(-2), mask.unsqueeze(-1)), *rest
+    return where_kept(share.to(grad.dtype).unsqueeze(-2), mask.unsqueeze(-1))
 
 
-def _save_indices(ctx: Any, inputs: tuple[Tensor, int], output: tuple[Tensor, Tensor]) -> None:
-    ctx.shape = inputs[0].shape
-    ctx.save_for_backward(output[1])
+def _top_k_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return grad.new_zeros(saved.shape_of("x")).scatter_(-1, saved.indices, grad)
 
 
-def _top_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    return grad.new_zeros(ctx.shape).scatter_(-1, ctx.saved_tensors[0], grad), None
-
-
-gradient(ops.masked_mean_pool.default, _save_mask, _pool_backward)
-gradient(ops.top_k_rows.default, _save_indices, _top_backward)
+family.declare("sum_rows", cpu=OURS, gpu=OURS, gradient=_sum_gradient(-1))
+family.declare("sum_cols", cpu=OURS, gpu=OURS, gradient=_sum_gradient(-2))
+family.declare("masked_mean_pool", cpu=OURS, gpu=OURS, gradient=linear_in("x", _pool_backward, saves=("mask",)))
+family.declare(
+    "top_k_rows",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x",), _top_k_backward, saves=("indices",), extras=("indices",), twice=True),
+)
+family.declare("argmax_rows", "rows_count_above", cpu=OURS, gpu=OURS)

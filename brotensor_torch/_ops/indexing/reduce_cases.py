@@ -75,7 +75,7 @@ def _no_rows(make: Make) -> Bad:
 
 def _sum(name: str, dim: int, samples: Callable[[Make], Iterator[Sample]]) -> Entry:
     cases = _cases("2048×768", "GPT-2", _square, lambda x: x.sum(dim))
-    return Entry(name, samples, _no_rows, cases, differentiable=("x",), twice_differentiable=True)
+    return Entry(name, samples, _no_rows, cases)
 
 
 ENTRIES = (
@@ -94,8 +94,6 @@ ENTRIES = (
             },
             _eager_pool,
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
     Entry(
         "rows_count_above",
@@ -139,7 +137,5 @@ ENTRIES = (
                 agree=_same_values,
             ),
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
 )

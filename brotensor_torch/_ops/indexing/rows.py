@@ -3,15 +3,21 @@
 Here a row is an entry of dimension 0, and indices are int32 or int64.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import gradient, ops
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward
 from ..gradients import where_kept
 
 __all__ = ["embedding_lookup", "gather_rows", "scatter_rows", "scatter_rows_", "scatter_rows_add", "scatter_rows_add_"]
+
+family = Family(__name__)
 
 
 def embedding_lookup(table: Tensor, indices: Tensor) -> Tensor:
@@ -56,22 +62,47 @@ def scatter_rows_add_(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
     return x
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape = inputs[0].shape
-    ctx.save_for_backward(inputs[1])
+def _lookup_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._embedding_backward.default(grad, saved.indices, saved.shape_of("table")[0])
 
 
-def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    indices, grad_x, grad_rows = ctx.saved_tensors[0].reshape(-1).long(), None, None
-    if ctx.needs_input_grad[0]:
-        grad_x = ops.scatter_rows.default(
-            grad, indices, grad.new_zeros(ctx.shape[1:]).expand(indices.shape[0], *ctx.shape[1:])
-        )
-    if ctx.needs_input_grad[2]:
+def _lookup_double_backward(saved: Saved, outer: Tensor) -> Tensor:
+    return ops.embedding_lookup.default(outer, saved.indices)
+
+
+def _gather_backward(saved: Saved, grad: Tensor) -> Tensor:
+    shape = saved.shape_of("x")
+    if len(shape) == 2 and saved.indices.dim() == 1:
+        return ops._embedding_backward.default(grad, saved.indices, shape[0])
+    rows = grad.unsqueeze(-1).flatten(1)
+    return ops._embedding_backward.default(rows, saved.indices.reshape(-1), shape[0]).view(shape)
+
+
+def _scatter_backward(saved: Saved, grad: Tensor) -> Grads:
+    indices, (entries, *row_shape) = saved.indices.reshape(-1).long(), saved.shape_of("x")
+    found: Grads = {}
+    if saved.needs("x"):
+        zeros = grad.new_zeros(row_shape).expand(indices.shape[0], *row_shape)
+        found["x"] = ops.scatter_rows.default(grad, indices, zeros)
+    if saved.needs("rows"):
         places = torch.arange(indices.shape[0], dtype=torch.int32, device=grad.device)
-        stayed = places.new_zeros(ctx.shape[0]).scatter_reduce(0, indices, places, "amax")[indices] == places
-        grad_rows = where_kept(ops.gather_rows(grad, indices), stayed[(..., *[None] * (grad.dim() - 1))])
-    return grad_x, None, grad_rows
+        is_last = places.new_zeros(entries).scatter_reduce(0, indices, places, "amax")[indices] == places
+        found["rows"] = where_kept(ops.gather_rows(grad, indices), is_last[(..., *(None for _ in row_shape))])
+    return found
 
 
-gradient(ops.scatter_rows.default, _save, _scatter_backward)
+def _scatter_add_backward(saved: Saved, grad: Tensor) -> Grads:
+    return {"x": grad, "rows": ops.gather_rows.default(grad, saved.indices) if saved.needs("rows") else None}
+
+
+def _declare(name: str, backward: Callable[..., Any], *with_gradients: str) -> None:
+    gradient = Backward(with_gradients, backward, saves=("indices",), twice=True)
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient)
+
+
+_declare("embedding_lookup", _lookup_backward, "table")
+_declare("_embedding_backward", _lookup_double_backward, "grad")
+_declare("gather_rows", _gather_backward, "x")
+_declare("scatter_rows", _scatter_backward, "x", "rows")
+_declare("scatter_rows_add", _scatter_add_backward, "x", "rows")
+family.declare("scatter_rows_", "scatter_rows_add_", cpu=OURS, gpu=OURS)

@@ -99,8 +99,7 @@ def _scatter(name: str, eager: Callable[..., Tensor]) -> Entry:
         return None if in_place else out
 
     case = Benchmark("2048 of 4096×768", "an expert's tokens", timed, peer, compiled=False)
-    wants = () if in_place else ("x", "rows")
-    return Entry(name, samples, bad, (case,), differentiable=wants, twice_differentiable=not in_place)
+    return Entry(name, samples, bad, (case,))
 
 
 ENTRIES = (
@@ -118,20 +117,11 @@ ENTRIES = (
                 traffic=8 * 2048 * 768,
             ),
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
     _scatter("scatter_rows", Tensor.index_copy),
     _scatter("scatter_rows_", Tensor.index_copy_),
     _scatter("scatter_rows_add", Tensor.index_add),
     _scatter("scatter_rows_add_", Tensor.index_add_),
-    Entry(
-        "embedding_lookup",
-        _lookups,
-        _bad_lookups,
-        (_benchmark(False), _benchmark(True)),
-        differentiable=("table",),
-        twice_differentiable=True,
-    ),
-    Entry("_embedding_backward", _scatters, _bad_scatters, differentiable=("grad",)),
+    Entry("embedding_lookup", _lookups, _bad_lookups, (_benchmark(False), _benchmark(True))),
+    Entry("_embedding_backward", _scatters, _bad_scatters, own_gradient_test=True),
 )

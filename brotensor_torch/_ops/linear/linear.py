@@ -1,14 +1,17 @@
 """Matrix products."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, gradient_through, ops
-from ..gradients import bias_gradient, summed_to, weight_gradient
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward, Call, Through, lower
+from ..gradients import bias_gradient, saves_other_factor, summed_to, weight_gradient
 
 __all__ = ["linear", "matmul"]
+
+family = Family(__name__)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
@@ -33,43 +36,33 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return ops.matmul.default(a, b)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.activation, _ = inputs
-    ctx.weight_dtype, ctx.bias_dtype = weight.dtype, None if bias is None else bias.dtype
-    ctx.set_materialize_grads(False)
-    if ctx.activation == "none":
-        ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(
-        x if weight.requires_grad else None,
-        weight if x.requires_grad else None,
-        None if ctx.activation == "none" else output[1],
-    )
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return ops._linear_forward.default(x, weight, bias, activation)[0]
 
 
-def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, pre = ctx.saved_tensors
-    if pre is not None and grad is not None:
-        grad = ops._activation_backward(grad, pre, ctx.activation, 1)
-    # The activation's argument has a gradient of its own only in a double backward.
-    if pre is not None and grad_pre is not None:
-        grad = grad_pre if grad is None else grad + grad_pre
+def _linear_saves(call: Saved) -> list[str]:
+    factors = saves_other_factor("x", "weight")(call)
+    return factors if call.activation == "none" else [*factors, "preactivation"]
+
+
+def _linear_backward(saved: Saved, grad: Tensor | None, grad_preactivation: Tensor | None) -> Grads:
+    if saved.activation != "none":
+        if grad is not None:
+            grad = ops._activation_backward.default(grad, saved.preactivation, saved.activation, 1)
+        # The preactivation has a gradient of its own only in a double backward.
+        if grad_preactivation is not None:
+            grad = grad_preactivation if grad is None else grad + grad_preactivation
     if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    grad_x = grad_weight = grad_bias = None
+        return dict.fromkeys(saved.needed)
 
-    if ctx.needs_input_grad[0]:
-        grad_x = ops.linear(grad, weight.t())
-    if ctx.needs_input_grad[1]:
-        grad_weight = weight_gradient(grad, x, ctx.weight_dtype)
-    if ctx.needs_input_grad[2]:
-        grad_bias = bias_gradient(grad, ctx.bias_dtype)
-    return grad_x, grad_weight, grad_bias, None, None
-
-
-def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    a, b = inputs
-    ctx.forms = (a.shape, a.dtype), (b.shape, b.dtype)
-    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+    found: Grads = {}
+    if saved.needs("x"):
+        found["x"] = ops.linear.default(grad, saved.weight.t())
+    if saved.needs("weight"):
+        found["weight"] = weight_gradient(grad, saved.x, saved.dtype_of("weight"))
+    if saved.needs("bias"):
+        found["bias"] = bias_gradient(grad, saved.dtype_of("bias"))
+    return found
 
 
 def _product_for(left: Tensor, right: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -81,20 +74,50 @@ def _product_for(left: Tensor, right: Tensor, shape: tuple[int, ...], dtype: tor
     return summed_to(ops.matmul(left, right), shape, dtype)
 
 
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (a, b), ((a_shape, a_dtype), (b_shape, b_dtype)) = ctx.saved_tensors, ctx.forms
-    # A vector is a matrix of one row on the left, and of one column on the right.
-    as_left, as_right = (1, *a_shape) if len(a_shape) == 1 else a_shape, (*b_shape, 1) if len(b_shape) == 1 else b_shape
-    grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
-    grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
-    return (
-        None if b is None else _product_for(grad, b.view(as_right).mT, as_left, a_dtype).view(a_shape),
-        None if a is None else _product_for(a.view(as_left).mT, grad, as_right, b_dtype).view(b_shape),
-    )
+def _matmul_backward(saved: Saved, grad: Tensor) -> Grads:
+    # A vector is a matrix of one column on the right, and of one row on the left.
+    left, right = saved.shape_of("a"), saved.shape_of("b")
+    if len(right) == 1:
+        right, grad = (*right, 1), grad.unsqueeze(-1)
+    if len(left) == 1:
+        left, grad = (1, *left), grad.unsqueeze(-2)
+
+    found: Grads = {}
+    if saved.needs("a"):
+        found["a"] = _product_for(grad, saved.b.view(right).mT, left, saved.dtype_of("a")).view(saved.shape_of("a"))
+    if saved.needs("b"):
+        found["b"] = _product_for(saved.a.view(left).mT, grad, right, saved.dtype_of("b")).view(saved.shape_of("b"))
+    return found
 
 
-gradient(ops.matmul.default, _save_factors, _matmul_backward)
-autocast(ops.matmul.default, lower=("a", "b"))
-gradient(ops._linear_forward.default, _save, _backward)
-gradient_through(ops.linear.default, lambda *args: ops._linear_forward.default(*args)[0])
-autocast(ops.linear.default, lower=("x", "weight", "bias"))
+def multiply_adds(call: Call) -> int:
+    """Of any linear layer."""
+    return call.result.numel() * call.x.shape[-1]
+
+
+_OPERANDS = "x", "weight", "bias"
+
+family.declare(
+    "linear",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    gradient=Through(_OPERANDS, _linear, twice=True),
+    autocast=lower(*_OPERANDS),
+    multiply_adds=multiply_adds,
+)
+family.declare(
+    "_linear_forward",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    gradient=Backward(_OPERANDS, _linear_backward, saves=_linear_saves, results=("y", "preactivation")),
+    schema_version=2,
+    multiply_adds=multiply_adds,
+)
+family.declare(
+    "matmul",
+    cpu=OURS | ATEN,
+    gpu=ATEN,
+    gradient=Backward(("a", "b"), _matmul_backward, saves=saves_other_factor("a", "b"), twice=True),
+    autocast=lower("a", "b"),
+    multiply_adds=lambda call: call.result.numel() * call.a.shape[-1],
+)

@@ -132,8 +132,6 @@ def _entry(name: str, **rest: object) -> Entry:
     return Entry(
         name,
         bad=_bad,
-        differentiable=("x", "weight", "bias"),
-        has_vendor_route=True,
         same_bits_for_any_strides=False,  # strides choose the kernel, and with it the order of the sum
         rounds_on_gpu=lambda sample: sample["weight"].dtype != sample["x"].dtype,
         # The activation's argument is saved, or the gradient is wider than the operands.
@@ -146,7 +144,6 @@ ENTRIES = (
     _entry(
         "linear",
         samples=_linears,
-        twice_differentiable=True,
         benchmarks=(
             _benchmark("Llama-3.2-1B", 256, 2048, 2048, torch.bfloat16),
             _benchmark("Llama-3.2-1B", 256, 2048, 2048, torch.float16),
@@ -159,7 +156,7 @@ ENTRIES = (
             _benchmark("GPT-J-6B", 1, 16384, 4096, torch.float32),
         ),
     ),
-    _entry("_linear_forward", samples=_unrounded_too, schema_version=2),
+    _entry("_linear_forward", samples=_unrounded_too, own_gradient_test=True),
     Entry(
         "matmul",
         _products,
@@ -172,9 +169,6 @@ ENTRIES = (
             _product("BERT-large", (16, 512, 64), (16, 64, 512), torch.float32),
             _product("GPT-2 XL", (1, 1600), (1600, 6400), torch.bfloat16),
         ),
-        differentiable=("a", "b"),
-        twice_differentiable=True,
-        has_vendor_route=True,
         same_bits_for_any_strides=False,
         rounds_on_gpu=lambda sample: sample["a"].dtype != sample["b"].dtype,
     ),

@@ -1,16 +1,18 @@
 """Low-rank adapters."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import Grads, Saved
 from ..._runtime.check import Check
-from ..._runtime.composed import opaque
-from ..._runtime.library import autocast, gradient, ops
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import Backward, lower
 from ..gradients import bias_gradient, summed_to, weight_gradient, wide_dtype
 
 __all__ = ["lora_linear"]
+
+family = Family(__name__)
 
 
 def lora_linear(
@@ -44,9 +46,41 @@ def _weighted(narrow: Tensor, scale: float, gate: Tensor | None) -> Tensor:
     return ops._monomial(narrow, gate, None, 0, scale, narrow.dtype)
 
 
-@opaque(
+def _backward(saved: Saved, grad: Tensor) -> Grads:
+    x, weight, down, up, scale, gate = saved.arguments("x", "weight", "down", "up", "scale", "gate")
+    found: Grads = {}
+    if saved.needs("up", "gate"):
+        narrow = ops.linear(x, down)
+    if saved.needs("x", "down", "gate"):
+        grad_weighted = ops.linear(grad, up.t())
+        grad_narrow = _weighted(grad_weighted, scale, gate)
+
+    if saved.needs("x"):
+        found["x"] = ops.linear(grad, weight.t()) + ops.linear(grad_narrow, down.t())
+    if saved.needs("weight"):
+        found["weight"] = weight_gradient(grad, x, weight.dtype)
+    if saved.needs("bias"):
+        found["bias"] = bias_gradient(grad, saved.dtype_of("bias"))
+    if saved.needs("down"):
+        found["down"] = weight_gradient(grad_narrow, x, down.dtype)
+    if saved.needs("up"):
+        found["up"] = weight_gradient(grad, _weighted(narrow, scale, gate), up.dtype)
+    if saved.needs("gate"):
+        terms = ops._monomial(grad_weighted, narrow, None, 0, scale, wide_dtype(grad))
+        found["gate"] = summed_to(terms, gate.shape, gate.dtype)
+    return found
+
+
+@family.compose(
     "lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor down, Tensor up, float scale=1., Tensor? gate=None) "
-    "-> Tensor"
+    "-> Tensor",
+    gradient=Backward(
+        ("x", "weight", "bias", "down", "up", "gate"),
+        _backward,
+        saves=("x", "weight", "down", "up", "gate"),
+        twice=True,
+    ),
+    autocast=lower("x", "weight", "bias", "down", "up"),
 )
 def _lora(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float, gate: Tensor | None
@@ -64,36 +98,3 @@ def _lora(
     y = ops.linear(x, weight, bias)
     ops.add_.Tensor(y, ops.linear(_weighted(ops.linear(x, down), scale, gate).contiguous(), up))
     return y
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, down, up, ctx.scale, gate = inputs
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(x, weight, down, up, gate)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, down, up, gate = ctx.saved_tensors
-    needs_x, needs_weight, needs_bias, needs_down, needs_up, _, needs_gate = (*ctx.needs_input_grad, False, False)[:7]
-    grad_x = grad_down = grad_up = grad_gate = None
-    if needs_up or needs_gate:
-        narrow = ops.linear(x, down)
-    if needs_up:
-        grad_up = weight_gradient(grad, _weighted(narrow, ctx.scale, gate), up.dtype)
-    if needs_x or needs_down or needs_gate:
-        pulled = ops.linear(grad, up.t())
-        grad_narrow = _weighted(pulled, ctx.scale, gate)
-    if needs_x:
-        grad_x = ops.linear(grad, weight.t()) + ops.linear(grad_narrow, down.t())
-    if needs_down:
-        grad_down = weight_gradient(grad_narrow, x, down.dtype)
-    if needs_gate:
-        wide = wide_dtype(grad)
-        grad_gate = summed_to(ops._monomial(pulled, narrow, None, 0, ctx.scale, wide), gate.shape, gate.dtype)
-    grad_weight = weight_gradient(grad, x, weight.dtype) if needs_weight else None
-    grad_bias = bias_gradient(grad, ctx.bias_dtype) if needs_bias else None
-    return (grad_x, grad_weight, grad_bias, grad_down, grad_up, None, grad_gate)[: len(ctx.needs_input_grad)]
-
-
-gradient(ops.lora_linear.default, _save, _backward)
-autocast(ops.lora_linear.default, lower=("x", "weight", "bias", "down", "up"))

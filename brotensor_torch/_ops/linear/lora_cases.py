@@ -59,8 +59,6 @@ ENTRIES = (
             )
             for backward in (False, True)
         ),
-        differentiable=("x", "weight", "bias", "down", "up", "gate"),
-        twice_differentiable=True,
         same_bits_for_any_strides=False,
         roundings=lambda sample: 2,  # the narrow activations, and each branch before their sum
     ),

@@ -4,16 +4,18 @@ A row lies along the last dimension. A mask is bool, True to keep, and broadcast
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import gradient, gradient_through, ops
-from ..gradients import differentiate_reference
-from . import reference
+from ..._runtime.autograd import Grads, Saved, differentiate_reference
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward, Through
 
 __all__ = ["bce_with_logits", "mse", "softmax", "softmax_xent", "softmax_xent_segments"]
+
+family = Family(__name__)
 
 
 def softmax(x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -82,56 +84,49 @@ def bce_with_logits(logits: Tensor, target: Tensor, mask: Tensor | None = None, 
     return ops.bce_with_logits.default(logits, target, mask, pos_weight)
 
 
-def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
+def _softmax_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._softmax_backward.default(grad, saved.result)
 
 
-def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return ops._softmax_backward(grad, *ctx.saved_tensors), *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def _save_xent(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    logits, target, mask, *ctx.options = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[1], logits, target, mask)
-
-
-def _xent_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    (statistics, *tensors), target_grad = ctx.saved_tensors, ctx.needs_input_grad[1]
-    if torch.is_grad_enabled():
-        return differentiate_reference(reference._xent_forward, (*tensors, *ctx.options), [grad], ctx.needs_input_grad)
-    grad_logits, grad_target = ops._xent_backward(grad, statistics, target_grad, *tensors, *ctx.options)
-    return grad_logits, grad_target if target_grad else None, None, None, None, None
-
-
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.option = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _mse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    pair = ctx.saved_tensors
-    return tuple(
-        ops._mse_backward(grad, pair[i], pair[1 - i], ctx.option) if needed else None
-        for i, needed in enumerate(ctx.needs_input_grad)
-    )
-
-
-def _bce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    return tuple(
-        ops._bce_backward(grad, *saved, ctx.option, i == 1) if needed else None
-        for i, needed in enumerate(ctx.needs_input_grad)
-    )
+def _xent(logits: Tensor, target: Tensor, mask: Tensor | None, ignore_index: int, label_smoothing: float) -> Tensor:
+    return ops._xent_forward.default(logits, target, mask, ignore_index, label_smoothing, None)[0]
 
 
 def _segments(logits: Tensor, target: Tensor, offsets: Sequence[int], mask: Tensor | None) -> Tensor:
-    return ops._xent_forward(logits, target, mask, -100, 0.0, offsets)[0]
+    return ops._xent_forward.default(logits, target, mask, -100, 0.0, offsets)[0]
 
 
-gradient(ops.softmax.default, _save_result, _softmax_backward)
-gradient(ops._xent_forward.default, _save_xent, _xent_backward)
-gradient_through(ops.softmax_xent.default, lambda *args: ops._xent_forward(*args, None)[0])
-gradient_through(ops.softmax_xent_segments.default, _segments)
-gradient(ops.mse.default, _save_operands, _mse_backward)
-gradient(ops.bce_with_logits.default, _save_operands, _bce_backward)
+def _xent_backward(saved: Saved, grad: Tensor) -> Grads:
+    if torch.is_grad_enabled():
+        return differentiate_reference(saved, grad)
+    grad_logits, grad_target = ops._xent_backward.default(
+        grad, saved.statistics, saved.needs("target"), *saved.arguments()
+    )
+    return {"logits": grad_logits, "target": grad_target}
+
+
+def _mse_backward(saved: Saved, grad: Tensor) -> Grads:
+    """The error is symmetric in its two tensors."""
+    pairs = {"prediction": (saved.prediction, saved.target), "target": (saved.target, saved.prediction)}
+    return {name: ops._mse_backward(grad, *pair, saved.reduction) for name, pair in pairs.items() if saved.needs(name)}
+
+
+def _bce_backward(saved: Saved, grad: Tensor) -> Grads:
+    needed = [name for name in ("logits", "target") if saved.needs(name)]
+    return {name: ops._bce_backward(grad, *saved.arguments(), name == "target") for name in needed}
+
+
+_INPUTS = "logits", "target"
+
+family.declare("softmax", cpu=OURS, gpu=OURS, gradient=Backward(("x",), _softmax_backward, saves=("result",)))
+family.declare("softmax_xent", cpu=OURS, gpu=OURS, gradient=Through(_INPUTS, _xent, twice=True))
+family.declare("softmax_xent_segments", cpu=OURS, gpu=OURS, gradient=Through(_INPUTS, _segments, twice=True))
+family.declare(
+    "_xent_forward",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(_INPUTS, _xent_backward, saves=(*_INPUTS, "mask", "statistics"), extras=("statistics",)),
+)
+family.declare("mse", cpu=OURS, gpu=OURS, gradient=Backward(("prediction", "target"), _mse_backward, saves="inputs"))
+family.declare("bce_with_logits", cpu=OURS, gpu=OURS, gradient=Backward(_INPUTS, _bce_backward, saves="inputs"))
+family.declare("_softmax_backward", "_xent_backward", "_mse_backward", "_bce_backward", cpu=OURS, gpu=OURS)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..._runtime.torch_private import tree_map_only
 from ..._testing.entry import EDGES, Bad, Benchmark, Entry, Make, Sample
 from ..attention.flash_cases import keeping
 from . import reference
@@ -167,7 +167,6 @@ ENTRIES = (
             lambda make: {"x": make(make.count(12, 1), make.extent(512, 8), 512)},
             lambda x: x.softmax(-1),
         ),
-        differentiable=("x",),
         rounds_in_backward=lambda sample: True,  # it saves its result
     ),
     Entry(
@@ -189,8 +188,6 @@ ENTRIES = (
             lambda logits, target: F.cross_entropy(logits, target, reduction="none"),
             compiled=True,
         ),
-        differentiable=("logits", "target"),
-        twice_differentiable=True,
     ),
     Entry(
         "softmax_xent_segments",
@@ -206,8 +203,6 @@ ENTRIES = (
             },
             _eager_segments,
         ),
-        differentiable=("logits", "target"),
-        twice_differentiable=True,
     ),
     Entry("_xent_forward", _xent_forwards, _bad_xents, typical=4),
     Entry(
@@ -229,7 +224,6 @@ ENTRIES = (
             F.mse_loss,
         ),
         typical=4,
-        differentiable=("prediction", "target"),
         channels_last=True,
         same_bits_for_any_strides=False,  # channels-last images are summed as they lie
     ),
@@ -249,7 +243,6 @@ ENTRIES = (
             lambda make: {"logits": (x := make(make.count(8400, 50), 80)), "target": make(*x.shape).sigmoid()},
             lambda logits, target: F.binary_cross_entropy_with_logits(logits, target, reduction="none").sum(-1),
         ),
-        differentiable=("logits", "target"),
     ),
     Entry(
         "_bce_backward",

@@ -163,8 +163,6 @@ ENTRIES = (
         _layers,
         _bad_affine,
         _cases("GPT-2", (2048, 768), lambda make: _affine(make, 768), lambda x, w, b: F.layer_norm(x, [768], w, b)),
-        differentiable=_AFFINE,
-        twice_differentiable=True,
     ),
     Entry("_layer_norm_backward", _layer_backwards, lambda make: [("grad", {"grad": make(19)})]),
     _channels(
@@ -178,23 +176,18 @@ ENTRIES = (
             lambda x, groups, weight, bias, activation: F.silu(F.group_norm(x, groups, weight, bias)),
             " with SiLU",
         ),
-        differentiable=_AFFINE,
-        twice_differentiable=True,
     ),
     _channels(
         "batch_norm",
         _batches,
         _bad_affine,
         tuple(c for c in _cases("ResNet-50", _RESNET, lambda make: _affine(make, 256), _eager_batch) if not c.backward),
-        differentiable=_AFFINE,
-        twice_differentiable=True,
     ),
     _channels(
         "batch_norm_inference",
         _givens,
         _bad_givens,
         tuple(c for c in _cases("ResNet-50", _RESNET, _given_sample, F.batch_norm) if not c.backward),
-        differentiable=("x", "mean", "var", "weight", "bias"),
     ),
     _channels("_channel_norm_forward", _forwards, _bad_groups),
     _channels(
@@ -208,7 +201,6 @@ ENTRIES = (
         _lengths,
         _bad_lengths,
         _cases("SuperPoint", (2, 256, 60, 80), lambda make: {}, F.normalize),
-        differentiable=("x",),
     ),
     _channels(
         "_l2_normalize_backward",

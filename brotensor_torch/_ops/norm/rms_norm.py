@@ -5,10 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, gradient_through, ops
-from . import reference
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward, Through, promote
+from ..._runtime.reference import reference_of
 
 __all__ = ["add_rms_norm", "l2_norm", "pixel_norm", "rms_norm"]
+
+family = Family(__name__)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
@@ -51,52 +56,72 @@ def l2_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
     return ops.l2_norm.default(x, eps)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, residual, weight, ctx.eps, ctx.weight_offset, _ = inputs
-    _, total, rstd = output
-    ctx.added = residual is not None
-    ctx.mark_non_differentiable(*((rstd,) if ctx.added else (total, rstd)))
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(total if ctx.added else x, weight, rstd)
+def _rms_norm_saves(call: Saved) -> tuple[str, ...]:
+    return "x" if call.residual is None else "total", "weight", "rstd"
 
 
-def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    x, weight, rstd = ctx.saved_tensors
-    weight_grad = ctx.needs_input_grad[2]
-    backward: Any = ops._rms_norm_backward
+def _rms_norm_backward(saved: Saved, grad: Tensor | None, grad_total: Tensor | None) -> Grads:
+    has_residual = hasattr(saved, "total")
+    x, rstd = saved.total if has_residual else saved.x, saved.rstd
+    backward: Any = ops._rms_norm_backward.default
     if torch.is_grad_enabled():
         # A second derivative is coming, so this is left to autograd, with an rstd that depends on x.
-        backward, rstd = reference._rms_norm_backward, reference._rms_norm_forward(x, None, None, ctx.eps, 0)[2]
+        backward = reference_of("_rms_norm_backward")
+        _, _, rstd = reference_of("_rms_norm_forward")(x, None, None, saved.eps, 0)
     grad_x, grad_weight = backward(
         torch.zeros_like(x) if grad is None else grad,
-        grad_total if ctx.added else None,
+        grad_total if has_residual else None,
         x,
-        weight,
+        saved.weight,
         rstd,
-        ctx.weight_offset,
-        weight_grad,
+        saved.weight_offset,
+        saved.needs("weight"),
     )
-    return (
-        grad_x,
-        grad_x if ctx.added else None,
-        grad_weight if weight_grad else None,
-        *[None] * (len(ctx.needs_input_grad) - 3),
-    )
+    return {"x": grad_x, "residual": grad_x, "weight": grad_weight}
 
 
-def _save_l2(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(inputs[0], output[1])
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    return ops._rms_norm_forward.default(x, None, weight, eps, weight_offset)[0]
 
 
-def _l2_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    return ops._l2_norm_backward.default(grad, *ctx.saved_tensors), None
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Any:
+    return ops._rms_norm_forward.default(x, residual, weight, eps, weight_offset)[:2]
 
 
-gradient(ops._l2_norm_forward.default, _save_l2, _l2_backward)
-gradient_through(ops.l2_norm.default, lambda *args: ops._l2_norm_forward.default(*args)[0])
-gradient(ops._rms_norm_forward.default, _save, _backward)
-gradient_through(ops.rms_norm.default, lambda x, *rest: ops._rms_norm_forward.default(x, None, *rest)[0])
-gradient_through(ops.pixel_norm.default, lambda x, eps: ops._rms_norm_forward.default(x, None, None, eps, 0.0, True)[0])
-gradient_through(ops.add_rms_norm.default, lambda *args: ops._rms_norm_forward.default(*args)[:2])
-autocast(ops.add_rms_norm.default, promote=("x", "residual"))
+def _pixel_norm(x: Tensor, eps: float) -> Tensor:
+    return ops._rms_norm_forward.default(x, None, None, eps, 0.0, True)[0]
+
+
+def _l2_norm(x: Tensor, eps: float) -> Tensor:
+    return ops._l2_norm_forward.default(x, eps)[0]
+
+
+def _l2_norm_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._l2_norm_backward.default(grad, saved.x, saved.rstd)
+
+
+family.declare("rms_norm", cpu=OURS, gpu=OURS, gradient=Through(("x", "weight"), _rms_norm, twice=True))
+family.declare(
+    "add_rms_norm",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Through(("x", "residual", "weight"), _add_rms_norm, twice=True),
+    autocast=promote("x", "residual"),
+)
+family.declare("pixel_norm", cpu=OURS, gpu=OURS, gradient=Through(("x",), _pixel_norm, twice=True))
+family.declare(
+    "_rms_norm_forward",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(
+        ("x", "residual", "weight"), _rms_norm_backward, saves=_rms_norm_saves, results=("y", "total"), extras=("rstd",)
+    ),
+)
+family.declare("l2_norm", cpu=OURS, gpu=OURS, gradient=Through(("x",), _l2_norm))
+family.declare(
+    "_l2_norm_forward",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x",), _l2_norm_backward, saves=("x", "rstd"), extras=("rstd",)),
+)
+family.declare("_rms_norm_backward", "_l2_norm_backward", cpu=OURS, gpu=OURS)

@@ -111,8 +111,6 @@ ENTRIES = (
             Benchmark("512×4096", "Llama-3-8B", _wide, _eager, backward=True),
             Benchmark("1×576", "SmolLM2-135M", lambda make: {"x": make(1, 576), "weight": make(576)}, _eager),
         ),
-        differentiable=("x", "weight"),
-        twice_differentiable=True,
     ),
     Entry(
         "add_rms_norm",
@@ -122,15 +120,13 @@ ENTRIES = (
             Benchmark("512×4096", "Llama-3-8B", _wide_added, _eager_added),
             Benchmark("512×4096", "Llama-3-8B", _wide_added, _eager_added, backward=True),
         ),
-        differentiable=("x", "residual", "weight"),
-        twice_differentiable=True,
         rounds_in_backward=lambda sample: True,  # it saves the rounded sum
     ),
     Entry(
         "_rms_norm_forward",
         _forwards,
         _bad_added_norms,
-        differentiable=("x", "residual", "weight"),
+        own_gradient_test=True,
         rounds_in_backward=lambda sample: sample["residual"] is not None,
     ),
     Entry("_rms_norm_backward", _backwards, _bad_backwards),
@@ -148,7 +144,6 @@ ENTRIES = (
             )
             for backward in (False, True)
         ),
-        differentiable=("x",),
     ),
     Entry(
         "pixel_norm",
@@ -162,9 +157,7 @@ ENTRIES = (
                 lambda x: F.rms_norm(x, [512], eps=1e-8),
             ),
         ),
-        differentiable=("x",),
-        twice_differentiable=True,
     ),
-    Entry("_l2_norm_forward", lambda make: islice(_l2_norms(make), 2), _bad_l2_norms, differentiable=("x",)),
+    Entry("_l2_norm_forward", lambda make: islice(_l2_norms(make), 2), _bad_l2_norms, own_gradient_test=True),
     Entry("_l2_norm_backward", _l2_backwards, lambda make: [("grad", {"grad": make(19)}), ("rstd", {"rstd": make(5)})]),
 )

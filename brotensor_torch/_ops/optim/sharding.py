@@ -1,16 +1,15 @@
 """The optimisers' steps are elementwise, so each rank updates its own shards, however they were cut."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 
-from ..._runtime.library import ops
+from ..._runtime.library import qualified_name
+from ..._runtime.sharding.plan import Handler
 from ..._runtime.sharding.shards import local_part
-
-# With their lists of state.
-STEPS = {ops.sgd_step.default: ("velocities",), ops.adam_step.default: ("exp_avgs", "exp_avg_sqs")}
+from ..._runtime.torch_private import OpOverload
 
 
 def _kind(t: Tensor) -> str:
@@ -25,11 +24,11 @@ def _check(op: OpOverload, name: str, i: int, t: Tensor, param: Tensor) -> None:
         placed = name == "grads" or t.placements == param.placements
         alike = placed and t.shape == param.shape and t.device_mesh == param.device_mesh
         if name == "params" and any(p.is_partial() for p in t.placements):
-            raise RuntimeError(f"{op._schema.name}: params[{i}] must be replicated or sharded, got {_kind(t)}")
+            raise RuntimeError(f"{qualified_name(op)}: params[{i}] must be replicated or sharded, got {_kind(t)}")
     else:
         alike = isinstance(t, DTensor) == isinstance(param, DTensor)
     if not alike:
-        raise RuntimeError(f"{op._schema.name}: {name}[{i}] must be {_kind(param)} like params[{i}], got {_kind(t)}")
+        raise RuntimeError(f"{qualified_name(op)}: {name}[{i}] must be {_kind(param)} like params[{i}], got {_kind(t)}")
 
 
 def _whole(value: Any) -> Any:
@@ -38,12 +37,12 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
-def step(op: OpOverload, arguments: dict[str, Any]) -> None:
-    params, lists = arguments["params"], ("params", "grads", *STEPS[op])
+def _step(states: tuple[str, ...], op: OpOverload, arguments: dict[str, Any]) -> None:
+    params, lists = arguments["params"], ("params", "grads", *states)
     for name in lists:
         if len(arguments[name]) != len(params) and (arguments[name] or name != "velocities"):
             raise RuntimeError(
-                f"{op._schema.name}: {name} must have {len(params)} tensors like params, got {len(arguments[name])}"
+                f"{qualified_name(op)}: {name} must have {len(params)} tensors like params, got {len(arguments[name])}"
             )
         for i, t in enumerate(arguments[name]):
             _check(op, name, i, t, params[i])
@@ -52,3 +51,9 @@ def step(op: OpOverload, arguments: dict[str, Any]) -> None:
         return [local_part(t, params[i].placements) if isinstance(t, DTensor) else t for i, t in enumerate(tensors)]
 
     op(**{name: shards(value) if name in lists else _whole(value) for name, value in arguments.items()})
+
+
+RULES = {
+    "sgd_step": Handler(partial(_step, ("velocities",))),
+    "adam_step": Handler(partial(_step, ("exp_avgs", "exp_avg_sqs"))),
+}

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._runtime.family import Family
 from ..._runtime.library import ops
+from ..._runtime.records import OURS
 from ..arguments import as_real, unrecorded
 
 __all__ = ["adam_step", "sgd_step"]
+
+family = Family(__name__)
 
 
 def _each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -64,3 +68,6 @@ def adam_step(
     """
     tensors = *map(_each, (params, grads, exp_avgs, exp_avg_sqs)), _numbers(steps), *_numbers((lr, beta1, beta2))
     ops.adam_step.default(*tensors, eps, weight_decay, decoupled, maximize)
+
+
+family.declare("sgd_step", "adam_step", cpu=OURS, gpu=OURS)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from ..._runtime.torch_private import foreach_sub
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
 
 Shapes = Sequence[tuple[int, ...]]
@@ -96,7 +97,7 @@ def _fused_adamw(
     decoupled: bool,
 ) -> None:
     """What `torch.optim.AdamW(fused=True)` calls. It counts the steps up first."""
-    steps = [step.to(params[0].device) for step in torch._foreach_sub(steps, 1)]
+    steps = [step.to(params[0].device) for step in foreach_sub(steps, 1)]
     rates: Sample = {
         "lr": float(lr),
         "beta1": float(beta1),

@@ -1,14 +1,12 @@
 """Activations and gated units."""
 
-from functools import partial
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, fusible, gradient, ops
-from ..gradients import derivatives_through
-from . import reference
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward, promote
+from ..gradients import backward_op, next_derivative
 
 __all__ = [
     "elu",
@@ -24,6 +22,8 @@ __all__ = [
     "swiglu",
     "tanh",
 ]
+
+family = Family(__name__)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -94,24 +94,34 @@ def geglu_exact(x: Tensor, other: Tensor | None = None) -> Tensor:
     return ops.geglu_exact.default(x, other)
 
 
-def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _declare_activation(name: str, saved_tensor: str = "x", parameter: str | None = None) -> None:
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        value = getattr(saved, parameter) if parameter else 0.0
+        return ops._activation_backward.default(grad, getattr(saved, saved_tensor), name, 1, value)
+
+    gradient = Backward(("x",), backward, saves=(saved_tensor,), twice=True)
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, fusible=True)
 
 
-def _gated_backward(name: str, options: tuple[Any, ...], ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-    x, other = ctx.saved_tensors
-    # If a second derivative is coming, this is left to autograd.
-    backward = getattr(reference, name) if torch.is_grad_enabled() else getattr(ops, name).default
-    grad_x, grad_other = backward(grad, x, other, *options)
-    return grad_x, None if other is None else grad_other
+def _declare_gated(name: str, backward_name: str, *options: bool) -> None:
+    def backward(saved: Saved, grad: Tensor) -> Grads:
+        grad_x, grad_other = backward_op(backward_name)(grad, saved.x, saved.other, *options)
+        return {"x": grad_x, "other": grad_other}
+
+    gradient = Backward(("x", "other"), backward, saves="inputs", twice=True)
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, autocast=promote("x", "other"), fusible=True)
 
 
-derivatives_through(ops._activation_backward.default)
+# These three save their result, which the next layer keeps anyway.
+for _name in ("relu", "tanh", "sigmoid"):
+    _declare_activation(_name, saved_tensor="result")
+for _name in ("silu", "gelu", "gelu_exact", "quick_gelu"):
+    _declare_activation(_name)
+_declare_activation("elu", parameter="alpha")
+_declare_activation("leaky_relu", parameter="negative_slope")
+family.declare("_activation_backward", cpu=OURS, gpu=OURS, gradient=next_derivative("activation"), fusible=True)
 
-gradient(ops.swiglu.default, _save_gated, partial(_gated_backward, "_swiglu_backward", ()))
-gradient(ops.geglu.default, _save_gated, partial(_gated_backward, "_geglu_backward", (False,)))
-gradient(ops.geglu_exact.default, _save_gated, partial(_gated_backward, "_geglu_backward", (True,)))
-for _gated in (ops.swiglu, ops.geglu, ops.geglu_exact):
-    autocast(_gated.default, promote=("x", "other"))
-
-fusible(*__all__, "_activation_backward", "_swiglu_backward", "_geglu_backward")
+_declare_gated("swiglu", "_swiglu_backward")
+_declare_gated("geglu", "_geglu_backward", False)
+_declare_gated("geglu_exact", "_geglu_backward", True)
+family.declare("_swiglu_backward", "_geglu_backward", cpu=OURS, gpu=OURS, fusible=True)

@@ -97,8 +97,6 @@ def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = Fa
         bad_unary,
         (*unary_twins(peer), *[training] * (name in ("relu", "silu", "gelu_exact"))),
         typical=1,
-        differentiable=("x",),
-        twice_differentiable=True,
         channels_last=True,
         rounds_in_backward=lambda sample: saves_result,
     )
@@ -113,7 +111,7 @@ def _geglu(name: str, approximate: str) -> Entry:
         Benchmark, "1024×5120", "Stable Diffusion 1.5", lambda make: {"x": make(make.count(1024, 1), 5120)}, eager
     )
     benchmarks = (case(), case(torch.bfloat16), case(backward=True))
-    return Entry(name, _gated, _bad_gated, benchmarks, differentiable=("x", "other"), twice_differentiable=True)
+    return Entry(name, _gated, _bad_gated, benchmarks)
 
 
 ENTRIES = (
@@ -137,8 +135,6 @@ ENTRIES = (
             Benchmark("256×16384", "Llama-3.2-1B", _wide, _eager, torch.bfloat16),
             Benchmark("256×16384", "Llama-3.2-1B", _wide, _eager, backward=True),
         ),
-        differentiable=("x", "other"),
-        twice_differentiable=True,
     ),
     Entry("_swiglu_backward", _gated_backwards, _bad_grad),
     Entry("_geglu_backward", _geglu_backwards, _bad_grad),

@@ -1,11 +1,22 @@
 """Arithmetic on two operands."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from ..._runtime.library import AUTOCAST, fusible, ops
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import FLOATS, INTEGERS, OURS, Backward, promote
 from ..arguments import as_operands
+from ..gradients import linear_in, product, saves_other_factor, scaled_gradient, wide_dtype
 
 __all__ = ["add", "add_", "div", "div_", "mul", "mul_", "sub", "sub_"]
+
+family = Family(__name__)
 
 Operand = Tensor | float
 
@@ -69,6 +80,72 @@ def div_(self: Tensor, other: Operand) -> Tensor:
     return self
 
 
-fusible(*__all__, "_monomial")
-# Type promotion does that already, so it needs no kernel.
-AUTOCAST.update(dict.fromkeys(("add", "sub", "mul", "div"), "promote"))
+def _sum_backward(sign: int, saved: Saved, grad: Tensor) -> Grads:
+    return {
+        "self": scaled_gradient(saved, "self", grad),
+        "other": scaled_gradient(saved, "other", grad, sign * saved.alpha),
+    }
+
+
+def _product_backward(saved: Saved, grad: Tensor) -> Grads:
+    # The other is the more often broadcast. Summed first, its product leaves its memory to self's.
+    grad_other = scaled_gradient(saved, "other", grad, times=saved.self) if saved.needs("other") else None
+    grad_self = scaled_gradient(saved, "self", grad, times=saved.other) if saved.needs("self") else None
+    return {"self": grad_self, "other": grad_other}
+
+
+def _quotient_backward(saved: Saved, grad: Tensor) -> Grads:
+    grad_other = scaled_gradient(saved, "other", grad, -1, saved.self, saved.other, 2) if saved.needs("other") else None
+    return {"self": scaled_gradient(saved, "self", grad, divisor=saved.other, power=1), "other": grad_other}
+
+
+def _monomial_backward(saved: Saved, grad: Tensor) -> Grads:
+    """The op is `factor * a * b / divisor ** power`."""
+    a, b, divisor, power, factor = saved.arguments("a", "b", "divisor", "power", "factor")
+    found = {
+        "a": scaled_gradient(saved, "a", grad, factor, b, divisor, power),
+        "b": scaled_gradient(saved, "b", grad, factor, a, divisor, power),
+    }
+    if saved.needs("divisor"):
+        grad_times_b = grad if b is None else product(grad, b, wide_dtype(grad))
+        found["divisor"] = scaled_gradient(saved, "divisor", grad_times_b, -power * factor, a, divisor, power + 1)
+    return found
+
+
+def _declare(
+    name: str,
+    backward: Callable[[Saved, Tensor], Grads],
+    backward_with_number: Callable[[Saved, Tensor], Tensor],
+    saves: Any = (),
+    integers: tuple[torch.dtype, ...] = INTEGERS,
+) -> None:
+    declare = partial(family.declare, cpu=OURS, gpu=OURS, fusible=True, dtypes=FLOATS + integers)
+    declare(
+        f"{name}.Tensor", gradient=Backward(("self", "other"), backward, saves=saves, twice=True), autocast=promote()
+    )
+    declare(f"{name}.Scalar", gradient=linear_in("self", backward_with_number), autocast=promote())
+    declare(f"{name}.out", autocast=promote())
+    declare(f"{name}_.Tensor", f"{name}_.Scalar")
+
+
+_declare("add", partial(_sum_backward, 1), lambda saved, grad: grad)
+_declare("sub", partial(_sum_backward, -1), lambda saved, grad: grad, integers=INTEGERS[:-1])  # not bool
+_declare(
+    "mul",
+    _product_backward,
+    lambda saved, grad: ops.mul.Scalar(grad, saved.other),
+    saves=saves_other_factor("self", "other"),
+)
+_declare(
+    "div",
+    _quotient_backward,
+    lambda saved, grad: ops.div.Scalar(grad, saved.other),
+    saves=lambda call: ("self", "other") if call.needs("other") else ("other",),
+)
+family.declare(
+    "_monomial",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("a", "b", "divisor"), _monomial_backward, saves="inputs"),
+    fusible=True,
+)

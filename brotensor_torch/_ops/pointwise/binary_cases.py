@@ -8,8 +8,6 @@ from torch import Tensor
 from ..._testing.entry import EDGES, Benchmark, Entry, Make, Sample
 from ..._testing.pointwise import square, twin
 
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-
 
 def _nonzero(make: Make, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """Fit to divide by."""
@@ -139,23 +137,20 @@ def _broadcasts(name: str) -> Iterator[Benchmark]:
 
 
 def _entries(name: str) -> Iterator[Entry]:
-    def entry(overload: str, samples: Any, bad: Any, *benchmarks: Benchmark, wants: tuple[str, ...] = ()) -> Entry:
+    def entry(overload: str, samples: Any, bad: Any, *benchmarks: Benchmark) -> Entry:
         return Entry(
             name + overload,
             lambda make: samples(name, make),
             lambda make: bad(name, make),
             benchmarks,
             typical=1,
-            differentiable=wants,
-            twice_differentiable=bool(wants),
-            integers=INTEGERS[:-1] if name == "sub" else INTEGERS,
             channels_last=True,
         )
 
     function, in_place = getattr(torch, name), _aten(getattr(Tensor, name + "_"), returns=False)
     same, number = partial(_square, (1024, 1024)), partial(_square, -1.0)
-    yield entry(".Tensor", _tensors, _bad_tensors, *_broadcasts(name), wants=("self", "other"))
-    yield entry(".Scalar", _numbers, _bad_numbers, twin(_aten(function), number), wants=("self",))
+    yield entry(".Tensor", _tensors, _bad_tensors, *_broadcasts(name))
+    yield entry(".Scalar", _numbers, _bad_numbers, twin(_aten(function), number))
     yield entry(".out", _into, _bad_into, twin(_aten(function, returns=False), partial(same, out=True)))
     yield entry("_.Tensor", _in_place, _bad_in_place, twin(in_place, same))
     yield entry("_.Scalar", _numbers, _bad_numbers, twin(in_place, number))

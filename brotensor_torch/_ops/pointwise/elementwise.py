@@ -1,12 +1,17 @@
 """Elementwise functions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, fusible, gradient, ops
-from ..gradients import derivatives_through, summed_to, wide_dtype
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import FLOATS, INTEGERS, OURS, Backward, promote
+from ..gradients import next_derivative, scaled_gradient
 
 __all__ = [
     "axpby",
@@ -23,6 +28,8 @@ __all__ = [
     "sin",
     "threshold_u8",
 ]
+
+family = Family(__name__)
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
@@ -95,21 +102,38 @@ def threshold_u8(x: Tensor, threshold: float) -> Tensor:
     return ops.threshold_u8.default(x, threshold)
 
 
-def _save_terms(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, y, a, b = inputs
-    ctx.terms = [(x.shape, x.dtype, a), (y.shape, y.dtype, b)]
+def _declare(name: str, backward: Callable[[Saved, Tensor], Tensor], saves: tuple[str, ...] = (), **facts: Any) -> None:
+    gradient = Backward(("x",), backward, saves=saves, twice=True)
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, fusible=True, **facts)
 
 
-def _axpby_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    def term(shape: torch.Size, dtype: torch.dtype, factor: float) -> Tensor:
-        unrounded = dtype if grad.shape == shape else wide_dtype(grad)
-        return summed_to(ops._monomial.default(grad, None, None, 0, factor, unrounded), shape, dtype)
-
-    return *(term(*ctx.terms[i]) if ctx.needs_input_grad[i] else None for i in range(2)), None, None
+def _function_backward(name: str, saved: Saved, grad: Tensor) -> Tensor:
+    return ops._elementwise_backward.default(grad, saved.x, name, 1)
 
 
-gradient(ops.axpby.default, _save_terms, _axpby_backward)
-derivatives_through(ops._elementwise_backward.default)
+def _clamp_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._elementwise_backward.default(grad, saved.x, "clamp", 1, saved.min, saved.max)
 
-autocast(ops.axpby.default, promote=("x", "y"))
-fusible(*__all__, "_elementwise_backward")
+
+def _axpby_backward(saved: Saved, grad: Tensor) -> Grads:
+    return {"x": scaled_gradient(saved, "x", grad, saved.a), "y": scaled_gradient(saved, "y", grad, saved.b)}
+
+
+_declare("scale", lambda saved, grad: ops.scale.default(grad, saved.factor))
+_declare("cast", lambda saved, grad: ops.cast.default(grad, saved.dtype_of("x")), dtypes=FLOATS + INTEGERS)
+_declare("round", lambda saved, grad: grad)
+_declare("log", lambda saved, grad: ops.div.Tensor(grad, saved.x), saves=("x",))
+_declare("exp", lambda saved, grad: ops.mul.Tensor(grad, saved.result), saves=("result",))
+_declare("clamp", _clamp_backward, saves=("x",))
+for _name in ("sin", "cos", "rsqrt"):
+    _declare(_name, partial(_function_backward, _name), saves=("x",))
+family.declare(
+    "axpby",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(("x", "y"), _axpby_backward, twice=True),
+    autocast=promote("x", "y"),
+    fusible=True,
+)
+family.declare("scale_", "clamp_", "threshold_u8", cpu=OURS, gpu=OURS, fusible=True)
+family.declare("_elementwise_backward", cpu=OURS, gpu=OURS, gradient=next_derivative("function"), fusible=True)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.records import INTEGERS
 from ..._testing.entry import SMALL_EDGES, Benchmark, Entry, Make, Sample
 from ..._testing.pointwise import bad_unary, square, twin, unary, unary_twins
-from .binary_cases import INTEGERS
 
 
 def _positive(x: Tensor) -> Tensor:
@@ -71,18 +71,7 @@ def _bad_derivatives(make: Make) -> Iterator[tuple[str, Sample]]:
 
 
 def _entry(name: str, samples: Any, benchmarks: tuple[Benchmark, ...], bad: Any = bad_unary, **fields: Any) -> Entry:
-    wants = fields.pop("differentiable", () if name.endswith("_") else ("x",))
-    return Entry(
-        name,
-        lambda make: samples(make),
-        bad,
-        benchmarks,
-        typical=1,
-        differentiable=wants,
-        twice_differentiable=bool(wants),
-        channels_last=True,
-        **fields,
-    )
+    return Entry(name, lambda make: samples(make), bad, benchmarks, typical=1, channels_last=True, **fields)
 
 
 def _rounded(x: Tensor) -> Tensor:
@@ -136,9 +125,8 @@ ENTRIES = (
         _sums,
         (twin(_axpby, lambda make: {"x": square(make), "y": square(make), "a": 0.9, "b": 0.1}),),
         _bad_sums,
-        differentiable=("x", "y"),
     ),
-    _entry("cast", _casts, _CASTS, _bad_casts, integers=INTEGERS),
+    _entry("cast", _casts, _CASTS, _bad_casts),
     _function("log", _positive),
     _function("exp", lambda x: x / 2, rounds_in_backward=lambda sample: True),
     _function("round", straight_through=True),
@@ -149,7 +137,6 @@ ENTRIES = (
         "threshold_u8",
         partial(unary, threshold=0.5),
         unary_twins(lambda x, threshold: (x > threshold).view(torch.uint8), threshold=0.5),
-        differentiable=(),
     ),
     Entry("_elementwise_backward", _derivatives, _bad_derivatives, typical=1, channels_last=True),
 )

@@ -10,14 +10,14 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..._build import cache, jit
 from ..._build.formulas import ARITHMETIC, Expression, Formulas
-from ..._runtime.composed import install_gate
-from ..._runtime.dtensor import enrol
+from ..._runtime import dtensor
 from ..._runtime.fallback import fallback
-from ..._runtime.library import USER_OPS, has_kernels, ops
+from ..._runtime.library import has_kernels, install_gate, ops
+from ..._runtime.records import OURS, RECORDS, UserRecord
+from ..._runtime.torch_private import FakeTensorMode, parse_schema
 from ..._runtime.tracing import watch
 from ..arguments import as_operands
 from .user_backward import SAVED, UserGradient
@@ -64,7 +64,7 @@ def _is_name(name: Any) -> bool:
 
 def _fits_a_schema(name: str) -> bool:
     with contextlib.suppress(RuntimeError):
-        return torch._C.parse_schema(f"brotensor::{name}{_SCHEMA}").name == f"brotensor::{name}"
+        return parse_schema(f"brotensor::{name}{_SCHEMA}").name == f"brotensor::{name}"
     return False
 
 
@@ -146,7 +146,7 @@ def _declare(config: BinaryOpConfig, dtypes: tuple[torch.dtype, ...]) -> None:
     _definitions.append(definition)
     install_gate(getattr(ops, name).default)
     definition.register_torch_dispatch(FakeTensorMode, watch)
-    enrol([getattr(ops, name).default])
+    dtensor.register(getattr(ops, name).default)
 
 
 def _function(config: BinaryOpConfig) -> Callable[[Tensor | float, Tensor | float], Tensor]:
@@ -184,7 +184,9 @@ def register_binary_op(config: BinaryOpConfig) -> Callable[[Tensor | float, Tens
 
         _declare(config, formulas.dtypes)
         internal.serve_user_op(config.op, formulas.dtypes, str(cpu.path), formulas.gpu_header(), no_cuda)
-        USER_OPS[config.op] = formulas.dtypes, not no_cuda
+        RECORDS[config.op] = UserRecord(
+            config.op, __name__.rpartition(".")[0], OURS, OURS, dtypes=formulas.dtypes, compiled_for_cuda=not no_cuda
+        )
         function = _function(config)
         method = config.tensor_method if isinstance(config.tensor_method, str) else config.op
         if config.tensor_method is not False and hasattr(Tensor, method):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ..._runtime.autograd import refuse_gradients
 from ..._runtime.compile_cache import mark_compiler_caches
-from ..._runtime.library import ops, refuse_gradient
+from ..._runtime.library import ops
+from ..._runtime.torch_private import allow_autograd, is_fake, is_traceable_wrapper_subclass
 from ..gradients import summed_to
 
 SAVED = {"inputs": ("a", "b"), "output": ("output",), "none": (), "a": ("a",), "b": ("b",)}
@@ -49,7 +49,7 @@ class UserGradient:
     def _save(self, ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         a, b = inputs
         if self.backward is None:
-            refuse_gradient(getattr(ops, self.op).default, a=a, b=b)
+            refuse_gradients(getattr(ops, self.op).default, {"a": a, "b": b}, "ab")
         ctx._input_forms = (a.shape, a.dtype), (b.shape, b.dtype)
         ctx._deferred = is_fake(output)
         if ctx._deferred and is_traceable_wrapper_subclass(output):
@@ -104,8 +104,7 @@ def _empty_gradients(op: str, grad: Tensor, saved: list[Tensor], *rest: Any) -> 
 def _user_backward(op: str, grad: Tensor, saved: list[Tensor], *rest: Any) -> list[Tensor]:
     shape_a, dtype_a, shape_b, dtype_b, needs = rest
     gradient, ctx = _gradients[op], _Context(saved, needs)
-    # Autograd is switched off inside a kernel, and a backward may use it.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.no_grad():
+    with allow_autograd(), torch.no_grad():  # a backward may use autograd
         if gradient.setup_context:
             a, b, output = saved
             ctx.save_for_backward()

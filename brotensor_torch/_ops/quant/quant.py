@@ -5,8 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops, refuse_gradient
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, GPU_DTYPES, OURS, Backward, lower
 from ..gradients import bias_gradient
+from ..linear import linear
 
 __all__ = [
     "gguf_dequantize",
@@ -17,6 +21,8 @@ __all__ = [
     "matmul_int8w",
     "quantize_int8",
 ]
+
+family = Family(__name__)
 
 
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,48 +114,48 @@ def gguf_linear(
     return ops.gguf_linear.default(x, blocks, qtype, bias, int8_activations)
 
 
-def _keep(ctx: Any, weight: Tensor, scales: Tensor | None, qtype: str, bias: Tensor | None) -> None:
-    ctx.qtype, ctx.bias_dtype = qtype, bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.save_for_backward(weight, scales)
+def _layer_backward(saved: Saved, grad: Tensor, weight: Tensor, scales: Tensor | None, qtype: str) -> Grads:
+    return {
+        "x": ops._packed_backward.default(grad, weight, scales, qtype) if saved.needs("x") else None,
+        "bias": bias_gradient(grad, saved.dtype_of("bias")) if saved.needs("bias") else None,
+    }
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    grad_x = ops._packed_backward(grad, *ctx.saved_tensors, ctx.qtype) if ctx.needs_input_grad[0] else None
-    return grad_x, ctx.bias_dtype and bias_gradient(grad, ctx.bias_dtype)
+def _gguf_backward(saved: Saved, grad: Tensor) -> Grads:
+    return _layer_backward(saved, grad, saved.blocks, None, saved.qtype)
 
 
-def _save_gguf(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, blocks, qtype, bias, _ = inputs
-    _keep(ctx, blocks, None, qtype, bias)
+def _int8_backward(saved: Saved, grad: Tensor) -> Grads:
+    return _layer_backward(saved, grad, saved.weight, saved.scales, "int8")
 
 
-def _gguf_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_bias = _gradients(ctx, grad)
-    return grad_x, None, None, grad_bias, None
+def _matmul_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._packed_backward.default(grad.t(), saved.weight, saved.scales, "int8").t()
 
 
-def _save_int8(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weight, scales, bias = inputs
-    refuse_gradient(ops.linear_int8w.default, scales=scales)
-    _keep(ctx, weight, scales, "int8", bias)
+def _declare_product(name: str, **facts: Any) -> None:
+    family.declare(name, cpu=OURS, gpu=OURS | ATEN, dtypes=GPU_DTYPES, **facts)
 
 
-def _int8_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_bias = _gradients(ctx, grad)
-    return grad_x, None, None, grad_bias
-
-
-def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    refuse_gradient(ops.matmul_int8w.default, scales=inputs[1])
-    ctx.save_for_backward(*inputs[:2])
-
-
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return None, None, ops._packed_backward(grad.t(), *ctx.saved_tensors, "int8").t()
-
-
-gradient(ops.gguf_linear.default, _save_gguf, _gguf_backward)
-gradient(ops.linear_int8w.default, _save_int8, _int8_backward)
-gradient(ops.matmul_int8w.default, _save_matmul, _matmul_backward)
-for _op in (ops.gguf_linear, ops.linear_int8w, ops.matmul_int8w):
-    autocast(_op.default, lower=("x",))
+_declare_product(
+    "gguf_linear",
+    gradient=Backward(("x", "bias"), _gguf_backward, saves=("blocks",)),
+    autocast=lower("x"),
+    multiply_adds=linear.multiply_adds,
+)
+_declare_product(
+    "linear_int8w",
+    gradient=Backward(("x", "bias"), _int8_backward, saves=("weight", "scales")),
+    autocast=lower("x"),
+    multiply_adds=linear.multiply_adds,
+)
+_declare_product(
+    "matmul_int8w",
+    gradient=Backward(("x",), _matmul_backward, saves=("weight", "scales")),
+    autocast=lower("x"),
+    multiply_adds=lambda call: call.result.numel() * call.weight.shape[1],
+)
+_declare_product("_packed_backward", multiply_adds=lambda call: call.result.numel() * call.grad.shape[-1])
+family.declare(
+    "quantize_int8", "gguf_quantize", "gguf_dequantize", "gguf_embedding", cpu=OURS, gpu=OURS, dtypes=GPU_DTYPES
+)

@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.library import ops
+from ..._runtime.torch_private import weight_int8pack_mm
 from ..._testing.entry import EDGES, SMALL_EDGES, Benchmark, Entry, Make, Sample
 from . import reference
 from .formats import BLOCK_FORMATS
@@ -208,7 +208,7 @@ def _gguf_benchmark(qtype: str, rows: int, integers: bool, backward: bool = Fals
 
 def _eager_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """ATen's kernel has no derivative."""
-    return F.linear(x, weight.to(x.dtype)) * scales if x.requires_grad else torch._weight_int8pack_mm(x, weight, scales)
+    return F.linear(x, weight.to(x.dtype)) * scales if x.requires_grad else weight_int8pack_mm(x, weight, scales)
 
 
 def _int8_benchmark(rows: int) -> Benchmark:
@@ -231,14 +231,11 @@ def _same_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     return _as_good_as_the_reference(sample, ours, theirs.cpu()) or torch.equal(ours, theirs)
 
 
-_entry = functools.partial(Entry, float64=False)
-
-
 # A half tile rounds the expanded weight, and strides choose the kernel.
-_PRODUCT: Sample = {"rounds_on_gpu": lambda sample: True, "same_bits_for_any_strides": False, "has_vendor_route": True}
+_PRODUCT: Sample = {"rounds_on_gpu": lambda sample: True, "same_bits_for_any_strides": False}
 
 ENTRIES = (
-    _entry(
+    Entry(
         "gguf_quantize",
         _weights,
         _bad_weights,
@@ -255,7 +252,7 @@ ENTRIES = (
         ),
         judge=_as_good_as_the_reference,
     ),
-    _entry(
+    Entry(
         "gguf_dequantize",
         _expansions,
         _bad_expansions,
@@ -272,7 +269,7 @@ ENTRIES = (
             ),
         ),
     ),
-    _entry(
+    Entry(
         "gguf_embedding",
         _lookups,
         _bad_lookups,
@@ -291,7 +288,7 @@ ENTRIES = (
             ),
         ),
     ),
-    _entry(
+    Entry(
         "gguf_linear",
         _products,
         _bad_products,
@@ -304,11 +301,10 @@ ENTRIES = (
             ),
             _gguf_benchmark("Q4_K", 256, False, backward=True),
         ),
-        differentiable=("x", "bias"),
         judge=_within_int8s_error,
         **_PRODUCT,
     ),
-    _entry(
+    Entry(
         "quantize_int8",
         _rows,
         lambda make: [("weight", {"weight": make(5)}), ("weight", {"weight": make.below(9, 5, 5)})],
@@ -321,15 +317,8 @@ ENTRIES = (
             ),
         ),
     ),
-    _entry(
-        "linear_int8w",
-        _int8_products,
-        _bad_int8,
-        (_int8_benchmark(1), _int8_benchmark(32)),
-        differentiable=("x", "bias"),
-        **_PRODUCT,
-    ),
-    _entry(
+    Entry("linear_int8w", _int8_products, _bad_int8, (_int8_benchmark(1), _int8_benchmark(32)), **_PRODUCT),
+    Entry(
         "matmul_int8w",
         _int8_matmuls,
         _bad_int8,
@@ -345,8 +334,7 @@ ENTRIES = (
                 flops=2 * 16 * 2048 * 2048,
             ),
         ),
-        differentiable=("x",),
         **_PRODUCT,
     ),
-    _entry("_packed_backward", _backwards, _bad_backwards, **_PRODUCT),
+    Entry("_packed_backward", _backwards, _bad_backwards, **_PRODUCT),
 )

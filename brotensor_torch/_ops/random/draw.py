@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from ..._runtime.family import Family
 from ..._runtime.library import ops
+from ..._runtime.records import GPU_DTYPES, OURS
 from ..arguments import as_rng, unrecorded
 
 __all__ = ["rand_bernoulli", "rand_uniform", "randn", "randn_truncated", "xavier_init"]
+
+family = Family(__name__)
 
 Size = Sequence[int]
 
@@ -99,3 +103,6 @@ def xavier_init(
     """
     ops.xavier_init.default(unrecorded(weight), as_rng("xavier_init", rng, generator, weight.device), gain)
     return weight
+
+
+family.declare(*__all__, cpu=OURS, gpu=OURS, dtypes=GPU_DTYPES)

@@ -38,7 +38,7 @@ def _entry(
         return {"rng": make.exact(_KEY), "size": [make.count(2**22, 4096)]} | variants[0] | {"dtype": make.dtype}
 
     case = Benchmark("4M values", "a batch of latents", timed, peer, compiled=False, agree=_alike)
-    return Entry(name, samples, bads, (case,), typical=1, float64=False)
+    return Entry(name, samples, bads, (case,), typical=1)
 
 
 def _weights(make: Make) -> Iterator[Sample]:
@@ -105,6 +105,5 @@ ENTRIES = (
                 agree=_alike,
             ),
         ),
-        float64=False,
     ),
 )

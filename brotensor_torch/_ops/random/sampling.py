@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..._runtime.family import Family
 from ..._runtime.library import ops
+from ..._runtime.records import GPU_DTYPES, OURS
 from ..arguments import as_rng
 
 __all__ = ["sample_logits"]
+
+family = Family(__name__)
 
 
 def sample_logits(
@@ -39,3 +43,6 @@ def sample_logits(
     """
     rng = as_rng("sample_logits", rng, generator, logits.device)
     return ops.sample_logits.default(logits, rng, temperature, top_k, top_p, min_p)
+
+
+family.declare("sample_logits", cpu=OURS, gpu=OURS, dtypes=GPU_DTYPES)

@@ -87,4 +87,4 @@ def _benchmark(option: str, value: float) -> Benchmark:
     )
 
 
-ENTRIES = (Entry("sample_logits", _samples, _bad, (_benchmark("top_p", 0.9), _benchmark("top_k", 50)), float64=False),)
+ENTRIES = (Entry("sample_logits", _samples, _bad, (_benchmark("top_p", 0.9), _benchmark("top_k", 50))),)

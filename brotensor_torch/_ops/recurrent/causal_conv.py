@@ -1,15 +1,17 @@
 """Causal convolution."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops
-from ..gradients import differentiate_reference
-from . import reference
+from ..._runtime.autograd import Grads, Saved, differentiate_reference
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward, Call, lower
+from ..conv import conv
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
+
+family = Family(__name__)
 
 
 def causal_conv1d(
@@ -51,23 +53,41 @@ def causal_conv1d_update(
     return ops.causal_conv1d_update.default(x, state, weight, bias, activation, dilation)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.activation, ctx.dilation, initial_state, seq_idx = inputs
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, weight, bias, initial_state, seq_idx)
+_WITH_GRADIENTS = "x", "weight", "bias", "initial_state"
 
 
-def _backward(ctx: Any, grad: Tensor | None, grad_state: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, bias, initial_state, seq_idx = ctx.saved_tensors
+def _backward(saved: Saved, grad: Tensor | None, grad_state: Tensor | None) -> Grads:
     if torch.is_grad_enabled():
-        inputs = x, weight, bias, ctx.activation, ctx.dilation, initial_state, seq_idx
-        return differentiate_reference(reference.causal_conv1d, inputs, [grad, grad_state], ctx.needs_input_grad)
-    grad = x.new_zeros(x.shape[0], weight.shape[0], x.shape[2]) if grad is None else grad
-    options = ctx.activation, ctx.dilation, initial_state, seq_idx, any(ctx.needs_input_grad[1:3])
-    found = ops._causal_conv1d_backward.default(grad, grad_state, x, weight, bias, *options)
-    return tuple(found[min(i, 3)] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+        return differentiate_reference(saved, grad, grad_state)
+    if grad is None:
+        batch, _, length = saved.x.shape
+        grad = saved.x.new_zeros(batch, saved.weight.shape[0], length)
+    found = ops._causal_conv1d_backward.default(grad, grad_state, *saved.arguments(), saved.needs("weight", "bias"))
+    return dict(zip(_WITH_GRADIENTS, found, strict=True))
 
 
-gradient(ops.causal_conv1d.default, _save, _backward)
-for _op in (ops.causal_conv1d, ops.causal_conv1d_update):
-    autocast(_op.default, lower=("x", "weight", "bias"))
+def _multiply_adds(call: Call) -> int:
+    return conv.multiply_adds(call.weight, call.result)
+
+
+family.declare(
+    "causal_conv1d",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    gradient=Backward(_WITH_GRADIENTS, _backward, saves="inputs", results=("y", "state"), twice=True),
+    autocast=lower("x", "weight", "bias"),
+    multiply_adds=_multiply_adds,
+)
+family.declare(
+    "causal_conv1d_update",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    autocast=lower("x", "weight", "bias"),
+    multiply_adds=_multiply_adds,
+)
+family.declare(
+    "_causal_conv1d_backward",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    multiply_adds=lambda call: conv.multiply_adds(call.weight, call.grad) * (1 + call.filter_grads),
+)

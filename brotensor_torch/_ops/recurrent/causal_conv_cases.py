@@ -153,11 +153,8 @@ ENTRIES = (
         _convs,
         _bad_convs,
         (_prefill(True), _prefill(True, torch.bfloat16), _prefill(True, backward=True), _prefill(False)),
-        differentiable=("x", "weight", "bias", "initial_state"),
-        twice_differentiable=True,
         channels_last=True,
-        has_vendor_route=True,
-        always_by_vendor=_is_grouped,
+        always_by_aten=_is_grouped,
     ),
     Entry(
         "causal_conv1d_update",
@@ -172,8 +169,7 @@ ENTRIES = (
             ),
         ),
         channels_last=True,
-        has_vendor_route=True,
-        always_by_vendor=_is_grouped,
+        always_by_aten=_is_grouped,
     ),
     # Strides choose which dimension runs along the lanes, and with it the order of the weight's sum.
     Entry("_causal_conv1d_backward", _backwards, _bad_backwards, channels_last=True, same_bits_for_any_strides=False),

@@ -1,15 +1,16 @@
 """The gated delta rule."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, ops
-from ..gradients import differentiate_reference
-from . import reference
+from ..._runtime.autograd import Grads, Saved, differentiate_reference
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS, Backward, Call, lower
 
 __all__ = ["gated_delta_rule", "gated_delta_rule_step"]
+
+family = Family(__name__)
 
 
 def gated_delta_rule(
@@ -63,22 +64,29 @@ def gated_delta_rule_step(
     return ops.gated_delta_rule_step.default(q, k, v, g, beta, state, scale, l2norm_qk)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, ctx.l2norm_qk = inputs
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+_WITH_GRADIENTS = "q", "k", "v", "g", "beta", "initial_state"
 
 
-def _backward(ctx: Any, grad: Tensor | None, grad_state: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
+def _backward(saved: Saved, grad: Tensor | None, grad_state: Tensor | None) -> Grads:
     if torch.is_grad_enabled():
-        inputs = *tensors, ctx.scale, ctx.l2norm_qk
-        return differentiate_reference(reference.gated_delta_rule, inputs, [grad, grad_state], ctx.needs_input_grad)
-    grad = torch.zeros_like(tensors[2]) if grad is None else grad
-    found = ops._gated_delta_rule_backward.default(grad, grad_state, *tensors, ctx.scale, ctx.l2norm_qk)
-    return tuple(found[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+        return differentiate_reference(saved, grad, grad_state)
+    grad = torch.zeros_like(saved.v) if grad is None else grad
+    found = ops._gated_delta_rule_backward.default(grad, grad_state, *saved.arguments())
+    return dict(zip(_WITH_GRADIENTS, found, strict=True))
 
 
-gradient(ops.gated_delta_rule.default, _save, _backward)
-for _op in (ops.gated_delta_rule, ops.gated_delta_rule_step):
-    autocast(_op.default, lower=("q", "k", "v"))
+def _multiply_adds(call: Call) -> int:
+    """Each token reads the state with its key, adds to it, and reads it with its query."""
+    return 3 * call.v.numel() * call.k.shape[-1]
+
+
+family.declare(
+    "gated_delta_rule",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(_WITH_GRADIENTS, _backward, saves="inputs", results=("out", "state"), twice=True),
+    autocast=lower("q", "k", "v"),
+    multiply_adds=_multiply_adds,
+)
+family.declare("gated_delta_rule_step", cpu=OURS, gpu=OURS, autocast=lower("q", "k", "v"), multiply_adds=_multiply_adds)
+family.declare("_gated_delta_rule_backward", cpu=OURS, gpu=OURS, multiply_adds=lambda call: 2 * _multiply_adds(call))

@@ -140,8 +140,6 @@ ENTRIES = (
         _rules,
         _bad_rules,
         (_prefill(torch.float32, False), _prefill(torch.float32, True), _prefill(torch.bfloat16, False)),
-        differentiable=("q", "k", "v", "g", "beta", "initial_state"),
-        twice_differentiable=True,
     ),
     Entry(
         "gated_delta_rule_step",

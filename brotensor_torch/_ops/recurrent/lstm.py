@@ -1,14 +1,20 @@
 """Long short-term memory."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.library import autocast, gradient, gradient_through, ops
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import ATEN, OURS, Backward, Call, Through, lower
 from ..gradients import bias_gradient, weight_gradient
 
 __all__ = ["lstm"]
+
+family = Family(__name__)
 
 
 def lstm(
@@ -35,34 +41,59 @@ def lstm(
     return ops.lstm.default(x, w_ih, w_hh, b_ih, b_hh, h0, c0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, w_ih, w_hh, _, _, h0, c0 = inputs
-    y, _, _, gates, cells = output
-    # The gates are left differentiable, so that asking for a second derivative always meets the backward op's refusal.
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, w_ih, w_hh, h0, c0, y if w_hh.requires_grad else None, gates, cells)
+def _forward(**arguments: Tensor | None) -> Any:
+    return ops._lstm_forward.default(**arguments)[:3]
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, w_ih, w_hh, h0, c0, y, gates, cells = ctx.saved_tensors
-    needs_x, needs_w_ih, needs_w_hh, needs_b_ih, needs_b_hh, needs_h0, needs_c0 = ctx.needs_input_grad
-    grad_gates, grad_h0, grad_c0 = ops._lstm_backward.default(*grads[:3], w_hh, c0, gates, cells)
-    grad_bias = bias_gradient(grad_gates, grad_gates.dtype) if needs_b_ih or needs_b_hh else None
-    grad_gates, grad_w_hh = grad_gates.to(x.dtype), None
-    if needs_w_hh:
-        first = y.new_zeros(y.shape[1:]) if h0 is None else h0.to(y.dtype)
-        grad_w_hh = weight_gradient(grad_gates, torch.cat([first[None], y])[:-1], w_hh.dtype)
-    return (
-        ops.linear(grad_gates, w_ih.t()) if needs_x else None,
-        weight_gradient(grad_gates, x, w_ih.dtype) if needs_w_ih else None,
-        grad_w_hh,
-        grad_bias if needs_b_ih else None,
-        grad_bias if needs_b_hh else None,
-        grad_h0 if needs_h0 else None,
-        grad_c0 if needs_c0 else None,
+def _saves(call: Saved) -> tuple[str, ...]:
+    always = "x", "w_ih", "w_hh", "h0", "c0", "gates", "cells"
+    return (*always, "y") if call.needs("w_hh") else always
+
+
+def _backward(saved: Saved, grad_y: Tensor | None, grad_h: Tensor | None, grad_c: Tensor | None, *_: Any) -> Grads:
+    grad_gates, grad_h0, grad_c0 = ops._lstm_backward.default(
+        grad_y, grad_h, grad_c, saved.w_hh, saved.c0, saved.gates, saved.cells
     )
+    found: Grads = {"h0": grad_h0, "c0": grad_c0}
+    if saved.needs("b_ih", "b_hh"):
+        found["b_ih"] = found["b_hh"] = bias_gradient(grad_gates, grad_gates.dtype)
+    grad_gates = grad_gates.to(saved.x.dtype)
+    if saved.needs("x"):
+        found["x"] = ops.linear(grad_gates, saved.w_ih.t())
+    if saved.needs("w_ih"):
+        found["w_ih"] = weight_gradient(grad_gates, saved.x, saved.w_ih.dtype)
+    if saved.needs("w_hh"):
+        y = saved.y
+        first = y.new_zeros(y.shape[1:]) if saved.h0 is None else saved.h0.to(y.dtype)
+        found["w_hh"] = weight_gradient(grad_gates, torch.cat([first[None], y])[:-1], saved.w_hh.dtype)
+    return found
 
 
-gradient(ops._lstm_forward.default, _save, _backward)
-gradient_through(ops.lstm.default, lambda *args: ops._lstm_forward(*args)[:3])
-autocast(ops.lstm.default, lower=("x", "w_ih", "w_hh"))
+def _multiply_adds(call: Call) -> int:
+    return math.prod(call.x.shape[:2]) * (call.w_ih.numel() + call.w_hh.numel())
+
+
+_TENSORS = "x", "w_ih", "w_hh", "b_ih", "b_hh", "h0", "c0"
+
+family.declare(
+    "lstm",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    gradient=Through(_TENSORS, _forward),
+    autocast=lower("x", "w_ih", "w_hh"),
+    multiply_adds=_multiply_adds,
+)
+family.declare(
+    "_lstm_forward",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    # The gates and cells are no extras, so that asking for a second derivative always meets the backward op's refusal.
+    gradient=Backward(_TENSORS, _backward, saves=_saves, results=("y", "h", "c", "gates", "cells")),
+    multiply_adds=_multiply_adds,
+)
+family.declare(
+    "_lstm_backward",
+    cpu=OURS | ATEN,
+    gpu=OURS | ATEN,
+    multiply_adds=lambda call: math.prod(call.gates.shape[:2]) * call.w_hh.numel(),
+)

@@ -88,17 +88,9 @@ ENTRIES = (
         _layers,
         _bad_layers,
         (_benchmark(1), _benchmark(32), _benchmark(32, backward=True)),
-        differentiable=("x", "w_ih", "w_hh", *_OPTIONAL),
-        has_vendor_route=True,
         rounds_on_gpu=_is_tiled,
         rounds_in_backward=lambda sample: True,  # the gates' gradient, and y, for the products after the recurrence
     ),
-    Entry(
-        "_lstm_forward",
-        lambda make: islice(_layers(make), 2),
-        _bad_layers,
-        has_vendor_route=True,
-        rounds_on_gpu=_is_tiled,
-    ),
-    Entry("_lstm_backward", _backwards, _bad_backwards, has_vendor_route=True, rounds_on_gpu=_is_tiled),
+    Entry("_lstm_forward", lambda make: islice(_layers(make), 2), _bad_layers, rounds_on_gpu=_is_tiled),
+    Entry("_lstm_backward", _backwards, _bad_backwards, rounds_on_gpu=_is_tiled),
 )

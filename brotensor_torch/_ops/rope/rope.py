@@ -1,15 +1,19 @@
 """Rotary position embedding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 
-from ..._runtime.library import gradient, ops, refuse_gradient
+from ..._runtime.autograd import Saved
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import OURS
 from ..arguments import as_count
+from ..gradients import linear_in
 
 __all__ = ["rope", "rope_apply", "rope_apply_mrope", "rope_apply_perhead"]
+
+family = Family(__name__)
 
 
 def rope_apply(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, inverse: bool = False) -> Tensor:
@@ -73,22 +77,16 @@ def rope(
     return ops.rope.default(x, None if offset is None else as_count(offset), theta, interleaved, inverse)
 
 
-def _turn_back(op: OpOverload, tensors: int) -> None:
-    """The gradient is the other rotation. The arguments start with x and some tensors, and end with `inverse`."""
-    names = [argument.name for argument in op._schema.arguments][1:]
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        refuse_gradient(op, **{name: t for name, t in zip(names, inputs[1:], strict=True) if name in ("cos", "sin")})
-        ctx.options = *inputs[1 + tensors : -1], not inputs[-1]
-        ctx.save_for_backward(*inputs[1 : 1 + tensors])
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return op(grad, *ctx.saved_tensors, *ctx.options), *[None] * (len(ctx.needs_input_grad) - 1)
-
-    gradient(op, save, backward)
+def _rotate_back(saved: Saved, grad: Tensor) -> Tensor:
+    saved.x, saved.inverse = grad, not saved.inverse
+    return saved.op(*saved.arguments())
 
 
-_turn_back(ops.rope.default, 1)
-_turn_back(ops.rope_apply.default, 2)
-_turn_back(ops.rope_apply_perhead.default, 2)
-_turn_back(ops.rope_apply_mrope.default, 3)
+def _declare(name: str, *tables: str) -> None:
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=linear_in("x", _rotate_back, saves=tables))
+
+
+_declare("rope", "offset")
+_declare("rope_apply", "cos", "sin")
+_declare("rope_apply_perhead", "cos", "sin")
+_declare("rope_apply_mrope", "cos", "sin", "positions")

@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -122,10 +121,8 @@ def _queries(make: Make) -> tuple[int, int, int, int]:
     return 1, make.count(512, 1), 32, 128
 
 
-_entry = functools.partial(Entry, differentiable=("x",), twice_differentiable=True)
-
 ENTRIES = (
-    _entry(
+    Entry(
         "rope_apply",
         _samples,
         _bad,
@@ -133,7 +130,7 @@ ENTRIES = (
             "Llama-3-8B", lambda make: {"x": (x := make(*_queries(make))), **_tables(make, x.shape[1], 64)}, _eager
         ),
     ),
-    _entry(
+    Entry(
         "rope_apply_perhead",
         _per_head,
         _bad_per_head,
@@ -143,13 +140,13 @@ ENTRIES = (
             _eager_per_head,
         ),
     ),
-    _entry(
+    Entry(
         "rope_apply_mrope",
         _multimodal,
         _bad_multimodal,
         _prefills("Qwen3-VL-8B", lambda make: _axes(make, _queries(make), [24, 20, 20]), _eager_multimodal),
     ),
-    _entry(
+    Entry(
         "rope",
         _computed,
         _bad_computed,

@@ -3,15 +3,19 @@
 All are twice differentiable, as its R1 and path-length penalties need.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from ..._runtime.library import fusible, gradient, ops, refuse_gradient
+from ..._runtime.autograd import Grads, Saved
+from ..._runtime.family import Family
+from ..._runtime.flops import as_its_reference
+from ..._runtime.library import defaults_of, ops
+from ..._runtime.records import OURS, Backward, Call
 from ..arguments import Sizes
-from ..gradients import channel_sums, wide_dtype
+from ..gradients import channel_sums, linear_in, wide_dtype
 
 __all__ = ["bias_act", "filtered_lrelu", "upfirdn2d"]
+
+family = Family(__name__)
 
 
 def upfirdn2d(
@@ -84,88 +88,95 @@ def filtered_lrelu(
     return ops.filtered_lrelu.default(x, fu, fd, bias, up, down, padding, gain, slope, clamp, flip_filter)
 
 
-def _save_filter(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, f, ctx.options = inputs[0], inputs[-6], inputs[-5:]
-    refuse_gradient(ops.upfirdn2d.default, f=f)
-    ctx.size = x.shape[2:]
-    ctx.save_for_backward(f)
+_FILTERING = "f", "up", "down", "padding", "flip_filter", "gain"
 
 
-def _upfirdn_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return ops._upfirdn2d_transposed(grad, *ctx.size, *ctx.saved_tensors, *ctx.options), *[None] * 6
+def _upfirdn_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops._upfirdn2d_transposed(grad, *saved.shape_of("x")[2:], *saved.arguments(*_FILTERING))
 
 
-def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return ops.upfirdn2d(grad, *ctx.saved_tensors, *ctx.options), *[None] * 8
+def _transposed_backward(saved: Saved, grad: Tensor) -> Tensor:
+    return ops.upfirdn2d(grad, *saved.arguments(*_FILTERING))
 
 
-def _save_act(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, *ctx.options = inputs
-    ctx.plain = ctx.options[1] == "linear" and ctx.options[3] in (None, 1) and ctx.options[4] is None
-    if not ctx.plain:
-        ctx.save_for_backward(x, bias)
+_ACTIVATION = "x", "bias", "dim", "act", "alpha", "gain", "clamp"
 
 
-def _act_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs_bias = any(ctx.needs_input_grad[1:2])
-    if ctx.plain:
-        return grad, channel_sums(grad, ctx.options[0]) if needs_bias else None, *[None] * 5
-    grad_x, grad_bias = ops._bias_act_backward(grad, *ctx.saved_tensors, *ctx.options, 1)
-    return grad_x, grad_bias if needs_bias else None, *[None] * 5
+def _only_adds_bias(call: Call) -> bool:
+    return call.act == "linear" and call.gain in (None, 1) and call.clamp is None
 
 
-def _save_slope(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    grad, x, bias, *ctx.options, ctx.order = inputs
-    ctx.save_for_backward(grad, x, bias)
+def _bias_act_backward(saved: Saved, grad: Tensor) -> Grads:
+    if _only_adds_bias(saved):
+        return {"x": grad, "bias": channel_sums(grad, saved.dim) if saved.needs("bias") else None}
+    grad_x, grad_bias = ops._bias_act_backward(grad, *saved.arguments(*_ACTIVATION), 1)
+    return {"x": grad_x, "bias": grad_bias}
 
 
-def _slope_backward(ctx: Any, outer: Tensor, outer_sums: Tensor) -> tuple[Tensor | None, ...]:
-    (grad, x, bias), (dim, act, *_) = ctx.saved_tensors, ctx.options
-    if bias is not None:
-        outer = (outer + outer_sums.reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))).to(x.dtype)
-    grad_grad = grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_grad = ops._bias_act_backward(outer, x, bias, *ctx.options, ctx.order)[0]
-    if any(ctx.needs_input_grad[1:3]):
-        if ctx.order == 2 and act not in ("linear", "relu", "lrelu"):
-            raise NotImplementedError(f"brotensor::bias_act: act {act!r} has no third derivative")
-        grad_x, grad_bias = ops._bias_act_backward(outer * grad, x, bias, *ctx.options, 2)
-    return grad_grad, grad_x, None if bias is None else grad_bias, *[None] * 6
+def _bias_act_double_backward(saved: Saved, outer: Tensor, outer_bias: Tensor) -> Grads:
+    x, activation = saved.x, saved.arguments(*_ACTIVATION)
+    if saved.bias is not None:
+        after_dim = x.shape[saved.dim % x.dim() + 1 :]
+        outer = (outer + outer_bias.reshape(-1, *(1 for _ in after_dim))).to(x.dtype)
+    found: Grads = {}
+    if saved.needs("grad"):
+        found["grad"], _ = ops._bias_act_backward(outer, *activation, saved.order)
+    if saved.needs("x", "bias"):
+        if saved.order == 2 and saved.act not in ("linear", "relu", "lrelu"):
+            raise NotImplementedError(f"brotensor::bias_act: act {saved.act!r} has no third derivative")
+        found["x"], found["bias"] = ops._bias_act_backward(outer * saved.grad, *activation, 2)
+    return found
 
 
-def _save_filtered(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, fu, fd, bias, *ctx.options = inputs
-    refuse_gradient(ops.filtered_lrelu.default, **{name: f for name, f in (("fu", fu), ("fd", fd)) if f is not None})
-    ctx.save_for_backward(x, fu, fd, bias)
+_FILTERED = tuple(defaults_of(ops.filtered_lrelu.default))
 
 
-def _filtered_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs_bias = any(ctx.needs_input_grad[3:4])  # which is a sum of x's, before that is rounded
-    pull = grad.to(wide_dtype(grad)) if needs_bias else grad
-    grad_x = ops._filtered_lrelu_derivative(pull, True, *ctx.saved_tensors, *ctx.options)
-    return grad_x, None, None, channel_sums(grad_x) if needs_bias else None, *[None] * 7
+def _filtered_backward(saved: Saved, grad: Tensor) -> Grads:
+    if not saved.needs("bias"):
+        return {"x": ops._filtered_lrelu_derivative(grad, True, *saved.arguments())}
+    # The bias's gradient is a sum of x's, before that is rounded.
+    grad_x = ops._filtered_lrelu_derivative(grad.to(wide_dtype(grad)), True, *saved.arguments())
+    return {"x": grad_x, "bias": channel_sums(grad_x)}
 
 
-def _save_derivative(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.transposed = inputs[1]
-    _save_filtered(ctx, inputs[2:], output)
-
-
-def _derivative_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _derivative_backward(saved: Saved, grad: Tensor) -> Grads:
     """The op is piecewise linear, so its derivative does not vary with x or the bias."""
-    x, _, _, bias = saved = ctx.saved_tensors
-    grad_v = ops._filtered_lrelu_derivative(grad, not ctx.transposed, *saved, *ctx.options)
-    flat_x, flat_bias = (
-        t.new_zeros(()).expand(t.shape) if ctx.needs_input_grad[i] else None for i, t in ((2, x), (5, bias))
-    )
-    return grad_v, None, flat_x, None, None, flat_bias, *[None] * 7
+    found: Grads = {"v": ops._filtered_lrelu_derivative(grad, not saved.transposed, *saved.arguments(*_FILTERED))}
+    for name in ("x", "bias"):
+        if saved.needs(name):
+            found[name] = getattr(saved, name).new_zeros(()).expand(saved.shape_of(name))
+    return found
 
 
-gradient(ops.upfirdn2d.default, _save_filter, _upfirdn_backward)
-gradient(ops._upfirdn2d_transposed.default, _save_filter, _transposed_backward)
-gradient(ops.bias_act.default, _save_act, _act_backward)
-gradient(ops._bias_act_backward.default, _save_slope, _slope_backward)
-gradient(ops.filtered_lrelu.default, _save_filtered, _filtered_backward)
-gradient(ops._filtered_lrelu_derivative.default, _save_derivative, _derivative_backward)
+def _declare_filter(name: str, gradient: Backward) -> None:
+    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient, multiply_adds=as_its_reference)
 
-fusible("bias_act", "_bias_act_backward")
+
+_declare_filter("upfirdn2d", linear_in("x", _upfirdn_backward, saves=("f",)))
+_declare_filter("_upfirdn2d_transposed", linear_in("x", _transposed_backward, saves=("f",)))
+_declare_filter("filtered_lrelu", Backward(("x", "bias"), _filtered_backward, saves="inputs", twice=True))
+_declare_filter(
+    "_filtered_lrelu_derivative", Backward(("v", "x", "bias"), _derivative_backward, saves=("x", "fu", "fd", "bias"))
+)
+family.declare(
+    "bias_act",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(
+        ("x", "bias"), _bias_act_backward, saves=lambda call: () if _only_adds_bias(call) else ("x", "bias"), twice=True
+    ),
+    fusible=True,
+)
+family.declare(
+    "_bias_act_backward",
+    cpu=OURS,
+    gpu=OURS,
+    gradient=Backward(
+        ("grad", "x", "bias"),
+        _bias_act_double_backward,
+        saves="inputs",
+        results=("grad_x", "grad_bias"),
+        materialize_grads=True,
+    ),
+    fusible=True,
+)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..._testing.images import LAYOUTS, bad_image, images, linear_entry
+from ..._testing.images import LAYOUTS, bad_image, image_entry, images
 from . import reference
 
 ACTS = ("swish", "lrelu", "linear", "relu", "tanh", "sigmoid", "elu", "selu", "softplus")
@@ -222,7 +222,7 @@ def _timed_filtering(name: str, fd: tuple[int, ...], backward: bool = False) -> 
 
 
 ENTRIES = (
-    linear_entry(
+    image_entry(
         "upfirdn2d",
         _resamplings,
         lambda make: iter((*bad_image(make), *_bad_resamplings(make))),
@@ -239,7 +239,7 @@ ENTRIES = (
         channels_last=True,
         same_bits_for_any_strides=False,
     ),
-    linear_entry(
+    image_entry(
         "bias_act",
         _activations,
         _bad_activations,
@@ -259,7 +259,6 @@ ENTRIES = (
             )
             for backward in (False, True)
         ),
-        differentiable=("x", "bias"),
     ),
     Entry(
         "_bias_act_backward",
@@ -267,14 +266,13 @@ ENTRIES = (
         lambda make: iter((*_bad_activations(make), ("order", {"order": 3}))),
         channels_last=True,
     ),
-    linear_entry(
+    image_entry(
         "filtered_lrelu",
         _filterings,
         _bad_filterings,
         _timed_filtering("", (12,)),
         _timed_filtering("", (12,), backward=True),
         _timed_filtering(", radial", (12, 12)),
-        differentiable=("x", "bias"),
     ),
     Entry(
         "_filtered_lrelu_derivative",

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import Grads, Saved
 from ..._runtime.check import Check
-from ..._runtime.composed import opaque
-from ..._runtime.library import autocast, gradient, ops
+from ..._runtime.family import Family
+from ..._runtime.library import ops
+from ..._runtime.records import Backward, lower
 from ..gradients import product, wide_dtype
 
 __all__ = ["modulated_conv2d"]
+
+family = Family(__name__)
 
 
 def modulated_conv2d(
@@ -65,9 +69,46 @@ class _Factors:
             self.after = self.inverse_norm * self.style_size * self.filter_size.t()
 
 
-@opaque(
+def _plane_dots(a: Tensor, b: Tensor) -> Tensor:
+    return product(a, b, wide_dtype(a)).sum((2, 3))
+
+
+def _saves(call: Saved) -> tuple[str, ...]:
+    return ("x", "weight", "styles", "result") if call.demodulate else ("x", "weight", "styles")
+
+
+def _backward(saved: Saved, grad: Tensor) -> Grads:
+    x, f = saved.x, _Factors(saved.x, saved.weight, saved.styles, saved.demodulate, saved.eps)
+    grad_conv = grad if f.after is None else product(grad, _spread(f.after), grad.dtype)
+    scaled = product(x, _spread(f.before), x.dtype) if saved.needs("weight") else x
+    geometry: Any = [1], [saved.padding], [1], 1, []
+    grad_scaled, grad_filters = ops._conv_backward(
+        grad_conv, scaled, f.filters, None, *geometry, saved.needs("x", "styles"), saved.needs("weight")
+    )
+
+    found: dict[str, Any] = {}
+    if saved.needs("x"):
+        found["x"] = product(grad_scaled, _spread(f.before), x.dtype)
+    if saved.needs("weight"):
+        found["weight"] = grad_filters / _spread(f.filter_size) if f.filter_size.dim() else grad_filters
+    if saved.needs("styles"):
+        found["styles"] = _plane_dots(grad_scaled, x) / f.style_size
+    if saved.demodulate and saved.needs("weight", "styles"):
+        # Twice the gradient of each filter's squared norm, from the saved result: no product is repeated.
+        shrink = -_plane_dots(grad, saved.result) * f.inverse_norm.square()
+        if saved.needs("weight"):
+            by_pair = ops.linear(shrink.t(), f.styles.square().t())
+            found["weight"] = torch.addcmul(found["weight"], f.weight, _spread(by_pair))
+        if saved.needs("styles"):
+            found["styles"] = torch.addcmul(found["styles"], f.styles, ops.linear(shrink, f.energy.t()))
+    return found
+
+
+@family.compose(
     "modulated_conv2d(Tensor x, Tensor weight, Tensor styles, bool demodulate=True, int padding=0, float eps=1e-08) "
-    "-> Tensor"
+    "-> Tensor",
+    gradient=Backward(("x", "weight", "styles"), _backward, saves=_saves, twice=True),
+    autocast=lower("x", "weight"),
 )
 def _modulated(x: Tensor, weight: Tensor, styles: Tensor, demodulate: bool, padding: int, eps: float) -> Tensor:
     check = Check("modulated_conv2d", "x", x)
@@ -92,39 +133,3 @@ def _modulated(x: Tensor, weight: Tensor, styles: Tensor, demodulate: bool, padd
     if factors.after is not None:
         ops.mul_.Tensor(y, _spread(factors.after))
     return y
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, styles, ctx.demodulate, ctx.padding, ctx.eps = inputs
-    ctx.save_for_backward(x, weight, styles, output if ctx.demodulate else None)
-
-
-def _plane_dots(a: Tensor, b: Tensor) -> Tensor:
-    return product(a, b, wide_dtype(a)).sum((2, 3))
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, styles, y = ctx.saved_tensors
-    needs_x, needs_weight, needs_styles = ctx.needs_input_grad[:3]
-    f = _Factors(x, weight, styles, ctx.demodulate, ctx.eps)
-    pull = grad if f.after is None else product(grad, _spread(f.after), grad.dtype)
-    scaled = product(x, _spread(f.before), x.dtype) if needs_weight else x
-    geometry: Any = [1], [ctx.padding], [1], 1, []
-    grad_scaled, grad_filters = ops._conv_backward(
-        pull, scaled, f.filters, None, *geometry, needs_x or needs_styles, needs_weight
-    )
-    grad_x = product(grad_scaled, _spread(f.before), x.dtype) if needs_x else None
-    grad_weight = grad_filters / _spread(f.filter_size) if needs_weight and f.filter_size.dim() else grad_filters
-    grad_styles = _plane_dots(grad_scaled, x) / f.style_size if needs_styles else None
-    if ctx.demodulate and (needs_weight or needs_styles):
-        # Twice the gradient of each filter's squared norm, from the saved result: no product is repeated.
-        shrink = -_plane_dots(grad, y) * f.inverse_norm.square()
-        if needs_weight:
-            grad_weight = torch.addcmul(grad_weight, f.weight, _spread(ops.linear(shrink.t(), f.styles.square().t())))
-        if grad_styles is not None:
-            grad_styles = torch.addcmul(grad_styles, f.styles, ops.linear(shrink, f.energy.t()))
-    return grad_x, grad_weight if needs_weight else None, grad_styles, None, None, None
-
-
-gradient(ops.modulated_conv2d.default, _save, _backward)
-autocast(ops.modulated_conv2d.default, lower=("x", "weight"))

@@ -64,10 +64,8 @@ ENTRIES = (
         _calls,
         _bad,
         (_timed((4, 512, 16, 16)), _timed((4, 512, 16, 16), True), _timed((1, 64, 256, 256))),
-        differentiable=("x", "weight", "styles"),
-        twice_differentiable=True,
         channels_last=True,
-        always_by_vendor=lambda sample: True,
+        always_by_aten=lambda sample: True,
         same_bits_for_any_strides=False,
         roundings=lambda sample: 3,  # the scaled input, the filters and the sums
     ),

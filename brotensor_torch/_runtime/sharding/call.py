@@ -1,29 +1,33 @@
 """Runs an op on DTensors: moves them to where its plan says, calls it on this rank's shards, and wraps the results.
 
-Autograd records the local call, so the formulas and the private ops need no rules of their own.
+Autograd records the local call, so the backwards and the private ops need no rules of their own.
 """
 
 import functools
+import importlib.util
 from collections.abc import Collection
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
-from ..._ops.optim import sharding as _optimisers
 from ..compile_cache import mark_compiler_caches
-from ..tracing import written_arguments
-from .plan import Placements, Plan, cheapest, span
-from .rules import rules_of
-from .shards import Join, Split, joined, local_part, notice_writes
+from ..library import by_name, defaults_of, qualified_name, written_arguments
+from ..records import Call, UserRecord, record_of
+from ..torch_private import (
+    OpOverload,
+    disable_modes,
+    is_fake,
+    local_tensor,
+    make_dtensor,
+    replicates_implicitly,
+    tree_leaves,
+)
+from .plan import Handler, Placements, Plan, cheapest, span
+from .shards import Join, Split, local_part, notice_writes
 
 
 class _Operand(NamedTuple):
@@ -48,8 +52,13 @@ class Share:
 
 
 @functools.cache
-def _defaults(op: OpOverload) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in op._schema.arguments}
+def _rules_of(op: OpOverload) -> Any:
+    """From `RULES` in its family's `sharding.py`. None if the op has no rule."""
+    record = record_of(op)
+    if not importlib.util.find_spec(name := f"{record.package}.sharding"):
+        return None
+    module = importlib.import_module(name)
+    return module.USERS_RULES if isinstance(record, UserRecord) else module.RULES.get(record.function_name)
 
 
 def _describe(value: Any) -> Any:
@@ -60,19 +69,19 @@ def _describe(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _plan(op: OpOverload, described: tuple[Any, ...], mesh: tuple[int, ...], implicit_replication: bool) -> Plan:
-    arguments = dict(zip(_defaults(op), described, strict=True))
+    arguments = dict(zip(defaults_of(op), described, strict=True))
     operands = {name: value for name, value in arguments.items() if isinstance(value, _Operand)}
     # The fake kernel checks the whole tensors, so every rank raises the same error, and before any collective.
-    with _disable_current_modes():
+    with disable_modes():
         metas = {k: torch.empty_strided(t.shape, t.stride, dtype=t.dtype, device="meta") for k, t in operands.items()}
         results = [t for t in tree_leaves(op(**arguments | metas)) if t is not None]
-    rules, written = list(rules_of(op)(SimpleNamespace(**arguments | metas))), written_arguments(op)
+    rules, written = list(_rules_of(op)(Call(**arguments | metas, op=op))), written_arguments(op)
 
     for name, t in operands.items():
         may_be_plain = name not in written and (implicit_replication or not t.shape or name in rules[0].constants)
         if t.placements is None and not may_be_plain:
             raise RuntimeError(
-                f"{op._schema.name}: {name} must be a DTensor like the other operands, got a plain tensor of shape "
+                f"{qualified_name(op)}: {name} must be a DTensor like the other operands, got a plain tensor of shape "
                 f"{list(t.shape)}; use distribute_tensor or DTensor.from_local"
             )
     current = {name: t.placements or (Replicate(),) * len(mesh) for name, t in operands.items()}
@@ -80,7 +89,8 @@ def _plan(op: OpOverload, described: tuple[Any, ...], mesh: tuple[int, ...], imp
         return plan
     found = " and ".join(str(list(current[name])) for name in written)
     raise RuntimeError(
-        f"{op._schema.name}: {' and '.join(written)} cannot be written with the placements {found}; redistribute first"
+        f"{qualified_name(op)}: {' and '.join(written)} cannot be written with the placements {found}; "
+        "redistribute first"
     )
 
 
@@ -88,10 +98,10 @@ def _mesh_of(op: OpOverload, sharded: dict[str, DTensor]) -> DeviceMesh:
     first, mesh = next((name, t.device_mesh) for name, t in sharded.items())
     for name, t in sharded.items():
         if t.device_mesh != mesh:
-            raise RuntimeError(f"{op._schema.name}: {name} must be on {mesh} like {first}, got {t.device_mesh}")
+            raise RuntimeError(f"{qualified_name(op)}: {name} must be on {mesh} like {first}, got {t.device_mesh}")
     if mesh.get_coordinate() is None:
         raise RuntimeError(
-            f"{op._schema.name}: {first} must be on a mesh that holds rank {mesh.get_rank()}, got {mesh}"
+            f"{qualified_name(op)}: {first} must be on a mesh that holds rank {mesh.get_rank()}, got {mesh}"
         )
     return mesh
 
@@ -99,11 +109,11 @@ def _mesh_of(op: OpOverload, sharded: dict[str, DTensor]) -> DeviceMesh:
 def _by_rule(op: OpOverload, arguments: dict[str, Any]) -> Any:
     sharded = {name: t for name, t in arguments.items() if isinstance(t, DTensor)}
     mesh, recording = _mesh_of(op, sharded), torch.is_grad_enabled()
-    tracing = any(type(t._local_tensor) is not Tensor and is_fake(t) for t in sharded.values())
+    tracing = any(type(local_tensor(t)) is not Tensor and is_fake(t) for t in sharded.values())
     if tracing:
         # Each rank traces a graph of its own, but torch gives them all one key.
         mark_compiler_caches("on rank", mesh.get_rank())
-    described, implicit = tuple(map(_describe, arguments.values())), DTensor._op_dispatcher._allow_implicit_replication
+    described, implicit = tuple(map(_describe, arguments.values())), replicates_implicitly()
     plan = (_plan.__wrapped__ if tracing else _plan)(op, described, tuple(mesh.shape), implicit)
 
     local = dict(arguments)
@@ -112,12 +122,13 @@ def _by_rule(op: OpOverload, arguments: dict[str, Any]) -> Any:
         if name not in sharded:
             if recording and t.requires_grad:
                 raise RuntimeError(
-                    f"{op._schema.name}: {name} requires a gradient, so it must be a DTensor like the other operands, "
-                    f"got a plain tensor of shape {list(t.shape)}; use distribute_tensor or DTensor.from_local"
+                    f"{qualified_name(op)}: {name} requires a gradient, so it must be a DTensor like the other "
+                    f"operands, got a plain tensor of shape {list(t.shape)}; use distribute_tensor or "
+                    "DTensor.from_local"
                 )
             if all(p.is_replicate() for p in placed.value):
                 continue
-            t = joined(t.detach(), mesh, (Replicate(),) * mesh.ndim, t.shape, t.stride())
+            t = make_dtensor(t.detach(), mesh, (Replicate(),) * mesh.ndim, t.shape, t.stride())
         local[name] = Split.apply(t, placed) if recording else local_part(t, placed.value)
 
     returned = plan.rule.local(op, dict(local), Share(mesh, plan, sharded)) if plan.rule.local else op(**local)
@@ -127,7 +138,7 @@ def _by_rule(op: OpOverload, arguments: dict[str, Any]) -> Any:
     results = tuple(
         Join.apply(part, mesh, placed, shape, stride)
         if part.requires_grad
-        else joined(part, mesh, placed.value, shape, stride)
+        else make_dtensor(part, mesh, placed.value, shape, stride)
         for part, (placed, shape, stride) in zip(parts, plan.results, strict=True)
     )
     if recording and not tracing:
@@ -137,13 +148,13 @@ def _by_rule(op: OpOverload, arguments: dict[str, Any]) -> Any:
 
 
 def call(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    arguments = _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
-    if op in _optimisers.STEPS:
-        return _optimisers.step(op, arguments)
-    if rules_of(op):
+    arguments, rules = by_name(op, args, kwargs), _rules_of(op)
+    if isinstance(rules, Handler):
+        return rules.function(op, arguments)
+    if rules:
         return _by_rule(op, arguments)
     name = next(name for name, value in arguments.items() if any(isinstance(t, DTensor) for t in tree_leaves(value)))
     raise NotImplementedError(
-        f"{op._schema.name}: {name} is a DTensor, but this op has no sharding rule; call it on full_tensor(), or "
+        f"{qualified_name(op)}: {name} is a DTensor, but this op has no sharding rule; call it on full_tensor(), or "
         "through torch.distributed.tensor.experimental.local_map"
     )

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from ..composed import COMPOSITIONS
+from ..records import Call, record_of
+from ..torch_private import OpOverload
 
 Placements = tuple[Placement, ...]
 
@@ -44,7 +44,18 @@ class Rule:
 
 
 # A function of a call's arguments, in which tensors are meta tensors of the global shapes.
-Rules = Callable[[Any], Iterable[Rule]]
+Rules = Callable[[Call], Iterable[Rule]]
+
+
+class Handler(NamedTuple):
+    """Stands in for the rules of an op that takes its DTensors apart itself, in `function(op, arguments)`."""
+
+    function: Callable[[OpOverload, dict[str, Any]], Any]
+
+
+def fixed(*results: str, constants: tuple[str, ...] = (), **forms: str) -> Rules:
+    """One rule for every call."""
+    return lambda call: [Rule(forms, results, constants)]
 
 
 def multiples_of(unit: int) -> Callable[[int, int], bool]:
@@ -52,9 +63,14 @@ def multiples_of(unit: int) -> Callable[[int, int], bool]:
     return lambda start, stop: start < stop and start % unit == stop % unit == 0
 
 
+NOT_EMPTY = multiples_of(1)
+
+
 def composed(op: OpOverload, local: dict[str, Any], share: Any) -> Any:
-    """For `local`: a composition's parts. A formula that recomputes calls this, and must not meet itself again."""
-    return COMPOSITIONS[op.name()](*local.values())
+    """For `local`: a composition's parts. A backward that recomputes calls this, and must not meet itself again."""
+    composition = record_of(op).composition
+    assert composition
+    return composition(*local.values())
 
 
 class Placed(NamedTuple):

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+from ..torch_private import arrived, disable_torch_dispatch, local_tensor, make_dtensor, version_of
 from .plan import Placed, Placements
 
 
@@ -21,15 +20,8 @@ def local_part(t: DTensor, wanted: Placements) -> Tensor:
         is_zero = any(new and t.device_mesh.get_local_rank(dim) for dim, new in enumerate(new_sums))
         wanted = tuple(Replicate() if new else p for p, new in zip(wanted, new_sums, strict=True))
         t = t if t.placements == wanted else t.redistribute(placements=wanted)
-    local = t._local_tensor
-    local = local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    local = arrived(local_tensor(t))
     return torch.zeros_like(local) if is_zero else local
-
-
-def joined(local: Tensor, mesh: DeviceMesh, placements: Placements, shape: torch.Size, stride: Any) -> DTensor:
-    """Outside autograd."""
-    spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, stride, local.dtype))
-    return DTensor(local, spec, requires_grad=False)
 
 
 def _contiguous_stride(shape: torch.Size) -> tuple[int, ...]:
@@ -68,7 +60,7 @@ class Join(torch.autograd.Function):
     def forward(ctx: Any, local: Tensor, mesh: DeviceMesh, placed: Placed, shape: torch.Size, stride: Any) -> DTensor:
         ctx.placed = placed
         ctx.set_materialize_grads(False)
-        return joined(local.detach(), mesh, placed.value, shape, stride)
+        return make_dtensor(local.detach(), mesh, placed.value, shape, stride)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor | None) -> tuple[Tensor | None, ...]:
@@ -78,7 +70,7 @@ class Join(torch.autograd.Function):
 
 def _version_counter(t: Tensor) -> Tensor:
     """Shares t's version, and keeps none of its memory alive."""
-    with torch._C._DisableTorchDispatch():
+    with disable_torch_dispatch():
         counter = t.detach()
     if type(t) is Tensor:
         counter.data = t.new_empty(0)
@@ -90,11 +82,13 @@ def notice_writes(nodes: Iterable[Any], pairs: Iterable[tuple[Tensor, Tensor]]) 
 
     They save shards, but a write advances only the version of the DTensor, which is the first of each pair.
     """
-    watched = [(_version_counter(t), t._version, _version_counter(local)) for t, local in pairs if not t.is_inference()]
+    watched = [
+        (_version_counter(t), version_of(t), _version_counter(local)) for t, local in pairs if not t.is_inference()
+    ]
 
     def pass_on(grads: Any) -> None:
         for counter, version, local in watched:
-            if counter._version != version:
+            if version_of(counter) != version:
                 torch.autograd.graph.increment_version(local)
 
     for node in nodes:
