@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._runtime.environment import environment
 from brotensor_torch._testing.table import table
 
-from . import chain, gpu, models, ops, patched
+from . import chain, gpu, machines, models, ops, patched
 from .timing import OURS, Result
 
 HEADER = (
@@ -69,6 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, default=2, help="(default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=15, help="(default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    machines.add_option(parser)
     args = parser.parse_args(argv)
     chosen = {
         name: run
@@ -81,6 +82,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"--rounds must be at least 2 and --threads at least 1, got {args.rounds} and {args.threads}")
     if args.json and (args.list or args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json must be a file in a folder that exists, and needs a run, got {args.json}")
+    if args.machine and (args.list or args.device.type != "cpu"):
+        parser.error("--machine needs a run on the CPU; a GPU's figures come from `make gpu-report`")
     if args.list:
         print(*chosen, sep="\n")
         return
@@ -98,6 +101,7 @@ def main(argv: list[str] | None = None) -> None:
             failed.append(f"{name}: {error}")
             continue
         progress.write(row(measured[-1]))
+        machines.publish(args.machine, "cases", [dataclasses.asdict(measured[-1])])
         if args.json:
             report = {"environment": about, "device": str(args.device), "results": [*map(dataclasses.asdict, measured)]}
             args.json.write_text(json.dumps(report, indent=1), encoding="utf-8")

@@ -4,6 +4,7 @@ The peer is llama-cpp-python, which pip compiles for the machine. It is not amon
 """
 
 import argparse
+import dataclasses
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import brotensor_torch
 
-from . import models  # noqa: F401  (puts examples/ on the path)
+from . import (
+    machines,
+    models,  # noqa: F401  (puts examples/ on the path)
+)
 from .__main__ import HEADER, row
 from .roofline import least_seconds
 from .timing import OURS, Result, summarise
@@ -37,7 +41,7 @@ def run(path: Path, rounds: int) -> list[Result]:
 
     file, threads = brotensor_torch.read_gguf(path), torch.get_num_threads()
     model = llama_gguf.load(file, torch.float32, CPU, int8_activations=True)
-    text = (Path(__file__).parent.parent / "docs/architecture.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parent.parent / "tests/prose.txt").read_text(encoding="utf-8")
     prompt = llama_gguf.tokenizer(file.metadata)(text)["input_ids"][:PROMPT_TOKENS]
     options = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
     peers = {
@@ -83,13 +87,16 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    machines.add_option(parser)
     args = parser.parse_args()
     if args.rounds < 2 or args.threads < 1:
         parser.error(f"--rounds must be at least 2 and --threads at least 1, got {args.rounds} and {args.threads}")
     torch.set_num_threads(args.threads)
     print(HEADER)
     for path in args.files:
-        print(*map(row, run(path, args.rounds)), sep="\n", flush=True)
+        results = run(path, args.rounds)
+        print(*map(row, results), sep="\n", flush=True)
+        machines.publish(args.machine, "cases", map(dataclasses.asdict, results))
 
 
 if __name__ == "__main__":

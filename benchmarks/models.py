@@ -1,8 +1,6 @@
 """Decoding with a whole model, beside transformers' `generate`."""
 
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 from .roofline import least_seconds
 from .timing import OURS, Result, summarise
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 NAME = "model SmolLM2 decode bfloat16"
 PROMPT_TOKENS, NEW_TOKENS = 32, 64

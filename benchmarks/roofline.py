@@ -50,7 +50,7 @@ def bandwidth(size: float, device: torch.device) -> float:
 
 
 def _measure_flops(dtype: torch.dtype, device: torch.device) -> float:
-    """Of register arithmetic on a CPU, and of the vendor's large GEMM on a GPU."""
+    """Of register arithmetic on a CPU, and of ATen's large GEMM on a GPU."""
     if device.type != "cpu":
         a = torch.randn(4096, 4096, dtype=dtype if dtype.is_floating_point else torch.float16, device=device)
         return 2 * 4096**3 / _best(lambda: a @ a, device)

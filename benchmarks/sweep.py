@@ -22,6 +22,7 @@ from brotensor_torch._runtime.environment import environment
 from brotensor_torch._testing.entry import Entry, Make, Size
 from brotensor_torch._testing.table import table
 
+from . import machines
 from .ops import Calls, bound, contenders
 from .timing import OURS, interleave
 
@@ -114,9 +115,9 @@ def row(name: str, ratios: dict[Column, float], columns: Iterable[Column]) -> st
     return f"| {name} | {' | '.join(figure(ratios[c]) if c in ratios else '' for c in columns)} |"
 
 
-def geometric_means(rows: list[dict[Column, float]]) -> dict[Column, float]:
+def medians(rows: list[dict[Column, float]]) -> dict[Column, float]:
     found = {column: [ratios[column] for ratios in rows if column in ratios] for column in COLUMNS}
-    return {column: statistics.geometric_mean(values) for column, values in found.items() if values}
+    return {column: statistics.median(values) for column, values in found.items() if values}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -126,6 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out, which saves most time")
     parser.add_argument("--threads", type=int, default=2, help="(default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=9, help="or what fits in 4 s (default: %(default)s)")
+    machines.add_option(parser)
     args = parser.parse_args(argv)
     chosen = chosen_by(parser, args.names)
     if args.rounds < 1 or args.threads < 1:
@@ -148,8 +150,10 @@ def main(argv: list[str] | None = None) -> None:
         kinds[fused].append(ratios)
         progress.write(row(entry.name + " †" * fused, ratios, columns))
         sys.stdout.flush()
+        by_title = {str(column): ratio for column, ratio in ratios.items()}
+        machines.publish(args.machine, "sweep", [{"op": entry.name, "fused": fused, "ratios": by_title}])
     for fused, title in ((True, "fused (†)"), (False, "other")):
-        print(row(f"geometric mean of {len(kinds[fused])} {title} ops", geometric_means(kinds[fused]), columns))
+        print(row(f"median of {len(kinds[fused])} {title} ops", medians(kinds[fused]), columns))
     if failed:
         sys.exit("\n".join(["", "Not measured:", *failed]))
 

@@ -1,64 +1,71 @@
-"""Draws the charts of docs/benchmarks.md from its tables, so that the two cannot disagree."""
+"""Draws the charts of docs/performance.md from the figures in benchmarks/results."""
 
 import hashlib
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.machines import machines
+from brotensor_torch._runtime.records import RECORDS
+
+from .performance import MODEL_OPS
+
 DOCS = Path(__file__).parent.parent / "docs"
-PATCHED = "Patched models"
 GAIN, LOSS, INK = "#2b6cb0", "#c05621", "#333333"
 
 
 class Row(NamedTuple):
-    section: str
-    op: str
-    case: str
-    model: str
-    dtype: str
+    label: str
     ratio: float
+    machine: str
 
 
-def rows() -> list[Row]:
-    found, section = [], ""
-    for line in (DOCS / "benchmarks.md").read_text(encoding="utf-8").splitlines():
-        cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        if line.startswith("## "):
-            section = line[3:]
-        elif len(cells) == 8 and (ratio := re.match(r"([\d.]+)× \(", cells[6])):
-            found.append(Row(section, *cells[:4], float(ratio[1])))
-    return found
+def _models() -> list[Row]:
+    def label(case: dict[str, Any]) -> str:
+        model = case["model"] if case["op"] == "patch" else f"{case['model']} GGUF"
+        return f"{model}, {case['case'].partition('; ')[0]}, {case['dtype']}"
+
+    cases = {name: [case for case in m["cases"] if case["op"] in MODEL_OPS] for name, m in machines().items()}
+    name = max(cases, key=lambda name: len(cases[name]))
+    return [Row(label(case), case["ratio"], name) for case in cases[name]]
+
+
+def _ops() -> list[Row]:
+    swept = {name: [op for op in m["sweep"] if "large float32" in op["ratios"]] for name, m in machines().items()}
+    name = max(swept, key=lambda name: len(swept[name]))
+    return sorted(Row(RECORDS[op["op"]].family, op["ratios"]["large float32"], name) for op in swept[name])
 
 
 def _bars(figure: Any, chosen: list[Row]) -> None:
     figure.set_size_inches(8.5, 0.8 + 0.26 * len(chosen))
     axes = figure.add_subplot()
-    labels = [f"{r.model}{' GGUF' * (r.op != 'patch')}, {r.case.partition('; ')[0]}, {r.dtype}" for r in chosen]
+    labels = [r.label for r in chosen]
     bars = axes.barh(labels, [r.ratio for r in chosen], color=[GAIN if r.ratio >= 1 else LOSS for r in chosen])
     axes.bar_label(bars, fmt="%.1f×", padding=3, color=INK)
-    axes.set(xlabel="speed-up over the unpatched model, on two CPU cores", ylim=(len(chosen) - 0.4, -0.6))
+    axes.set(
+        xlabel=f"speed-up over the unpatched model, on two CPU cores ({chosen[0].machine})",
+        ylim=(len(chosen) - 0.4, -0.6),
+    )
     axes.margins(x=0.08)
 
 
 def _dots(figure: Any, chosen: list[Row]) -> None:
-    sections = list(dict.fromkeys(r.section for r in chosen))
-    figure.set_size_inches(8.5, 0.8 + 0.45 * len(sections))
+    families = list(dict.fromkeys(r.label for r in chosen))
+    figure.set_size_inches(8.5, 0.8 + 0.3 * len(families))
     axes = figure.add_subplot(xscale="log")
-    heights = [sections.index(r.section) + (i * 0.618 % 1 - 0.5) * 0.6 for i, r in enumerate(chosen)]
+    heights = [families.index(r.label) + (i * 0.618 % 1 - 0.5) * 0.6 for i, r in enumerate(chosen)]
     axes.scatter([r.ratio for r in chosen], heights, 12, [GAIN if r.ratio >= 1 else LOSS for r in chosen], alpha=0.7)
-    axes.set_yticks(range(len(sections)), sections)
-    ticks = [0.5, 1, 2, 5, 10, 30, 100, 300]
+    axes.set_yticks(range(len(families)), families)
+    ticks = [0.5, 1, 2, 5, 10, 30]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
-    axes.set(xlabel="speed-up over the fastest peer; a dot is a row of the tables", ylim=(len(sections) - 0.4, -0.6))
+    axes.set(
+        xlabel=f"speed-up over eager PyTorch, large float32 ({chosen[0].machine})", ylim=(len(families) - 0.4, -0.6)
+    )
 
 
 def charts() -> dict[Path, tuple[Callable[[Any, list[Row]], None], list[Row]]]:
-    every = rows()
-    return {
-        DOCS / "charts/models.svg": (_bars, [r for r in every if r.section == PATCHED]),
-        DOCS / "charts/ops.svg": (_dots, [r for r in every if r.section not in (PATCHED, "The example decoder")]),
-    }
+    """Each from the machine that has the most of its figures."""
+    return {DOCS / "charts/models.svg": (_bars, _models()), DOCS / "charts/ops.svg": (_dots, _ops())}
 
 
 def stamp(chosen: list[Row]) -> str:

@@ -1,6 +1,7 @@
 """Writes docs/reference: a page for each family of ops, and three for the rest. griffe renders the docstrings."""
 
 import inspect
+import re
 import shutil
 from pathlib import Path
 from types import ModuleType
@@ -35,6 +36,7 @@ STYLE: Any = {
     "show_root_members_full_path": False,
     "show_object_full_path": False,
     "show_if_no_docstring": False,
+    "show_bases": False,
     "inherited_members": False,
     "summary": False,
 }
@@ -66,6 +68,13 @@ def _contents() -> dict[str, dict[str, list[str]]]:
     return dict(sorted(pages.items(), key=lambda item: (item[0] in OTHER_PAGES, item[0])))
 
 
+def _entry(thing: Any) -> str:
+    """Without the types that griffe2md repeats from the signature, or its links to headings that we lack."""
+    text = griffe2md.render_object_docs(thing, STYLE, format_md=True).strip()
+    text = re.sub(r" \(<code>.*?</code>\)|<code>.*?</code> – ", "", text)
+    return re.sub(r"\[(\*\*.*?\*\*)\]\(#.*?\)", r"\1", text)
+
+
 def pages() -> dict[Path, str]:
     package = griffe.load(bt.__name__, search_paths=[ROOT], docstring_parser="google", allow_inspection=False)
 
@@ -82,7 +91,7 @@ def pages() -> dict[Path, str]:
         for module, paths in sorted(sections.items()):
             summary, _, introduction = documented(module).docstring.value.partition("\n\n") if module else ("", "", "")
             parts += [f"## {summary.rstrip('.')}" if len(sections) > 1 else "", introduction]
-            parts += [griffe2md.render_object_docs(documented(path), STYLE, format_md=True).strip() for path in paths]
+            parts += [_entry(documented(path)) for path in paths]
             links += [f"[`{member}`]({name}.md#{member.lower()})" for member in (p.rpartition(".")[2] for p in paths)]
         texts[FOLDER / f"{name}.md"] = "\n\n".join(filter(None, parts)) + "\n"
         index += f"| [{title}]({name}.md) | {', '.join(links)} |\n"

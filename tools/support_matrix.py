@@ -1,13 +1,11 @@
-"""Writes docs/support.md from the dispatcher, the op table, what each op launches in the emulator, and GPUs' reports."""
+"""Writes docs/support.md from the ops' records, and from the reports of the hardware that has run them."""
 
 import json
-import re
 from pathlib import Path
 
 import torch
 
-from brotensor_torch._testing.entry import Entry, Make
-from brotensor_torch._testing.table import table
+from brotensor_torch._runtime.records import ATEN, OURS, RECORDS, Record, UserRecord
 
 from .gpu_report import published
 
@@ -19,70 +17,60 @@ INTRODUCTION = """\
 
 `make docs` generates this page. Every op takes float32, float16 and bfloat16 on every back end.
 
+The columns CPU and GPU say whose kernels compute the forward, which a test checks with the profiler. With "both", ours and ATen's
+each take some of the calls, or a part of each. A composition is made of other ops. The next two columns say how far that has been tried on a GPU:
+
 | word | meaning |
 |---|---|
-| run | The op's whole table has passed on that hardware. |
-| failed | It has not, in the latest report from such a GPU. |
-| compiled, emulated | nvcc compiles its kernels without spills, and the table passes in the emulator. No GPU has run them. |
-| checked, emulated | Its Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
-| ATen's | The op hands its work to torch's kernels for that device. No GPU has run that. |
+| run | The op's whole table has passed on such a GPU. |
+| failed | It has not, in the latest report from one. |
+| compiled, emulated | nvcc compiles our kernels without spills, and the table passes in the emulator. No GPU has run them. |
+| checked, emulated | Our Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
+| not run | The work is ATen's, and no GPU has run the op. |
 
-[GPU kernels](gpu.md#what-is-checked) says what those checks can and cannot show.
-"""
+[GPU kernels](internals/gpu.md#what-is-checked) says what those checks can and cannot show. The CPUs that have run the table are
+[listed below](#hardware-that-has-run-the-table).
+
+| op | CPU | GPU | CUDA | MPS | float64 on CPU | gradient | autocast |
+|---|---|---|---|---|---|---|---|"""
+
+KERNELS = {OURS: "ours", ATEN: "ATen's", OURS | ATEN: "both", None: "composition"}
+WITHOUT_A_REPORT = {"cuda": "compiled, emulated", "mps": "checked, emulated"}
 
 
-def emulated_kernels(entry: Entry) -> list[str]:
-    from tests.support.backends import EMULATED, internal, route
-
-    internal.take_launched()
-    with EMULATED.active(), route("own"):
-        for sample in entry.samples(Make(torch.float32)):
-            leaves = entry.leaves(sample)
-            outputs = entry.op(**sample)
-            first = outputs[0] if isinstance(outputs, tuple | list) else outputs
-            if leaves and first.is_floating_point():
-                first.sum().backward()
-    return sorted({re.sub(r"^(Pointwise\w*|LinePasses)<|[<,>].*", "", name) for name in internal.take_launched()})
+def _row(record: Record, reported: dict[tuple[str, str], str]) -> str:
+    tried = [
+        reported.get((device, record.name), "not run" if record.gpu == ATEN else otherwise)
+        for device, otherwise in WITHOUT_A_REPORT.items()
+    ]
+    gradient = ", ".join(record.gradient.of) if record.gradient else "none"
+    if record.gradient and record.gradient.twice:
+        gradient += " (twice)"
+    cells = [
+        f"`{record.name}`",
+        KERNELS[record.cpu],
+        KERNELS[record.gpu],
+        *tried,
+        "yes" if torch.float64 in record.dtypes else "no",
+        gradient,
+        "casts" if record.autocast and record.autocast.arguments else "leaves alone",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def page() -> str:
     reports = published.reports()
-    on_gpus = published.statuses(reports)
+    reported = published.statuses(reports)
+    public = [r for name, r in sorted(RECORDS.items()) if not name.startswith("_") and not isinstance(r, UserRecord)]
     runs = json.loads((ROOT / "docs/hardware.json").read_text(encoding="utf-8"))
     lines = [
         INTRODUCTION,
-        "| op | CPU | float64 on CPU | CUDA | MPS | gradient | autocast | GPU kernels |",
-        "|---" * 8 + "|",
+        *(_row(record, reported) for record in public),
+        "\n## Hardware that has run the table\n\nFrom `docs/hardware.json`, and for GPUs `benchmarks/results`.\n",
+        *(f"- {run['device']}: {run['hardware']}, with torch {run['torch']}." for run in runs),
+        *published.outcomes(reports),
     ]
-    for entry in sorted(table().values(), key=lambda entry: entry.name):
-        if entry.name.startswith("_"):
-            continue
-
-        def has(key: str, entry: Entry = entry) -> bool:
-            return torch._C._dispatch_has_kernel_for_dispatch_key(entry.op.name(), key)
-
-        kernels = emulated_kernels(entry)
-        gradient = ", ".join(entry.differentiable) + " (twice)" * entry.twice_differentiable
-        cells = [
-            f"`{entry.name}`",
-            "run" if has("CPU") or entry.composed else "none",
-            "yes" if entry.float64 else "no",
-            on_gpus.get(("cuda", entry.name), "compiled, emulated" if kernels else "ATen's"),
-            on_gpus.get(("mps", entry.name), "checked, emulated" if kernels else "ATen's"),
-            gradient if has("Autograd") or entry.composed else "none",
-            "casts" if has("AutocastCPU") else "leaves alone",
-            ", ".join(kernels),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    lines += [
-        "",
-        "## Hardware that has run the table",
-        "",
-        "From `docs/hardware.json`, and for GPUs `benchmarks/results`.",
-        "",
-    ]
-    lines += [f"- {run['device']}: {run['hardware']}, with torch {run['torch']}." for run in runs]
-    return "\n".join([*lines, *published.sections(reports)]) + "\n"
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from .imports import after_import
+
 # Ops and layers
 
 assert_async = torch._assert_async
@@ -125,6 +127,16 @@ def has_written(container: object) -> bool:
     """Whether the frame has changed a list or a dict. The real one changes only after the graph has run."""
     effects = _translator().output.side_effects
     return container in effects and effects.is_modified(effects[container])
+
+
+def freeze(t: Tensor) -> Tensor:
+    """While a graph is functionalised, a later write to the tensor, or to a view of it, raises."""
+    if isinstance(t, FunctionalTensor):
+        torch._freeze_functional_tensor(t.elem)  # type: ignore[attr-defined]
+    return t
+
+
+after_import("torch._dynamo", lambda: torch.compiler.allow_in_graph(freeze))
 
 
 def is_packaging() -> bool:

@@ -49,7 +49,8 @@ def image_entry(
     samples: Callable[[Make], Iterator[Sample]],
     bad: Callable[[Make], Bad],
     *benchmarks: Benchmark,
+    channels_last: bool = True,
     **options: Any,
 ) -> Entry:
     """Of an op whose result keeps the layout of its image."""
-    return Entry(name, samples, bad, benchmarks, **{"channels_last": True} | options)
+    return Entry(name, samples, bad, benchmarks, channels_last=channels_last, **options)

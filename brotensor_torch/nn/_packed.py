@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from .._ops.quant.formats import BLOCK_FORMATS, FORMATS
 from .._runtime.library import ops
+from .._runtime.torch_private import freeze
 from ._matrix import Matrix, check_options, quantize, zeros
 from ._packed_weight import PackedWeight, Tie
 
@@ -64,8 +65,10 @@ class _Packed(Module):
     @property
     def weight(self) -> Any:
         """A tensor that stands for the matrix. A write to it makes this a float layer."""
-        if torch.compiler.is_compiling():  # the graph reads the buffers, and drops what is not used
-            return self._matrix().expand().t() if self._transposed else self._matrix().expand()
+        if torch.compiler.is_compiling():
+            # The graph reads the buffers, and drops what is not used. A write to this copy would not reach the layer.
+            expanded = freeze(self._matrix().expand())
+            return expanded.t() if self._transposed else expanded
         return PackedWeight.of(self)
 
     @weight.setter

@@ -269,3 +269,10 @@ def test_code_that_reads_it_compiles_and_exports_with_ordinary_buffers(strict):
     assert_close(compiled(x), model(x))
     model.layer.weight.data.zero_()
     assert_close(compiled(x), model.layer.bias.expand(2, -1))
+
+
+@pytest.mark.parametrize("write", [lambda w: w.add_(1), lambda w: w.data.mul_(2), lambda w: w[0].zero_()])
+def test_a_compiled_write_raises(write):
+    layer = bt.nn.PackedLinear(32, 4, "Q8_0")
+    with pytest.raises(RuntimeError, match="cannot mutate tensors with frozen storage"):
+        torch.compile(lambda: write(layer.weight), backend="aot_eager")()

@@ -1,4 +1,4 @@
-"""How formulas are recorded, whether they are in C++ or in Python. The table checks their values."""
+"""How gradients are recorded. The table checks their values."""
 
 import gc
 import weakref
@@ -25,7 +25,7 @@ CASES = {
     "indices": (lambda x, w: bt.gather_rows(x * w, INDICES), lambda x, w: (x * w)[INDICES]),
     "a list": (lambda x, w: bt.concat_rows([x, x.detach(), w[None]]), lambda x, w: torch.cat([x, x.detach(), w[None]])),
     "an unused result": (lambda x, w: bt.split_rows(x * w, [1, 3])[1], lambda x, w: (x * w)[1:]),
-    "in Python": (lambda x, w: bt.rms_norm(x, w, eps=1e-5), lambda x, w: F.rms_norm(x, [6], w, 1e-5)),
+    "a private forward": (lambda x, w: bt.rms_norm(x, w, eps=1e-5), lambda x, w: F.rms_norm(x, [6], w, 1e-5)),
 }
 each_case = pytest.mark.parametrize("ours, theirs", CASES.values(), ids=CASES)
 
@@ -42,7 +42,7 @@ def gradients(f, rows=4):
 
 
 @each_case
-def test_compiled_autograd_runs_a_formula(ours, theirs):
+def test_compiled_autograd_runs_a_backward(ours, theirs):
     torch._dynamo.reset()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         found = gradients(ours)
@@ -120,3 +120,14 @@ def test_a_symbolic_alpha_reaches_the_gradient():
 def test_vmap_keeps_the_gradient():
     ours, theirs = (torch.vmap(pack.mul, in_dims=(0, None)) for pack in (bt, torch))
     torch.testing.assert_close(gradients(ours), gradients(theirs))
+
+
+def test_a_product_saves_only_the_factors_that_a_gradient_reads():
+    x, w = leaves()
+    assert [t is w for t in bt.mul(x.detach(), w).grad_fn.saved_tensors] == [False]
+    assert len(bt.mul(x, w).grad_fn.saved_tensors) == 2 and not bt.add(x, w).grad_fn.saved_tensors
+
+
+def test_the_gradient_of_a_tiny_divisor_does_not_overflow():
+    x, y = torch.tensor([1e-30]), torch.tensor([1e-30], requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(bt.div(x, y), y)[0], torch.tensor([-1e30]))

@@ -82,12 +82,7 @@ def test_the_sweep_prints_a_row_for_each_op_and_the_means(capsys):
     sweep.main(["clamp_", "swiglu", "--size", "small", "--rounds", "1", "--threads", threads])
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
     filled = {name.strip(): sum(bool(cell.strip()) for cell in cells) for name, *cells in rows}
-    assert filled == {
-        "swiglu †": 4,
-        "clamp_": 2,
-        "geometric mean of 1 fused (†) ops": 4,
-        "geometric mean of 1 other ops": 2,
-    }
+    assert filled == {"swiglu †": 4, "clamp_": 2, "median of 1 fused (†) ops": 4, "median of 1 other ops": 2}
 
 
 def test_the_support_matrix_is_current():

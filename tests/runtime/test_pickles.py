@@ -5,7 +5,6 @@ import pickle
 import pytest
 
 import brotensor_torch as bt
-from brotensor_torch import _pickles
 
 
 def loaded(module, name):
@@ -38,6 +37,6 @@ def test_a_name_of_the_first_release(path):
 
 
 def test_a_gguf_model_of_the_first_release_says_how_to_save_it():
-    assert (refuse := loaded("integrations._gguf", "_refuse_to_save")) is _pickles._refuse_to_save
+    refuse = loaded("integrations._gguf", "_refuse_to_save")
     with pytest.raises(NotImplementedError, match=r"run `del model\.save_pretrained`"):
         refuse("folder")

@@ -73,7 +73,20 @@ def test_dtensors_replication_is_found():
 
 @pytest.mark.parametrize(
     "name",
-    ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_apply", "_save_to_state_dict", "_load_from_state_dict", "_load_state_dict_pre_hooks", "_register_load_state_dict_pre_hook", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks"],
+    [
+        "_parameters",
+        "_buffers",
+        "_modules",
+        "_non_persistent_buffers_set",
+        "_apply",
+        "_save_to_state_dict",
+        "_load_from_state_dict",
+        "_load_state_dict_pre_hooks",
+        "_register_load_state_dict_pre_hook",
+        "_compiled_call_impl",
+        "_forward_hooks",
+        "_forward_pre_hooks",
+    ],
 )
 def test_what_our_layers_override_or_set_in_a_module_is_there(name):
     assert hasattr(torch.nn.Linear(1, 1), name)

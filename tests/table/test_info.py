@@ -17,7 +17,8 @@ def test_an_op_with_overloads():
 
 def test_policies_and_dtypes():
     assert [bt.op_info(name).autocast for name in ("linear", "swiglu", "gelu")] == ["lower", "promote", "none"]
-    assert bt.op_info("linear").kernels["cpu"] == "kernel or vendor"
+    kernels = [bt.op_info(name).kernels["cpu"] for name in ("gelu", "fft", "linear", "mha")]
+    assert kernels == ["kernel", "ATen", "kernel and ATen", "composition"]
     assert bt.op_info("gguf_linear").dtypes == (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -27,7 +28,8 @@ def test_every_op_is_described_as_the_dispatcher_serves_it():
         assert str(entry.op._schema) in info.schemas and list(info.kernels) == ["cpu", "cuda", "mps"]
         for device, kernel in info.kernels.items():
             registered = torch._C._dispatch_has_kernel_for_dispatch_key(entry.op.name(), device.upper())
-            assert kernel.startswith("kernel" if registered else "composition" if entry.composed else "reference")
+            assert (kernel not in ("composition", "reference")) == registered
+            assert (kernel == "composition") == entry.composed
 
 
 def test_a_name_that_is_no_op():

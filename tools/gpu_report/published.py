@@ -1,4 +1,4 @@
-"""Reads the reports that have been copied to benchmarks/results, for the support matrix."""
+"""Reads the reports that have been copied to benchmarks/results, for the support matrix and the performance page."""
 
 import json
 from pathlib import Path
@@ -15,6 +15,7 @@ FOLDER = Path(__file__).resolve().parents[2] / "benchmarks/results"
 def reports() -> list[dict[str, Any]]:
     """The oldest first."""
     found = {path: json.loads(path.read_bytes()) for path in FOLDER.glob("*.json")}
+    found = {path: report for path, report in found.items() if "stages" in report}  # the others are CPUs' figures
     for path, report in found.items():
         if (device := report["subject"]["device"]) not in ("cuda", "mps"):
             raise ValueError(f"{path} must be the report of a GPU, got one of the {device}")
@@ -39,15 +40,25 @@ def _row(measured: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} | {measured['roofline_share']:.0%} |"
 
 
-def sections(found: list[dict[str, Any]]) -> list[str]:
-    """Lines of Markdown: the outcome of each report's stages, and its benchmarks."""
+def _heading(report: dict[str, Any]) -> list[str]:
+    about = report["environment"]
+    return ["", f"### {about['GPU']}, torch {about['torch']}, {report['date'][:10]}", ""]
+
+
+def outcomes(found: list[dict[str, Any]]) -> list[str]:
+    """Lines of Markdown: how each report's stages went."""
     lines = []
     for report in found:
-        about = report["environment"]
-        lines += ["", f"### {about['GPU']}, torch {about['torch']}, {report['date'][:10]}", ""]
-        lines += [f"- {stage}: {tally(results)}" for stage, results in report["stages"].items()]
+        lines += [*_heading(report), *(f"- {stage}: {tally(results)}" for stage, results in report["stages"].items())]
+    return lines
+
+
+def benchmarks(found: list[dict[str, Any]]) -> list[str]:
+    """Lines of Markdown: each report's figures."""
+    lines = []
+    for report in found:
         if measured := [r["data"] for r in report["stages"].get("benchmarks", {}).values() if "data" in r]:
-            lines += ["", "In bfloat16, by [this method](gpu.md#benchmarks).", ""]
+            lines += [*_heading(report), "In bfloat16, by [this method](internals/gpu.md#benchmarks).", ""]
             lines += ["| op | case | shape of | ours | peers | over the fastest | of roofline |", "|---" * 7 + "|"]
             lines += map(_row, measured)
     return lines

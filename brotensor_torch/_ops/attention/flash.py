@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime.autograd import Grads, Saved, differentiate_reference
 from ..._runtime.family import Family
 from ..._runtime.library import defaults_of, ops, tensor_arguments
-from ..._runtime.records import ATEN, OURS, Backward, Call, Kernels, Through, lower
+from ..._runtime.records import ATEN, OURS, Backward, Call, Through, lower
 from ..._runtime.torch_private import disable_modes
 from ..arguments import as_rng
 
@@ -219,18 +219,18 @@ def _backward_multiply_adds(call: Call) -> int:
     return _pairs(call) * (3 * call.q.shape[-1] + 2 * call.v.shape[-1]) + 3 * _relative_positions(call)
 
 
-def _declare(name: str, *others_with_gradients: str, gpu: Kernels, **facts: Any) -> None:
+def _declare(name: str, *others_with_gradients: str, **facts: Any) -> None:
     gradient = Through(("q", "k", "v", *others_with_gradients), _forward, twice=True)
     autocast = lower("q", "k", "v")
-    family.declare(name, cpu=OURS, gpu=gpu, gradient=gradient, autocast=autocast, multiply_adds=_multiply_adds, **facts)
+    family.declare(name, gpu=OURS | ATEN, gradient=gradient, autocast=autocast, multiply_adds=_multiply_adds, **facts)
 
 
-_declare("flash_attention", "bias", gpu=OURS | ATEN, deterministic=False, schema_version=2)
-_declare("flash_attention_varlen", gpu=OURS | ATEN, deterministic=False, schema_version=2)
-_declare("rel_pos_attention", "rel_pos_h", "rel_pos_w", gpu=OURS)
+_declare("flash_attention", "bias", cpu=OURS | ATEN, deterministic=False, schema_version=2)
+_declare("flash_attention_varlen", cpu=OURS, deterministic=False, schema_version=2)
+_declare("rel_pos_attention", "rel_pos_h", "rel_pos_w", cpu=OURS | ATEN)
 family.declare(
     "_attention_forward",
-    cpu=OURS,
+    cpu=OURS | ATEN,
     gpu=OURS | ATEN,
     gradient=Backward(
         _WITH_GRADIENTS,
@@ -242,5 +242,5 @@ family.declare(
     multiply_adds=_multiply_adds,
 )
 family.declare(
-    "_attention_backward", cpu=OURS, gpu=OURS | ATEN, schema_version=2, multiply_adds=_backward_multiply_adds
+    "_attention_backward", cpu=OURS | ATEN, gpu=OURS | ATEN, schema_version=2, multiply_adds=_backward_multiply_adds
 )

@@ -15,7 +15,7 @@ def _complex(z: Tensor) -> Tensor:
 def _each_row(transform: Callable[..., Tensor], t: Tensor, n: int | None, norm: str) -> Tensor:
     if t.numel() > 0:
         return transform(t, n, norm=norm)
-    spare = transform(F.pad(t.flatten(0, -2), (0, 0, 0, 1)), n, norm=norm)  # the vendors refuse an empty batch
+    spare = transform(F.pad(t.flatten(0, -2), (0, 0, 0, 1)), n, norm=norm)  # MKL and cuFFT refuse an empty batch
     return spare[:0].unflatten(0, t.shape[:-1])
 
 

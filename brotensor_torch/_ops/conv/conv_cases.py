@@ -80,7 +80,8 @@ def _bad(kind: str, axes: int, make: Make) -> Bad:
 
 
 def _backwards(make: Make) -> Iterator[Sample]:
-    for sample, wants_weight in zip(islice(_calls("", 2, make), 2), (True, False), strict=True):
+    for_winograd = _call(make, "", (1, 5, 4, 6), 3, (3, 3))
+    for sample, wants_weight in zip((*islice(_calls("", 2, make), 2), for_winograd), (True, False, False), strict=True):
         grad = make(*reference.conv2d(**sample).shape)
         del sample["bias"]
         defaults = {"scales": None, "stride": [1], "padding": [0], "dilation": [1], "groups": 1, "output_padding": []}

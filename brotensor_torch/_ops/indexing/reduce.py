@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.autograd import Saved
 from ..._runtime.family import Family
 from ..._runtime.library import ops
-from ..._runtime.records import OURS, Backward
+from ..._runtime.records import ATEN, OURS, Backward
 from ..gradients import linear_in, where_kept, wide_dtype
 
 __all__ = ["argmax_rows", "masked_mean_pool", "rows_count_above", "sum_cols", "sum_rows", "top_k_rows"]
@@ -77,7 +77,8 @@ family.declare("masked_mean_pool", cpu=OURS, gpu=OURS, gradient=linear_in("x", _
 family.declare(
     "top_k_rows",
     cpu=OURS,
-    gpu=OURS,
+    gpu=OURS | ATEN,
     gradient=Backward(("x",), _top_k_backward, saves=("indices",), extras=("indices",), twice=True),
 )
-family.declare("argmax_rows", "rows_count_above", cpu=OURS, gpu=OURS)
+family.declare("argmax_rows", cpu=OURS, gpu=OURS)
+family.declare("rows_count_above", cpu=OURS | ATEN, gpu=OURS | ATEN)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._runtime.autograd import Grads, Saved
 from ..._runtime.family import Family
 from ..._runtime.library import ops
-from ..._runtime.records import OURS, Backward
+from ..._runtime.records import ATEN, OURS, Backward
 from ..gradients import where_kept
 
 __all__ = ["embedding_lookup", "gather_rows", "scatter_rows", "scatter_rows_", "scatter_rows_add", "scatter_rows_add_"]
@@ -95,14 +95,19 @@ def _scatter_add_backward(saved: Saved, grad: Tensor) -> Grads:
     return {"x": grad, "rows": ops.gather_rows.default(grad, saved.indices) if saved.needs("rows") else None}
 
 
-def _declare(name: str, backward: Callable[..., Any], *with_gradients: str) -> None:
-    gradient = Backward(with_gradients, backward, saves=("indices",), twice=True)
-    family.declare(name, cpu=OURS, gpu=OURS, gradient=gradient)
+def _gradient(backward: Callable[..., Any], *of: str) -> Backward:
+    return Backward(of, backward, saves=("indices",), twice=True)
 
 
-_declare("embedding_lookup", _lookup_backward, "table")
-_declare("_embedding_backward", _lookup_double_backward, "grad")
-_declare("gather_rows", _gather_backward, "x")
-_declare("scatter_rows", _scatter_backward, "x", "rows")
-_declare("scatter_rows_add", _scatter_add_backward, "x", "rows")
-family.declare("scatter_rows_", "scatter_rows_add_", cpu=OURS, gpu=OURS)
+family.declare("embedding_lookup", cpu=OURS, gpu=OURS, gradient=_gradient(_lookup_backward, "table"))
+family.declare("gather_rows", cpu=OURS, gpu=OURS, gradient=_gradient(_gather_backward, "x"))
+# ATen sorts the indices of these.
+family.declare("scatter_rows", cpu=OURS, gpu=OURS | ATEN, gradient=_gradient(_scatter_backward, "x", "rows"))
+family.declare("scatter_rows_", cpu=OURS, gpu=OURS | ATEN)
+family.declare(
+    "scatter_rows_add", cpu=OURS | ATEN, gpu=OURS | ATEN, gradient=_gradient(_scatter_add_backward, "x", "rows")
+)
+family.declare("scatter_rows_add_", cpu=OURS | ATEN, gpu=OURS | ATEN)
+family.declare(
+    "_embedding_backward", cpu=OURS | ATEN, gpu=OURS | ATEN, gradient=_gradient(_lookup_double_backward, "grad")
+)

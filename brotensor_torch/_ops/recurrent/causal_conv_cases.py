@@ -112,6 +112,7 @@ def _backwards(make: Make) -> Iterator[Sample]:
     yield first | _conv(make, 6, 19, 3, 2, history=1, packed=True)
     second = {"grad": make(2, 9, 18), "grad_state": None, "initial_state": None, "seq_idx": None, "filter_grads": False}
     yield second | _conv(make, 9, 18, last=True)
+    yield second | _conv(make, 6, 18, grouped=(9, 2)) | {"filter_grads": True}
 
 
 def _bad_backwards(make: Make) -> Bad:

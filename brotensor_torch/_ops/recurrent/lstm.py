@@ -93,7 +93,7 @@ family.declare(
 )
 family.declare(
     "_lstm_backward",
-    cpu=OURS | ATEN,
+    cpu=OURS,
     gpu=OURS | ATEN,
     multiply_adds=lambda call: math.prod(call.gates.shape[:2]) * call.w_hh.numel(),
 )
