@@ -21,6 +21,11 @@ COMPOSITIONS = ["flash_attention_windowed", "mha", "self_attention_bias"]
 PRODUCTS = ["linear", "_linear_forward", "gguf_linear", "linear_int8w", "matmul_int8w", "lstm", "_lstm_backward"]
 
 
+def brief(value):
+    """A test's name must be the same in every process, so it holds no tensor's values."""
+    return ",".join(value) if isinstance(value, dict) else str(value)
+
+
 def half(*shape, **options):
     return torch.randn(shape, dtype=torch.bfloat16, **options)
 
@@ -36,11 +41,11 @@ def watching(backend):
         ran |= {name.partition("<")[0] for name in internal.take_launched()} | {n for n, _ in aten_stand_ins.calls}
 
 
-@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=brief)
 @pytest.mark.parametrize(
     ("name", "card"),
     [*((name, card) for name in ATTENTION for card in AS_CUDA), *((name, SM90) for name in COMPOSITIONS + PRODUCTS)],
-    ids=str,
+    ids=brief,
 )
 def test_values_and_gradients_on_atens_routes(name, card, dtype):
     with card.active(), guard_bands(), route("vendor"):
@@ -48,7 +53,7 @@ def test_values_and_gradients_on_atens_routes(name, card, dtype):
             check_sample(table()[name], sample, dtype, on_gpu=True)
 
 
-@pytest.mark.parametrize("card", [SM90, SM80], ids=str)
+@pytest.mark.parametrize("card", [SM90, SM80], ids=brief)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 def test_aten_is_given_what_it_can_read_from_any_strides(layout, card):
     entry, make = table()["flash_attention"], Make(torch.float16)
@@ -83,7 +88,7 @@ KEY_MASK = torch.arange(300) < 290
         (SM80, 64, {"mask": KEY_MASK}, "efficient"),
         (SM90, 64, {"bias": half(300, 300)}, "cudnn"),
     ],
-    ids=str,
+    ids=brief,
 )
 def test_attention_goes_to_aten(card, size, options, kernel):
     q, k, v = (half(1, 300, heads, size, requires_grad=True) for heads in (2, 1, 1))
@@ -104,7 +109,7 @@ def test_attention_goes_to_aten(card, size, options, kernel):
         (SM75, {}),  # which has nothing for bfloat16
         (EMULATED, {}),
     ],
-    ids=str,
+    ids=brief,
 )
 def test_attention_stays_with_our_kernel(card, options):
     with watching(card) as ran:
