@@ -36,17 +36,17 @@ def as_rng(op: str, rng: Tensor | None, generator: torch.Generator | None, devic
     return torch.randint(2**62, (2,), generator=generator, device=generator.device).to(device or generator.device)
 
 
-def _as_operand(value: Tensor | float, beside: Tensor) -> Tensor:
+def _as_operand(value: Tensor | float, tensor: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if beside.is_floating_point():
-        dtype = torch.float64 if beside.dim() else beside.dtype
+    if tensor.is_floating_point():
+        dtype = torch.float64 if tensor.dim() else tensor.dtype
     elif isinstance(value, float):
         dtype = torch.get_default_dtype()
     elif isinstance(value, bool):
         dtype = torch.bool
     else:
-        dtype = torch.int64 if beside.dim() or beside.dtype == torch.bool else beside.dtype
+        dtype = torch.int64 if tensor.dim() or tensor.dtype == torch.bool else tensor.dtype
     return torch.ones((), dtype=dtype, device="cpu") * value
 
 

@@ -41,7 +41,7 @@ def require(condition: Tensor, message: str) -> None:
     assert_async(condition.all(), f"brotensor::{message}")
 
 
-def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
+def vjp(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
     """The gradient of x, by autograd, also when called from a kernel, where autograd is switched off."""
     nested = x.requires_grad and torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
@@ -52,10 +52,10 @@ def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> 
         return torch.autograd.grad(y, x, grad, create_graph=nested, materialize_grads=True)[0]
 
 
-def pull_backs(
+def vjps(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
-    """`pull_back` for several inputs, which are widened, and several results. An absent input gets an empty tensor."""
+    """`vjp` for several inputs, which are widened, and several results. An absent input gets an empty tensor."""
     given = [t for t in inputs if t is not None]
 
     def split(flat: Tensor) -> list[Any]:
@@ -67,7 +67,7 @@ def pull_backs(
         return sum(((y * grad.clone()).sum() for y, grad in pairs if grad is not None), flat.new_zeros(()))
 
     flat = torch.cat([wide(t).flatten() for t in given])
-    return tuple(flat.new_empty(0) if t is None else t for t in split(pull_back(weighted, flat, flat.new_ones(()))))
+    return tuple(flat.new_empty(0) if t is None else t for t in split(vjp(weighted, flat, flat.new_ones(()))))
 
 
 def each(values: int | Sequence[int], count: int) -> list[int]:
@@ -78,4 +78,4 @@ def each(values: int | Sequence[int], count: int) -> list[int]:
 
 def transposed_map(function: Callable[[Tensor], Tensor], shape: Sequence[int], grad: Tensor) -> Tensor:
     """The transpose of a linear function of tensors of this shape, applied to `grad`."""
-    return pull_back(function, wide(grad).new_zeros(shape), wide(grad))
+    return vjp(function, wide(grad).new_zeros(shape), wide(grad))

@@ -17,7 +17,9 @@ _warned: set[str] = set()
 def _explain(device: torch.device) -> str:
     if cause := torch.ops._brotensor.take_fallback_cause():
         # Only a user's op lacks a kernel on CUDA in this way, and its cause names the cure.
-        return cause + "\nPlease report this, with the output of `python -m brotensor_torch`" * (device.type != "cuda")
+        if device.type == "cuda":
+            return cause
+        return cause + "\nPlease report this, with the output of `python -m brotensor_torch`"
     if device.type == "cuda" and not torch.version.hip:
         return (
             "this build has no CUDA kernels. To get them, install the CUDA toolkit and reinstall the package with "

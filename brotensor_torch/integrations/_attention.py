@@ -41,7 +41,7 @@ class SharedMasks:
         return self._derived[key][1]
 
 
-def beside(query: Tensor, bias: Tensor | None) -> Tensor | None:
+def bias_for(query: Tensor, bias: Tensor | None) -> Tensor | None:
     """A bias in a dtype that the kernels take with these queries."""
     return bias if bias is None or bias.dtype == query.dtype else bias.to(wide_dtype(query))
 
@@ -112,7 +112,7 @@ def attention(
             mask = None
     elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         causal = True  # and not a symbolic comparison
-    bias = beside(query, bias)
+    bias = bias_for(query, bias)
     if key.dtype != value.dtype:  # under autocast, where only the keys went through a float32 norm
         key, value = key.to(query.dtype), value.to(query.dtype)
     if key.shape[0] != batch:  # learned queries, say

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime.library import ops
 from ..nn._plain import is_plain
-from ._attention import LARGEST_HEAD, beside
+from ._attention import LARGEST_HEAD, bias_for
 from ._calls import suits_cpu, suits_us
 from ._rebind import module_like, rebind
 from ._swap import SWAPS, Swap, name_of, redirects, replaces
@@ -22,7 +22,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None 
         return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return ops.flash_attention.default(q, k, v, mask, beside(query, bias)).transpose(1, 2)
+    return ops.flash_attention.default(q, k, v, mask, bias_for(query, bias)).transpose(1, 2)
 
 
 def _interpolate(input: Tensor, *args: Any, **options: Any) -> Tensor:

@@ -6,9 +6,10 @@ from torch.nn import Module
 
 from ._attention import NAME
 from ._separator import add_separator, has_separator
+from ._swap import RETIRED
 
 
-def without_swap(kind: Any) -> Module:
+def _without_swap(kind: Any) -> Module:
     """Qwen3.5's text model had a swap, for what its separator does now."""
 
     def set_state(model: Any, state: dict[str, Any]) -> None:
@@ -17,6 +18,9 @@ def without_swap(kind: Any) -> Module:
         add_separator(model)
 
     return object.__new__(type(kind.__name__, (kind,), {"__setstate__": set_state}))
+
+
+RETIRED["transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5TextModel"] = _without_swap
 
 
 def add_missing_separators(base: Any) -> None:

@@ -43,6 +43,8 @@ class Swap:
 
 
 SWAPS: dict[str, Swap] = {}
+# For each class that only an earlier release swapped, what makes the object that its pickle then fills.
+RETIRED: dict[str, Callable[[Any], Module]] = {}
 
 
 def name_of(kind: type) -> str:
@@ -164,11 +166,8 @@ def patched_class(kind: Any) -> Any:
 
 def _new_patched(kind: Any) -> Module:
     """Pickles of patched layers name this function."""
-    from . import _rules  # noqa: F401
-    from ._stored import without_swap
-
-    if name_of(kind) not in SWAPS:
-        return without_swap(kind)
+    if name_of(kind) in RETIRED:
+        return RETIRED[name_of(kind)](kind)
     return object.__new__(kind if changed_in_class(kind) else patched_class(kind))
 
 

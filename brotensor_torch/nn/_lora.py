@@ -108,4 +108,4 @@ class LoRALinear(torch.nn.Module):
         return layer.train(self.training)
 
     def extra_repr(self) -> str:
-        return f"rank={self.rank}, alpha={self.alpha}" + f", dropout={self.dropout}" * (self.dropout > 0)
+        return f"rank={self.rank}, alpha={self.alpha}" + (f", dropout={self.dropout}" if self.dropout else "")

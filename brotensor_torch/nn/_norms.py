@@ -59,7 +59,7 @@ class GroupNorm(torch.nn.GroupNorm):
         return ops.group_norm.default(input, self.num_groups, self.weight, self.bias, self.eps, self.activation)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self.activation!r}" * (self.activation != "none")
+        return super().extra_repr() + ("" if self.activation == "none" else f", activation={self.activation!r}")
 
 
 class _BatchNorm(BatchNormBase):

@@ -64,7 +64,8 @@ class Snake(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        return f"{self.channels}" + ", beta=True" * (self.beta is not None) + ", logscale=True" * self.logscale
+        options = {"beta": self.beta is not None, "logscale": self.logscale}
+        return ", ".join([str(self.channels), *(f"{name}=True" for name, is_on in options.items() if is_on)])
 
 
 def _half_band(taps: int) -> Tensor:

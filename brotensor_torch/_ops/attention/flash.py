@@ -155,7 +155,7 @@ def rel_pos_attention(
     A score gains `q . rel_pos_h[qy - ky + grid_h - 1] + q . rel_pos_w[qx - kx + grid_w - 1]`, with q unscaled.
 
     Args:
-        q: `[B, grid_h * grid_w, H, D]`, line by line.
+        q: `[B, grid_h * grid_w, H, D]`, row by row.
         k: `[B, grid_h * grid_w, Hk, D]`.
         v: `[B, grid_h * grid_w, Hk, Dv]`.
         rel_pos_h: `[2 * grid_h - 1, D]`.

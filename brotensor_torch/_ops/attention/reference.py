@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..random.reference import uniforms
-from ..reference import pull_backs, require, wide
+from ..reference import require, vjps, wide
 
 
 def _rows(offsets: Tensor, longest: int, total: int) -> Tensor:
@@ -129,7 +129,7 @@ def _attention_backward(
         return (again.like_q(again.dropped(weights) @ v - result * weights.sum(3, keepdim=True)),)
 
     result = out if remainder is None else wide(out) + remainder
-    found = pull_backs(surrogate, (result, statistics, *(getattr(call, name) for name in names)), (grad,))[2:]
+    found = vjps(surrogate, (result, statistics, *(getattr(call, name) for name in names)), (grad,))[2:]
     return found if bias_grad else (*found[:3], *[grad.new_empty(0)] * 3)
 
 
@@ -300,8 +300,8 @@ def self_attention_decomposed_rel_pos(
     if not window:
         return attend(x)
     _, height, width, _ = x.shape
-    lines = F.pad(x, (0, 0, 0, -width % window, 0, -height % window)).split(window, 1)
-    out = torch.cat([torch.cat([*map(attend, line.split(window, 2))], 2) for line in lines], 1)
+    bands = F.pad(x, (0, 0, 0, -width % window, 0, -height % window)).split(window, 1)
+    out = torch.cat([torch.cat([*map(attend, band.split(window, 2))], 2) for band in bands], 1)
     return out[:, :height, :width]
 
 

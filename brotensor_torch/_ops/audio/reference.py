@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference import pull_back, pull_backs, wide
+from ..reference import vjp, vjps, wide
 
 
 def _complex(z: Tensor) -> Tensor:
@@ -119,14 +119,14 @@ def _stft_backward(
 ) -> Tensor:
     x = wide(grad).new_zeros(*grad.shape[:-3], length)
     pairs = wide(grad).clone(memory_format=torch.contiguous_format)  # torch views them as complex numbers
-    return pull_back(lambda x: stft(x, window.clone(), n_fft, hop_length, center, normalized), x, pairs)
+    return vjp(lambda x: stft(x, window.clone(), n_fft, hop_length, center, normalized), x, pairs)
 
 
 def _istft_backward(
     grad: Tensor, window: Tensor, n_fft: int, hop_length: int, center: bool, normalized: bool, frames: int
 ) -> Tensor:
     z, length = wide(grad).new_zeros(*grad.shape[:-1], n_fft // 2 + 1, frames, 2), grad.shape[-1]
-    return pull_back(lambda z: istft(z, window.clone(), n_fft, hop_length, center, normalized, length), z, wide(grad))
+    return vjp(lambda z: istft(z, window.clone(), n_fft, hop_length, center, normalized, length), z, wide(grad))
 
 
 def snake(x: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
@@ -147,7 +147,7 @@ def filtered_snake(x: Tensor, alpha: Tensor, beta: Tensor | None, up_filter: Ten
 
 
 def _snake_backward(grad: Tensor, x: Tensor, alpha: Tensor, beta: Tensor | None) -> tuple[Tensor, ...]:
-    return pull_backs(lambda *inputs: [snake(*inputs)], (x, alpha, beta), [grad])
+    return vjps(lambda *inputs: [snake(*inputs)], (x, alpha, beta), [grad])
 
 
 def _filtered_snake_backward(
@@ -156,7 +156,7 @@ def _filtered_snake_backward(
     def function(x: Tensor, alpha: Tensor, beta: Tensor | None) -> list[Tensor]:
         return [filtered_snake(x, alpha, beta, up_filter.clone(), down_filter.clone())]
 
-    return pull_backs(function, (x, alpha, beta), [grad])
+    return vjps(function, (x, alpha, beta), [grad])
 
 
 def vq_encode(x: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,4 +182,4 @@ def fsq_quantize(x: Tensor, levels: Sequence[int], eps: float = 1e-3) -> tuple[T
 
 
 def _fsq_quantize_backward(grad: Tensor, x: Tensor, levels: Sequence[int], eps: float) -> Tensor:
-    return pull_back(lambda x: fsq_quantize(x, levels, eps)[0], wide(x), wide(grad))
+    return vjp(lambda x: fsq_quantize(x, levels, eps)[0], wide(x), wide(grad))

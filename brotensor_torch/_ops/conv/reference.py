@@ -3,7 +3,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..reference import Sizes, each, pull_backs, wide
+from ..reference import Sizes, each, vjps, wide
 
 
 def _convolve(
@@ -93,7 +93,7 @@ def _conv_backward(
     def forward(x: Tensor, weight: Tensor) -> list[Tensor]:
         return [_convolve(x, weight, None, stride, padding, dilation, groups, output_padding)]
 
-    grads = pull_backs(forward, (x, _expanded(weight, scales)), [grad])
+    grads = vjps(forward, (x, _expanded(weight, scales)), [grad])
     return tuple(t if wanted else t.new_empty(0) for t, wanted in zip(grads, (wants_x, wants_weight), strict=True))
 
 
@@ -151,7 +151,7 @@ def _deform_conv2d_backward(
     def forward(x: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None) -> list[Tensor]:
         return [deform_conv2d(x, offset, weight, None, stride, padding, dilation, mask)]
 
-    grads = pull_backs(forward, (x, offset, weight, mask), [grad])
+    grads = vjps(forward, (x, offset, weight, mask), [grad])
     return tuple(
         t if wanted else t.new_empty(0) for t, wanted in zip(grads, (wants_x, True, wants_weight, True), strict=True)
     )

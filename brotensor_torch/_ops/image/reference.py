@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference import Sizes, each, on_images, pull_backs, transposed_map, wide
+from ..reference import Sizes, each, on_images, transposed_map, vjps, wide
 
 
 def window_partition(x: Tensor, window: int) -> Tensor:
@@ -151,4 +151,4 @@ def convex_upsample(x: Tensor, weights: Tensor, factor: int, mode: str = "zeros"
 
 
 def _convex_upsample_backward(grad: Tensor, x: Tensor, weights: Tensor, factor: int, mode: str) -> tuple[Tensor, ...]:
-    return pull_backs(lambda *operands: [convex_upsample(operands[0], operands[1], factor, mode)], (x, weights), [grad])
+    return vjps(lambda *operands: [convex_upsample(operands[0], operands[1], factor, mode)], (x, weights), [grad])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference import pull_back, require, wide
+from ..reference import require, vjp, wide
 
 Maybe = Tensor | None
 
@@ -109,7 +109,7 @@ def mse(prediction: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
 
 
 def _mse_backward(grad: Tensor, prediction: Tensor, target: Tensor, reduction: str) -> Tensor:
-    return pull_back(lambda x: mse(x, target, reduction), wide(prediction), wide(grad))
+    return vjp(lambda x: mse(x, target, reduction), wide(prediction), wide(grad))
 
 
 def bce_with_logits(logits: Tensor, target: Tensor, mask: Maybe = None, pos_weight: float = 1.0) -> Tensor:

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..reference import ACTIVATIONS, pull_back, pull_backs, wide
+from ..reference import ACTIVATIONS, vjp, vjps, wide
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0) -> Tensor:
@@ -82,7 +82,7 @@ def layer_norm(x: Tensor, weight: Maybe = None, bias: Maybe = None, eps: float =
 
 def _layer_norm_backward(grad: Tensor, x: Tensor, weight: Maybe, eps: float, affine_grads: bool) -> tuple[Tensor, ...]:
     ones = x.new_ones(x.shape[-1])
-    found = pull_backs(lambda *t: [layer_norm(*t, eps=eps)], (x, ones if weight is None else weight, ones), [grad])  # type: ignore[misc]
+    found = vjps(lambda *t: [layer_norm(*t, eps=eps)], (x, ones if weight is None else weight, ones), [grad])  # type: ignore[misc]
     return found if affine_grads else (found[0], x.new_empty(0), x.new_empty(0))
 
 
@@ -149,7 +149,7 @@ def _channel_norm_backward(
         return ACTIVATIONS[activation](_normed(x, mean, var, low, weight, bias, eps)), mean, var
 
     affine = x.new_ones(x.shape[1]) if weight is None else weight, x.new_zeros(x.shape[1]) if bias is None else bias
-    return pull_backs(forward, (x, *affine, mean, var, low), (grad, grad_mean, grad_var))[:3]
+    return vjps(forward, (x, *affine, mean, var, low), (grad, grad_mean, grad_var))[:3]
 
 
 def l2_normalize_nchw(x: Tensor, eps: float = 1e-12) -> Tensor:
@@ -157,4 +157,4 @@ def l2_normalize_nchw(x: Tensor, eps: float = 1e-12) -> Tensor:
 
 
 def _l2_normalize_backward(grad: Tensor, x: Tensor, eps: float) -> Tensor:
-    return pull_back(lambda x: l2_normalize_nchw(x, eps), wide(x), wide(grad))
+    return vjp(lambda x: l2_normalize_nchw(x, eps), wide(x), wide(grad))

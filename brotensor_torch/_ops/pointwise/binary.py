@@ -53,6 +53,8 @@ def mul(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
 
 def div(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """`self / other`, which for integers has the default floating dtype. The arguments are as for `add`."""
+    # As an integer tensor, a number would wrap around beside a narrow one.
+    self, other = (float(value) if isinstance(value, int) else value for value in (self, other))
     return _call("div", self, other, out)
 
 

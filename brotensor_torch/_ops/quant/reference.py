@@ -35,8 +35,8 @@ def gguf_dequantize(blocks: Tensor, qtype: str, dtype: torch.dtype | None = None
         codes = _fields(b[..., -128:], 4, 32) | (_fields(b[..., 16:48], 1, 32) << 4 if bits == 5 else 0)
         early, late = b[..., 4:12].long(), _fields(b[..., 12:16], 4, 4)
         s, t = torch.stack([early & 63, late | early >> 6 << 4], -2).tensor_split(2, -1)
-        scale, least = _half(b) * s.flatten(-2), _half(b[..., 2:]) * t.flatten(-2)
-        values = scale.repeat_interleave(32, -1) * codes - least.repeat_interleave(32, -1)
+        scale, minimum = _half(b) * s.flatten(-2), _half(b[..., 2:]) * t.flatten(-2)
+        values = scale.repeat_interleave(32, -1) * codes - minimum.repeat_interleave(32, -1)
     else:
         codes = _fields(b[..., -16:], 4, 16) | (_fields(b[..., -20:-16], 1, 1) << 4 if bits == 5 else 0)
         values = _half(b) * codes + _half(b[..., 2:]) if qtype.endswith("1") else _half(b) * (codes - (1 << bits - 1))
@@ -57,7 +57,7 @@ def _half_bytes(x: Tensor) -> Tensor:
 
 
 def _search(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Each group's scale and least value: the best least-squares fit over nine grids. 63 steps are symmetric."""
+    """Each group's scale and minimum: the best least-squares fit over nine grids. 63 steps are symmetric."""
     grids = torch.linspace(-1, 1, 9, device=x.device).view(9, *[1] * x.dim())
     if top == 63:
         q = (x * _ratio(-32 - grids, _extreme(x))).round().clamp(-32, 31)
@@ -65,22 +65,22 @@ def _search(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
         low = x.amin(-1, True).clamp(max=0)
         q = ((x - low) * _ratio(top + grids, x.amax(-1, True) - low)).round().clamp(0, top)
     x1, q1, qq, xq = (t.sum(-1, True) for t in (x, q, q * q, x * q))
-    least = _ratio(qq * x1 - q1 * xq, 32 * qq - q1 * q1).clamp(max=0) * (top != 63)
+    minimum = _ratio(qq * x1 - q1 * xq, 32 * qq - q1 * q1).clamp(max=0) * (top != 63)
     if top != 63:
-        least = torch.where(qq == 0, low, least)
-    scale = _ratio(xq - least * q1, qq)
-    best = (scale * xq + least * x1).argmax(0, True)
-    return scale.gather(0, best)[0, ..., 0], least.gather(0, best)[0, ..., 0]
+        minimum = torch.where(qq == 0, low, minimum)
+    scale = _ratio(xq - minimum * q1, qq)
+    best = (scale * xq + minimum * x1).argmax(0, True)
+    return scale.gather(0, best)[0, ..., 0], minimum.gather(0, best)[0, ..., 0]
 
 
 def _quantize_k(x: Tensor, bits: int) -> list[Tensor]:
     top = (1 << bits) - 1
     x = x.unflatten(-1, (16, 16) if bits == 6 else (8, 32))
-    scale, least = _search(x, top)
+    scale, minimum = _search(x, top)
     d = (_extreme(scale) / (-128 if bits == 6 else 63)).half().float()
-    m = (-least.amin(-1, True) / 63).half().float()
+    m = (-minimum.amin(-1, True) / 63).half().float()
     s = _ratio(scale, d).round().clamp(*((-128, 127) if bits == 6 else (0, 63))).long()
-    t = _ratio(-least, m).round().clamp(0, 63).long()
+    t = _ratio(-minimum, m).round().clamp(0, 63).long()
     steps = (x + (m * t)[..., None]) * _ratio(1, d * s)[..., None]
     codes = (steps + (32.5 if bits == 6 else 0.5)).clamp(0, top).long().flatten(-2)
     if bits == 6:

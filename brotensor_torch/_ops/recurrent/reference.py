@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..norm.reference import l2_norm
-from ..reference import ACTIVATIONS, pull_backs, wide
+from ..reference import ACTIVATIONS, vjps, wide
 
 
 def causal_conv1d(
@@ -58,7 +58,7 @@ def _causal_conv1d_backward(
     seq_idx: Tensor | None,
     filter_grads: bool,
 ) -> tuple[Tensor, ...]:
-    found = pull_backs(
+    found = vjps(
         lambda x, weight, bias, first: causal_conv1d(x, weight, bias, activation, dilation, first, seq_idx),
         (x, weight, bias, initial_state),
         (grad, grad_state),
@@ -135,7 +135,7 @@ def _gated_delta_rule_backward(
     scale: float | None,
     l2norm_qk: bool,
 ) -> tuple[Tensor, ...]:
-    return pull_backs(
+    return vjps(
         lambda *inputs: gated_delta_rule(*inputs, cu_seqlens=cu_seqlens, scale=scale, l2norm_qk=l2norm_qk),  # type: ignore[misc]
         (q, k, v, g, beta, initial_state),
         (grad, grad_state),

@@ -105,12 +105,12 @@ def _bias_act_backward(
     clamp: float | None,
     order: int,
 ) -> tuple[Tensor, Tensor]:
-    pull = wide(grad) * _curves(act, alpha)[order](_biased(x, bias, dim)) * _gain(act, gain)
+    grad_x = wide(grad) * _curves(act, alpha)[order](_biased(x, bias, dim)) * _gain(act, gain)
     if clamp is not None:
-        pull = torch.where(bias_act(x, bias, dim, act, alpha, gain).abs() <= clamp, pull, 0)
+        grad_x = torch.where(bias_act(x, bias, dim, act, alpha, gain).abs() <= clamp, grad_x, 0)
     if bias is None:
-        return pull, pull.new_zeros(0)
-    return pull, pull.movedim(dim, 0)[..., None].flatten(1).sum(1)
+        return grad_x, grad_x.new_zeros(0)
+    return grad_x, grad_x.movedim(dim, 0)[..., None].flatten(1).sum(1)
 
 
 def filtered_lrelu(

@@ -208,7 +208,7 @@ def test_flash_attention_windowed_contract():
         """\
 brotensor::flash_attention_windowed(Tensor q, Tensor k, Tensor v, int window, Tensor? key_mask=None) -> Tensor
 q must be [B, Lq, H, D], got shape [9, 4, 8]
-k must have a number of heads that divides q's 4, got 3
+k must give a number of heads that divides 4, got 3
 v must have shape [2, 11, 2, 8], got [2, 10, 2, 8]
 window must not be negative, got -1
 key_mask must have shape [2, 11], got [1, 11]""",

@@ -212,3 +212,10 @@ brotensor::div.out(Tensor self, Tensor other, *, Tensor(a!) out) -> ()
 brotensor::div_.Tensor(Tensor(a!) self, Tensor other) -> ()
 brotensor::div_.Scalar(Tensor(a!) self, Scalar other) -> ()""",
     )
+
+
+@pytest.mark.parametrize("number", [-1, 300])
+def test_a_number_does_not_wrap_beside_a_narrow_integer_in_a_quotient(number):
+    t = torch.tensor(160, dtype=torch.uint8)
+    assert bt.div(number, t) == torch.div(number, t)
+    assert bt.div(t, number, out=torch.empty(())) == torch.div(t, number)
