@@ -30,8 +30,8 @@ sanitize: export BROTENSOR_WERROR = 0
 sanitize: build
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=PASSIVE \
-	$(BIN)/python -m pytest -q --capture=sys $(SIDE_BY_SIDE) tests/table/test_table.py tests/table/test_properties.py \
-	-k "values_and_gradients or any_strides or other_routes or bad_input or test_properties" $(ARGS)
+	$(BIN)/python -m pytest -q --capture=sys $(SIDE_BY_SIDE) \
+	tests/table/test_values.py tests/table/test_refusals.py tests/table/test_properties.py $(ARGS)
 
 # make bench ARGS="linear --json out.json"
 bench: build

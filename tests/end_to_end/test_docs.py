@@ -1,13 +1,11 @@
-"""The manual's examples run, its links lead somewhere, and its charts are current."""
+"""The manual's examples run, its links lead somewhere, and what is generated is current."""
 
 import re
 
 import pytest
 
-from tests.end_to_end.test_generate_gguf import packed  # noqa: F401
-from tests.runtime.test_distributed import LOOPBACK
-from tests.support.processes import ROOT, python
-from tools import charts
+from tests.support.processes import LOOPBACK, ROOT, python
+from tools import charts, support_matrix
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])}
 
@@ -48,3 +46,7 @@ def test_the_readme_lists_every_page():
 def test_the_charts_are_current():
     for path, (_, rows) in charts.charts().items():
         assert rows and charts.stamp(rows) in path.read_text(encoding="utf-8"), "run `make docs`"
+
+
+def test_the_support_matrix_is_current():
+    assert support_matrix.PAGE.read_text(encoding="utf-8") == support_matrix.page(), "run `make docs`"

@@ -11,43 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 from tests.support.backends import EMULATED, MOCK_METAL
+from tests.support.example_decoder import CPU, LLAMA3, PROMPT, greedy, random_checkpoint, report, their_greedy
 from tests.support.processes import run
-
-SMALL = {
-    "vocab_size": 300,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "initializer_range": 0.2,
-}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 200}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-PROMPT = list(range(10, 31))
-CPU = torch.device("cpu")
-
-
-def random_checkpoint(folder, kind="llama", shard="1GB", **options):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SMALL | options))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.detach().add_(torch.randn_like(parameter) * 0.2)
-    model.save_pretrained(folder, max_shard_size=shard)
-    return model.eval()
-
-
-def greedy(model, prompt, count=64, step=None):
-    return list(llama.generate(model, prompt, count, step, temperature=0.0))
-
-
-def their_greedy(model, prompt):
-    model.generation_config.eos_token_id = None
-    return model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize(
@@ -91,11 +56,6 @@ def test_the_gpu_kernels_generate_the_same_tokens(tmp_path, on, sampling):
     with on.active():
         assert list(llama.generate(model, PROMPT, 24, **sampling)) == expected
     assert len(set(expected)) > 8
-
-
-def report(capsys, *arguments):
-    generate.main([*map(str, arguments), "--json"])
-    return json.loads(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=pytest.mark.slow)], ids=["eager", "compiled"])

@@ -12,7 +12,7 @@ import transformers
 
 import brotensor_torch as bt
 from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
-from tests.end_to_end.test_generate import CPU, LLAMA3, PROMPT, greedy, random_checkpoint, report, their_greedy
+from tests.support.example_decoder import CPU, LLAMA3, PROMPT, greedy, random_checkpoint, report, their_greedy
 from tests.support.gguf_files import write_model
 from tests.support.processes import ROOT
 
@@ -40,17 +40,6 @@ def test_a_bias_is_kept_where_the_projections_beside_it_have_none(tmp_path):
     write_model(tmp_path / "m.gguf", theirs, lambda name: None)
     model = llama_gguf.load(bt.read_gguf(tmp_path / "m.gguf"), torch.float32, CPU, int8_activations=False)
     assert greedy(model, PROMPT) == their_greedy(theirs, PROMPT)
-
-
-@pytest.fixture(scope="module")
-def packed(smollm2, tmp_path_factory):
-    """SmolLM2 in a file, about as the Q4_K_M recipe has it, and the same weights in transformers."""
-    expanded = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
-    path, wide = tmp_path_factory.mktemp("gguf") / "smollm2.gguf", itertools.cycle(["Q4_K", "Q6_K"])
-    write_model(
-        path, expanded, lambda name: next(wide) if "down" in name else "Q8_0" if "embed" in name else "Q5_0", smollm2
-    )
-    return path, expanded
 
 
 @torch.inference_mode()

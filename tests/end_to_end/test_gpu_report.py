@@ -24,7 +24,7 @@ FAULTS = """
 import os, subprocess, sys, time
 
 if "tools.gpu_report.worker" in sys.orig_argv:
-    from brotensor_torch.testing import _compare
+    from brotensor_torch._testing import compare as _compare
 
     def check_entry(entry, *rest, real=_compare.check_entry, **options):
         if entry.name == "rms_norm":

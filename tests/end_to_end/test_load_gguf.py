@@ -15,10 +15,8 @@ import brotensor_torch as bt
 from brotensor_torch._gguf.reader import open_gguf
 from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
 from brotensor_torch.integrations._gguf_config import Unsuitable, configuration
-from tests.end_to_end.test_generate_gguf import packed  # noqa: F401
-from tests.end_to_end.test_patch_decoders import greedy
 from tests.support.gguf_files import Type, edited, finish, write_model
-from tests.support.models import assert_near, decoder, graph_breaks, ops_of, padded_batch
+from tests.support.models import assert_near, decoder, graph_breaks, greedy, ops_of, padded_batch
 from tests.support.processes import python
 
 IDS = torch.arange(1, 9)[None]
@@ -325,7 +323,7 @@ def test_a_type_without_a_kernel_is_refused_rather_than_expanded(tmp_path):
         bt.load_gguf(tmp_path / "m.gguf", dtype=torch.float64)
 
 
-def test_smollm2_chats_with_transformers_tokenizer_and_stops(packed):  # noqa: F811
+def test_smollm2_chats_with_transformers_tokenizer_and_stops(packed):
     path, theirs = packed
     tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
@@ -335,10 +333,10 @@ def test_smollm2_chats_with_transformers_tokenizer_and_stops(packed):  # noqa: F
     assert tokenizer.decode(mine[0]).endswith("Paris.<|im_end|>")
 
 
-def test_loading_and_generating_take_about_the_files_size(packed):  # noqa: F811
+def test_loading_and_generating_take_about_the_files_size(packed):
     code = f"""
 import torch, brotensor_torch as bt
-from processes import peak_bytes
+from tests.support.processes import peak_bytes
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 before = peak_bytes()
 bt.load_gguf({str(packed[0])!r}).generate(torch.tensor([[5, 6]]), max_new_tokens=2)
@@ -356,7 +354,7 @@ def test_the_peak_of_loading_is_within_a_tenth_of_the_files_size(small, tmp_path
     path = edited(tmp_path / "bare.gguf", tmp_path / "m.gguf", tokens)
     code = f"""if True:
         import brotensor_torch as bt
-        from processes import peak_bytes
+        from tests.support.processes import peak_bytes
         bt.load_gguf({str(small[0])!r})  # imports all that loading needs
         before = peak_bytes()
         bt.load_gguf({str(path)!r})

@@ -16,6 +16,7 @@ from tests.support.models import (
     assert_same_gradients,
     decoder,
     graph_breaks,
+    greedy,
     ops_of,
     padded_batch,
     patched,
@@ -23,14 +24,6 @@ from tests.support.models import (
 )
 
 each_decoder = pytest.mark.parametrize("kind", DECODERS)
-
-
-def greedy(model, inputs, count=14, **options):
-    """The tokens, and the logits that chose them."""
-    out = model.generate(
-        **inputs, do_sample=False, max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
-    )
-    return out.sequences, torch.stack(out.logits)
 
 
 def labels_of(inputs):

@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama
 
 import brotensor_torch as bt
 from brotensor_torch.integrations import _swap
-from tests.end_to_end.test_patch_encoders import CASES
+from tests.support.encoders import CASES
 from tests.support.models import assert_near, decoder, ops_of, patched, shaken
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -15,16 +15,13 @@ from brotensor_torch._testing.compare import describe
 from brotensor_torch._testing.entry import Make
 from brotensor_torch._testing.table import table
 from tests.support.sharding import THOROUGH, P, R, assert_same, run, spread
+from tests.support.table import each
 
 # How many placements each sample gets.
 TRIES = 12 if THOROUGH else 3
 
 PUBLIC = [entry for entry in table().values() if not entry.name.startswith("_") and entry.op not in STEPS]
 RULED = [entry for entry in PUBLIC if rules_of(entry.op)]
-
-
-def each(entries):
-    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
 
 
 def drawn(tensors, mesh, chance, sums):

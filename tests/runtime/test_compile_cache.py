@@ -42,9 +42,11 @@ def test_it_changes_with_each_source_that_can_change_a_graph(tmp_path, monkeypat
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("_lib", "__pycache__"))
         monkeypatch.setattr(_compile_cache, name, tmp_path / folder)
     digest = _compile_cache._sources_digest.__wrapped__
-    traced = ["brotensor_torch/ops/loss.py", "brotensor_torch/reference/activation.py", "brotensor_torch/_tracing.py"]
+    traced = [
+        f"brotensor_torch/{name}.py" for name in ("_ops/loss/loss", "_ops/pointwise/reference", "_runtime/tracing")
+    ]
     traced += ["csrc/ops/norm/ops.cpp", "csrc/ops/binary/gradients.cpp", "csrc/core/gradient.cpp"]
-    for name in [*traced, "csrc/ops/norm/rms_norm_cpu.cpp", "brotensor_torch/testing/norm.py"]:
+    for name in [*traced, "csrc/ops/norm/rms_norm_cpu.cpp", "brotensor_torch/_ops/norm/rms_norm_cases.py"]:
         before = digest()
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + b"\n")
         assert (digest() != before) == (name in traced), name

@@ -1,12 +1,8 @@
 """Starts the checks of tests/ranks under torchrun, on loopback, and checks how the rules come to be there."""
 
-import socket
-
 import pytest
 
-from tests.support.processes import ROOT, python, run
-
-LOOPBACK = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+from tests.support.processes import LOOPBACK, ROOT, python, run
 
 
 def torchrun(ranks, *arguments, **environment):

@@ -14,8 +14,8 @@ import brotensor_torch as bt
 from brotensor_torch._build import cache, cuda, jit
 from brotensor_torch._build.layout import CSRC
 from brotensor_torch._ops.pointwise import user as _user_ops
-from tests.runtime.test_compilers import metal_faults
 from tests.support.backends import ALL, EMULATED, guard_bands, internal
+from tests.support.metal_check import metal_faults
 from tests.support.processes import python, run
 from tests.support.strategies import FLOATS, assert_agree, broadcasting_to, dtypes, saved_by, shapes, tensors
 

@@ -192,7 +192,7 @@ def _has_a_reference(entry, sample, returned):
     """
     dtypes = {t.dtype for t in tree_leaves([sample, returned]) if isinstance(t, Tensor) and t.is_floating_point()}
     far = entry.name == "rope" and sample.get("offset") is not None and (sample["offset"].double().abs() > 1e7).any()
-    far |= entry.family == "causal_conv" and sample.get("dilation", 1) > 1e6
+    far |= "causal_conv1d" in entry.name and sample.get("dilation", 1) > 1e6
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)
 
 

@@ -103,3 +103,11 @@ def graph_breaks(model, *args, **kwargs):
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     result = torch.compile(model, backend=counter)(*args, **kwargs)
     return counter.frame_count - 1, result
+
+
+def greedy(model, inputs, count=14, **options):
+    """The tokens, and the logits that chose them."""
+    out = model.generate(
+        **inputs, do_sample=False, max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return out.sequences, torch.stack(out.logits)

@@ -1,5 +1,8 @@
+"""Runs code in other processes."""
+
 import os
 import resource
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +10,7 @@ from pathlib import Path
 from benchmarks.resident import resident_bytes
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
 
 
 def run(*arguments, **environment):

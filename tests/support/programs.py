@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import brotensor_torch as bt
 from brotensor_torch._testing.compare import typical
 from brotensor_torch._testing.entry import Make
-from brotensor_torch._testing.table import table
+from tests.support.table import PUBLIC
 
 BATCH, LENGTH = Dim("batch", max=8), Dim("length", min=2, max=64)
 
@@ -188,7 +188,6 @@ class Arguments(nn.Module):
 
 
 MODELS = Llama, Decode, Recurrent, Vision, Audio, Compositions, Arguments
-PUBLIC = [entry for entry in table().values() if not entry.name.startswith("_")]
 
 
 class Calls(nn.Module):

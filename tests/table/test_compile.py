@@ -11,7 +11,7 @@ from brotensor_torch._runtime.tracing import FUSIBLE
 from brotensor_torch._testing.compare import results, typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import CPU, HARDWARE
-from tests.table.test_table import ENTRIES, PUBLIC, copy_of, each
+from tests.support.table import ENTRIES, PUBLIC, copy_of, each
 
 DEVICES = pytest.mark.parametrize("device", [on.device for on in (CPU, *HARDWARE)])
 

@@ -11,7 +11,7 @@ from brotensor_torch._testing.compare import typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import EMULATED, MOCK_METAL, Backend, guard_bands, internal
 from tests.support.processes import python
-from tests.table.test_table import ENTRIES, each
+from tests.support.table import ENTRIES, each
 
 ORDERS = [EMULATED, Backend("reversed", emulation="direct", reversed=True)]
 

@@ -14,10 +14,10 @@ from brotensor_torch._testing.compare import typical
 from brotensor_torch._testing.entry import Make
 from tests.support import programs
 from tests.support.processes import ROOT, run
-from tests.support.programs import MODELS, PUBLIC, Calls, outcome, reloaded
+from tests.support.programs import MODELS, Calls, outcome, reloaded
+from tests.support.table import FAMILIES, PUBLIC
 
 SLOW = pytest.mark.slow
-FAMILIES = sorted({entry.family for entry in PUBLIC})
 
 # Nothing in it knows the model.
 LOADER = """

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import brotensor_torch as bt
-from tests.table.test_table import ENTRIES
+from tests.support.table import ENTRIES
 
 
 def test_an_op_with_overloads():

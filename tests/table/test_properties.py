@@ -11,7 +11,7 @@ from brotensor_torch._testing.compare import typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import EMULATED, INSTRUCTION_SETS, guard_bands, route
 from tests.support.calls import Call, check_call, draw_call, sizes_in, with_size
-from tests.table.test_table import ENTRIES, PUBLIC, copy_of, each
+from tests.support.table import ENTRIES, PUBLIC, copy_of, each
 
 FAMILY_SIZES = collections.Counter(entry.family for entry in ENTRIES)
 # AVX2 where there is any, so that a seed gives the same bits on every such machine.

@@ -1,9 +1,7 @@
-"""Tensors beyond 32-bit offsets, many calls, and many callers."""
+"""Tensors beyond 32-bit offsets."""
 
-import itertools
 import mmap
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,11 +9,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import check_sample, results, same_bits, typical
+from brotensor_torch._testing.compare import check_sample, typical
 from brotensor_torch._testing.entry import Make
-from tests.support.backends import route, threads
-from tests.support.processes import python
-from tests.table.test_table import ENTRIES, copy_of, each
+from tests.support.backends import route
+from tests.support.table import ENTRIES, each
 
 BEYOND = 2**31 + 4096
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -99,81 +96,3 @@ def test_an_activation_of_more_than_2_31_elements(name):
     x[:16], x[-16:] = ends.chunk(2)
     found = ROW_BY_ROW[name](x)
     assert_close(torch.cat([found[:16], found[-16:]]), ROW_BY_ROW[name](ends))
-
-
-def everything(entries=ENTRIES, samples=1):
-    """Each op's results and gradients."""
-    found = []
-    for entry in entries:
-        for sample in itertools.islice(entry.samples(make := Make(torch.float32)), samples):
-            leaves = entry.leaves(sample := copy_of(sample))
-            found += (outputs := results(entry, entry.op, sample))
-            if leaves and outputs[0].is_floating_point():
-                found += torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape, dtype=outputs[0].dtype))
-    return [t.detach() for t in found]
-
-
-def busy():
-    """Calls that are large enough to be shared out between threads."""
-    make = Make(torch.float32)
-    x, weight, (q, k, v) = make(300, 512), make(200, 512), make(3, 2, 150, 4, 32)
-    return [
-        bt.linear(x, weight),
-        bt.gguf_linear(x, bt.gguf_quantize(weight, "Q4_K"), "Q4_K", int8_activations=True),
-        bt.layer_norm(bt.gelu(x)),
-        bt.sum_cols(x),
-        bt.flash_attention(q, k, v, causal=True),
-        bt.gated_delta_rule(q, k, v, -make(2, 150, 4).abs(), make(2, 150, 4).sigmoid(), l2norm_qk=True)[0],
-        bt.conv2d(make(1, 48, 20, 20), make(48, 48, 3, 3)),
-    ]
-
-
-def test_eight_python_threads_at_once():
-    def work(_):
-        return everything() + busy()
-
-    with route("own"):
-        alone = work(None)
-        with ThreadPoolExecutor(8) as pool:
-            for found in pool.map(work, range(8)):
-                assert_close(found, alone, equal_nan=True)
-
-
-@pytest.mark.parametrize("count", range(2, 9))
-def test_up_to_eight_intra_op_threads(count):
-    with route("own"):
-        with threads(1):
-            alone = busy()
-        with threads(count):
-            assert all(map(same_bits, busy(), alone))
-
-
-def test_a_forked_data_loader_worker():
-    """OpenMP's threads are not forked with the process that started them."""
-    code = """
-import torch
-from tests.table.test_scale import busy
-torch.set_num_threads(2)
-wanted = busy()
-options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
-for found in torch.utils.data.DataLoader(range(2), collate_fn=lambda _: busy(), **options):
-    torch.testing.assert_close(found, wanted)
-    print("same")
-"""
-    assert python(code) == ["same", "same"]
-
-
-@pytest.mark.slow
-def test_memory_is_flat_over_100000_calls():
-    """A leak of one empty tensor a call would come to 15 MB."""
-    code = """
-from processes import peak_bytes
-from tests.table.test_scale import ENTRIES, everything
-for _ in range(20):
-    everything()
-before = peak_bytes()
-for _ in range(100_000 // len(ENTRIES) + 1):
-    everything()
-print(peak_bytes() - before)
-"""
-    assert int(python(code)[0]) < 3e6

@@ -167,7 +167,7 @@ def test_autocast_lowers_the_operands_and_leaves_the_bias():
 def test_memory_at_16k_tokens_is_under_twice_the_operands_the_result_and_their_gradients(call):
     code = f"""if True:
         import torch, brotensor_torch as bt
-        from processes import peak_bytes
+        from tests.support.processes import peak_bytes
         def run(n):
             q, k, v = (torch.randn(1, n, 1, 64, requires_grad=True) for _ in range(3))
             keep, ends = torch.rand(n) < 0.9, torch.tensor([[0, n]] * 2)

@@ -36,7 +36,7 @@ def test_the_gradient_passes_straight_through_and_the_codebook_is_detached(backe
 def test_vq_encode_makes_no_table_of_distances():
     (grown,) = python(
         "import torch, brotensor_torch as bt\n"
-        "from processes import peak_bytes\n"
+        "from tests.support.processes import peak_bytes\n"
         "x, before = torch.randn(16384, 4), peak_bytes()\n"
         "bt.vq_encode(x, x)\n"
         "print(peak_bytes() - before)"

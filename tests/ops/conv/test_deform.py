@@ -68,7 +68,7 @@ def test_far_offsets_read_zeros_and_move_nothing(backend, far):
 def test_the_samples_never_exist_whole():
     (grown,) = python("""
 import torch, brotensor_torch as bt
-from processes import peak_bytes
+from tests.support.processes import peak_bytes
 x, offset, weight = (torch.randn(s, requires_grad=True) for s in ((1, 64, 200, 200), (1, 50, 200, 200), (4, 64, 5, 5)))
 before = peak_bytes()
 bt.deform_conv2d(x, offset, weight, padding=2).sum().backward()

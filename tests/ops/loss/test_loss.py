@@ -82,7 +82,7 @@ def test_a_confident_bce_keeps_its_relative_accuracy(backend):
 def test_the_peak_memory_of_cross_entropy_is_under_two_thirds_of_torchs():
     code = """if True:
         import torch, brotensor_torch as bt
-        from processes import peak_bytes
+        from tests.support.processes import peak_bytes
         def run(function, rows):
             logits = torch.randn(rows, 49152, requires_grad=True)
             function(logits, torch.zeros(rows, dtype=torch.int64)).sum().backward()

@@ -79,7 +79,7 @@ def test_the_state_alone_can_give_the_gradient(backend):
 def test_the_backward_keeps_no_state_for_each_token():
     code = """if True:
         import torch, brotensor_torch as bt
-        from processes import peak_bytes
+        from tests.support.processes import peak_bytes
         def run(n):
             q, k, v = (torch.randn(1, n, 1, 128, requires_grad=True) for _ in range(3))
             bt.gated_delta_rule(q, k, v, -torch.rand(1, n, 1), torch.rand(1, n, 1), l2norm_qk=True)[0].sum().backward()

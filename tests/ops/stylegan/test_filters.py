@@ -103,7 +103,7 @@ def test_a_gradient_penalty_is_the_references(backend, penalised):
 def test_the_upsampled_image_never_exists_whole():
     code = """
 import torch, brotensor_torch as bt
-from processes import peak_bytes
+from tests.support.processes import peak_bytes
 x, f = torch.randn(1, 8, 1000, 1000, requires_grad=True), torch.rand(12)
 before = peak_bytes()
 torch.autograd.grad(y := bt.filtered_lrelu(x, f, f, None, 4, 4, 11), x, y.detach())

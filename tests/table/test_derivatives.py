@@ -1,0 +1,48 @@
+"""Each derivative agrees with finite differences, and each that an op lacks raises."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from brotensor_torch._testing.compare import results, typical
+from brotensor_torch._testing.entry import Make
+from tests.support.table import PUBLIC, copy_of, each
+
+
+@each([entry for entry in PUBLIC if entry.differentiable and entry.float64 and not entry.straight_through])
+def test_gradcheck(entry):
+    for sample in typical(entry, Make(torch.float64)):
+        inputs = entry.leaves(sample)
+
+        def call(*tensors, sample=sample, inputs=inputs):
+            given = dict(zip(inputs, tensors, strict=True))
+            return tuple(results(entry, entry.op, tree_map_only(torch.Tensor, lambda t: given.get(t, t), sample)))
+
+        assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+        if entry.twice_differentiable:
+            assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+@each([entry for entry in PUBLIC if entry.differentiable and not entry.twice_differentiable])
+def test_a_second_derivative_raises(entry):
+    sample = next(iter(entry.samples(Make(torch.float32))))
+    x = sample[entry.differentiable[0]].requires_grad_()
+    with pytest.raises(NotImplementedError, match="has no derivative"):
+        torch.autograd.grad(results(entry, entry.op, sample)[0].square().sum(), x, create_graph=True)
+
+
+@each(PUBLIC)
+def test_a_missing_gradient_raises(entry):
+    sample = next(iter(entry.samples(Make(torch.float32))))
+    floats = [name for name, value in sample.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    returns_integers = not any(t.is_floating_point() for t in results(entry, entry.op, copy_of(sample)))
+    for name in set(floats) - set(entry.differentiable):
+        wanting = sample | {name: sample[name].clone().requires_grad_()}
+        if returns_integers:
+            assert not entry.op(**wanting).requires_grad
+        else:
+            with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} requires a gradient"):
+                entry.op(**wanting)
+    for name in floats:
+        with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} has a tangent"):
+            torch.func.jvp(lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],))
