@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from . import _private
 from ._attention_layers import attention_layers
 from ._rebind import names_in
 
@@ -46,8 +47,9 @@ def _decorated(function: Any) -> list[Any]:
 
 
 def _globals_named(kind: type) -> list[Any]:
-    """The values of the globals that a class's methods mention. `_init_weights` names layers that it may not have."""
-    methods = [member for name, member in vars(kind).items() if inspect.isfunction(member) and name != "_init_weights"]
+    """The values of the globals that a class's methods mention. Its initialiser names layers that it may not have."""
+    members = [member for name, member in vars(kind).items() if name != _private.INITIALISER]
+    methods = filter(inspect.isfunction, members)
     functions = [function for method in methods for function in _decorated(method)]
     return [f.__globals__[name] for f in functions for name in sorted(names_in(f)) if name in f.__globals__]
 
@@ -146,7 +148,10 @@ def wants_four_rows_of_positions(model: Module) -> bool:
 def mixes_outside_attention(model: Any) -> bool:
     """Whether tokens also meet in recurrences, convolutions or the like, which no mask governs."""
     layer_types = getattr(model.config, "layer_types", None) or ()
-    if getattr(model, "_is_stateful", False) or not _MASKED_LAYERS.issuperset(layer_types):
+    if not _MASKED_LAYERS.issuperset(layer_types):
+        return True
+    parameters = inspect.signature(type(model).forward).parameters
+    if "state" in parameters or "attention_mask" not in parameters:  # as with RWKV and xLSTM
         return True
     if any(value for name, value in vars(model.config).items() if "gram" in name):  # embeddings of n-grams
         return True

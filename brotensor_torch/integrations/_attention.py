@@ -119,7 +119,7 @@ def attention(
         batch = max(batch, key.shape[0])
         query, key, value = (t.expand(batch, -1, -1, -1) for t in (query, key, value))
     if (wanted := arguments.get("output_attentions")) is None:
-        wanted = getattr(getattr(module, "config", None), "_output_attentions", False)
+        wanted = getattr(getattr(module, "config", None), "output_attentions", False)
     if causal and keys > queries and not wanted and arguments.get("cu_seq_lens_k") is None:
         # With no mask, causal means top-left: this is the first fill of a static cache.
         keys, key, value = queries, key[:, :, :queries], value[:, :, :queries]

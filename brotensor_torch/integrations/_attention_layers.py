@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..nn._plain import is_defined_in
+from . import _private
 from ._attention import NAME, attention
 from ._calls import suits_cpu, suits_us
 from ._rebind import names_in
@@ -90,7 +91,7 @@ def choice_obstacle(name: str, on_cpu: bool) -> str | None:
 
 def switch_obstacle(layer: Any) -> str | None:
     weight = next(itertools.chain(layer.parameters(), layer.buffers()), None)
-    return choice_obstacle(layer.config._attn_implementation, weight is None or weight.is_cpu or weight.is_meta)
+    return choice_obstacle(_private.attention_name(layer.config), weight is None or weight.is_cpu or weight.is_meta)
 
 
 def attention_layers(module: Module, name: str = "") -> list[Module]:
@@ -103,7 +104,7 @@ def attention_layers(module: Module, name: str = "") -> list[Module]:
 
 def runs_our_attention(model: Any, on_cpu: bool) -> bool:
     """Whether every attention layer of a transformers model would now call our attention."""
-    name = model.config._attn_implementation
+    name = _private.attention_name(model.config)
     if name == NAME:
         return True
     layers = attention_layers(model)

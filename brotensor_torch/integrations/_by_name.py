@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from .._runtime.imports import after_import
+from . import _private
 from ._architecture import classes_built, is_transformers_model, tables_of_attention, words_in
 from ._attention import NAME, attention
 from ._separator import add_separator
@@ -25,7 +26,7 @@ def _is_indifferent_part(kind: type, words: set[str]) -> bool:
     neighbours = vars(sys.modules[kind.__module__]).keys()
     asks_for_masks = any(word.startswith("create_") and word.endswith("mask") for word in words & neighbours)
     has_others = not neighbours.isdisjoint(["ALL_ATTENTION_FUNCTIONS", "AutoModel", "AutoModelForCausalLM"])
-    return has_others and not asks_for_masks and "_attn_implementation" not in words
+    return has_others and not asks_for_masks and _private.ATTENTION_ATTRIBUTE not in words
 
 
 def refusal(kind: Any) -> str | None:
@@ -34,7 +35,7 @@ def refusal(kind: Any) -> str | None:
     for layer in words:
         if any(NAME not in table for table in tables_of_attention(layer)):
             return f"{layer.__name__} picks its attention from a fixed list"
-        if layer not in kind.__mro__ and words[layer] >= {"_attn_implementation", "eager", "sdpa"}:
+        if layer not in kind.__mro__ and words[layer] >= {_private.ATTENTION_ATTRIBUTE, "eager", "sdpa"}:
             return f"{layer.__name__} computes something else for an attention that it does not know by name"
     callers = [layer for layer in words if "ALL_ATTENTION_FUNCTIONS" in words[layer]]
     if not callers:
@@ -46,10 +47,9 @@ def refusal(kind: Any) -> str | None:
     for layer in callers:
         if words[layer] & {"s_aux", "sinks"}:
             return f"{layer.__name__} has attention sinks"
-    if kind._supports_sdpa:  # whose masks ours are
+    if _private.takes_sdpa(kind):  # whose masks ours are
         return None
-    is_declared = kind._supports_flash_attn or kind._supports_attention_backend
-    if not is_declared and kind.__module__.rpartition(".")[2] not in _UNDECLARED:
+    if not _private.takes_fused_attention(kind) and kind.__module__.rpartition(".")[2] not in _UNDECLARED:
         return "transformers runs it only with eager attention and its masks"
     # Where nothing is padded there is no mask, so a layer must know that it is causal.
     must_be_told = all("is_causal" in inspect.signature(layer).parameters for layer in callers)
@@ -82,7 +82,7 @@ def _guard(base: Any) -> None:
     @functools.wraps(post_init)
     def post_init_with_separator(self: Any) -> None:
         post_init(self)
-        if self.config._attn_implementation == NAME:
+        if _private.attention_name(self.config) == NAME:
             add_separator(self)
 
     base.get_correct_attn_implementation, base.post_init = get_correct_attn_implementation, post_init_with_separator

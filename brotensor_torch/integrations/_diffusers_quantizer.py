@@ -11,6 +11,7 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
 from ..nn._packed import unpack_all_
+from . import _private
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import BrotensorConfig, Method
 from ._saving import check_loads_again, count_packed, describe, edit_for_saving, method_of, our_layers
@@ -82,7 +83,7 @@ _save, _count = ModelMixin.save_pretrained, ModelMixin.num_parameters
 
 @functools.wraps(_save)
 def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-    before, layers = getattr(self, "_internal_dict", {}), our_layers(self)
+    before, layers = getattr(self, "config", {}), our_layers(self)
     if not (layers or method_of(before.get("quantization_config")) == Method.BROTENSOR):
         return _save(self, *args, **kwargs)
 
@@ -92,12 +93,12 @@ def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
             raise ValueError("save_pretrained: use_flashpack must be False with packed layers or LoRALinear, got True")
         check_loads_again(self, lambda: type(self).from_config(dict(config)))
         config["quantization_config"] = describe(self, before.get("quantization_config")).to_dict()
-    self._internal_dict = FrozenDict(config)
+    _private.set_diffusers_config(self, FrozenDict(config))
     try:
         with self.register_state_dict_post_hook(edit_for_saving):
             return _save(self, *args, **kwargs)
     finally:
-        self._internal_dict = before
+        _private.set_diffusers_config(self, before)
 
 
 @functools.wraps(_count)

@@ -13,6 +13,7 @@ from ..nn._matrix import check_options, quantize, zeros
 from ..nn._packed import PLACEHOLDER_SHAPE, _Packed, pack_
 from ..nn._packed_weight import Tie
 from ..nn._selection import as_rows, is_product, select, warn_of_what_is_left
+from . import _private
 from ._quantization_config import BrotensorConfig
 
 _CALLER = "from_pretrained"
@@ -71,9 +72,8 @@ class PackedCheckpoint:
 
         self.hook = model.register_state_dict_post_hook(lambda _, state, prefix, metadata: self._hide(state, prefix))
         ignored = [rf"^{re.escape(name)}\.(weight|format|alpha)$" for name in (*config.layers, *config.adapters)]
-        before = model._keys_to_ignore_on_load_unexpected
-        self.ignored_before = before
-        model._keys_to_ignore_on_load_unexpected = {*(before or ()), *ignored}
+        self.ignored_before = _private.ignored_keys(model)
+        _private.set_ignored_keys(model, {*(self.ignored_before or ()), *ignored})
 
     def _restore(self, layer: Any, name: str, saved: str, entry: dict[str, Any]) -> None:
         if not (is_product(layer) or isinstance(layer, torch.nn.Embedding)):
@@ -132,7 +132,7 @@ class PackedCheckpoint:
 
     def finish(self, model: Any) -> None:
         self.hook.remove()
-        model._keys_to_ignore_on_load_unexpected = self.ignored_before
+        _private.set_ignored_keys(model, self.ignored_before)
         for adapter in self.adapters.values():
             del adapter.weight, adapter.bias
             adapter.base.requires_grad_(False)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 from .._runtime.library import has_kernels
-from . import _by_name
+from . import _by_name, _private
 from ._architecture import is_transformers_model
 from ._attention import NAME
 from ._attention_layers import UNTIMED, attention_layers, choice_obstacle
@@ -43,7 +43,8 @@ def _weight_obstacle(layer: Module, device: str) -> str | None:
 
 def _code_obstacle(layer: Module) -> str | None:
     if has_own_forward(layer):
-        return "accelerate's hooks give it a forward of its own" if hasattr(layer, "_hf_hook") else _own("forward")
+        is_offloaded = _private.forward_behind_hooks(layer) is not None
+        return "accelerate's hooks give it a forward of its own" if is_offloaded else _own("forward")
     if changed := changed_in_class(type(layer)):
         return f"the {changed} that its class runs was replaced"
     return next((_own(name) for name in helper_methods(type(layer)) if name in vars(layer)), None)
@@ -71,7 +72,7 @@ def layer_obstacle(layer: Module, device: str, spared: set[Module]) -> str | Non
 
 def attention_obstacle(model: Any, device: str, obstacles: dict[Module, str | None]) -> str | None:
     """`obstacles` are those of the layers."""
-    name = model.config._attn_implementation
+    name = _private.attention_name(model.config)
     if name == NAME:
         return None
     if not _by_name.is_supported():

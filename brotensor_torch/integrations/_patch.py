@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from . import _by_name as _by_name  # registers attn_implementation="brotensor"
-from . import _obstacles, _rules  # noqa: F401
+from . import _obstacles, _private, _rules  # noqa: F401
 from ._architecture import is_transformers_model
 from ._attention import NAME
 from ._attention_layers import attention_layers
@@ -61,7 +61,7 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
             f"{prefix}<attention>", f"{title}'s attention", "flash_attention", obstacle and (skipped or obstacle)
         )
     if getattr(model, "loss_type", None) == "ForCausalLM" and is_covered(model):
-        own = "it has a loss_function of its own" if "_loss_function" in vars(model) else None
+        own = "it has a loss_function of its own" if _private.assigned_loss(model) is not None else None
         obstacle = skipped or own or _obstacles.loss_obstacle(device)
         report._note(f"{prefix}<loss>", f"{title}'s loss", "softmax_xent", obstacle)
         if not obstacle:
@@ -128,10 +128,10 @@ def _undo(model: Module, function: str) -> None:
     inner: Any
     for inner in filter(is_transformers_model, model.modules()):
         restore_attention(inner)
-        if inner.config._attn_implementation != NAME:
+        if _private.attention_name(inner.config) != NAME:
             remove_separator(inner)
-        if vars(inner).get("_loss_function") is causal_lm_loss:
-            del inner._loss_function
+        if _private.assigned_loss(inner) is causal_lm_loss:
+            _private.remove_assigned_loss(inner)
 
 
 def unpatch(model: Module) -> None:

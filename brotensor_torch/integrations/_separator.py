@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from . import _architecture
+from . import _architecture, _private
 from ._attention import SharedMasks
 from ._attention_layers import runs_our_attention
 from ._calls import is_exporting_to_onnx
@@ -138,7 +138,7 @@ class Separator:
         stack = model.get_submodule(self.stack)
         starts = None if call.numbers is None else call.numbers.diff() != 0
         if starts is None or (_has_values(starts) and not starts.any()):
-            wants_sharing = call.is_marked or stack.config._attn_implementation == "eager"
+            wants_sharing = call.is_marked or _private.attention_name(stack.config) == "eager"
             return self._for_our_layers(call, None) if wants_sharing and self._is_all_ours(stack, call) else {}
 
         if call.has_own_masks and not self.has_recurrence:  # they say which tokens attention may mix
@@ -192,7 +192,7 @@ class Separator:
 
     def _through_masks(self, stack: Any, call: _Call, starts: Tensor) -> tuple[str | None, dict[str, Any]]:
         """Why transformers' own masks will not do, or else the arguments with which they will."""
-        name, use_cache = stack.config._attn_implementation, call.given.get("use_cache")
+        name, use_cache = _private.attention_name(stack.config), call.given.get("use_cache")
         if "flash" in name:  # these take no mask, and read the offsets, or the positions of a single row
             has_offsets = call.given.get("cu_seq_lens_q") is not None and self.passes_keywords
             if call.padding is None and has_offsets:

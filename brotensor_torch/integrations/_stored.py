@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from . import _private
 from ._attention import NAME
 from ._separator import add_separator, has_separator
 
@@ -24,7 +25,7 @@ def add_missing_separators(base: Any) -> None:
 
     def set_state(model: Any, state: dict[str, Any]) -> None:
         original(model, state)
-        if not has_separator(model) and getattr(state.get("config"), "_attn_implementation", None) == NAME:
+        if not has_separator(model) and getattr(state.get("config"), _private.ATTENTION_ATTRIBUTE, None) == NAME:
             add_separator(model)
 
     original, base.__setstate__ = base.__setstate__, set_state
@@ -32,5 +33,6 @@ def add_missing_separators(base: Any) -> None:
 
 def restore_attention(model: Any) -> None:
     """`patch` set the attention's name in the configuration, and noted the old one on the model."""
-    if (before := vars(model).pop("_attention_before_patch", None)) and model.config._attn_implementation == NAME:
-        model.config._attn_implementation_internal = before
+    before = vars(model).pop("_attention_before_patch", None)
+    if before and _private.attention_name(model.config) == NAME:
+        _private.set_attention_name(model.config, before)

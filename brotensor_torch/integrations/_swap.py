@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from torch.nn import Module
 
+from . import _private
 from ._calls import needs_torchs_ops
 from ._changes import bindings_of, changed_function
 from ._rebind import function_in, names_in, names_reached, rebind
@@ -187,6 +188,6 @@ def runs_swap(layer: Any) -> bool:
     if not hasattr(layer, "_can_serve") or not layer._can_serve():
         return False
     kind = type(layer)
-    is_offloaded = hasattr(layer, "_hf_hook") and getattr(layer._old_forward, "__func__", None) is kind.forward
+    is_offloaded = getattr(_private.forward_behind_hooks(layer), "__func__", None) is kind.forward
     is_ours = getattr(kind.forward, "__wrapped__", None) is kind._unpatched_forward
     return is_ours and (is_offloaded or not has_own_forward(layer))

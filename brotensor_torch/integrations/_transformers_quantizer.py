@@ -22,7 +22,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._ops.quant.formats import FORMATS
 from ..nn import LoRALinear
 from ..nn._packed import unpack_all_
-from . import _quantization_config
+from . import _private, _quantization_config
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import Method
 from ._saving import check_loads_again, count_packed, describe, edit_for_saving, method_of, our_layers
@@ -130,9 +130,7 @@ def _check_loaded(checkpoint: PackedCheckpoint, model: Any) -> None:
     """transformers marks what it loads, and leaves other buffers uninitialised. Moving them drops the marks."""
     if not hasattr(model, "hf_device_map"):
         tensors = checkpoint.needed().items()
-        checkpoint.check_keys(
-            [key for key, t in tensors if key.endswith(".format") or hasattr(t, "_is_hf_initialized")]
-        )
+        checkpoint.check_keys([key for key, t in tensors if key.endswith(".format") or _private.was_loaded(t)])
 
 
 @contextlib.contextmanager
@@ -160,8 +158,7 @@ _save, _count = PreTrainedModel.save_pretrained, PreTrainedModel.num_parameters
 @functools.wraps(_save)
 def _save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     present, layers = getattr(self.config, "quantization_config", None), our_layers(self)
-    saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-    if saves_only_adapters or not (layers or method_of(present) == Method.BROTENSOR):
+    if _private.has_peft_adapters(self) or not (layers or method_of(present) == Method.BROTENSOR):
         return _save(self, *args, **kwargs)
 
     call, config = inspect.signature(_save).bind(self, *args, **kwargs), None

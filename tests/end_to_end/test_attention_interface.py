@@ -11,7 +11,16 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from brotensor_torch._runtime import imports as _imports
 from brotensor_torch.integrations._attention import attention
-from tests.support.models import SMALL, assert_near, assert_same_gradients, decoder, ops_of, padded_batch, shaken
+from tests.support.models import (
+    SMALL,
+    assert_near,
+    assert_same_gradients,
+    checkpointed,
+    decoder,
+    ops_of,
+    padded_batch,
+    shaken,
+)
 from tests.support.processes import python
 
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 12}
@@ -125,7 +134,7 @@ def test_dropout_is_seeded_and_the_same_when_recomputed():
     model, ids, found = decoder(attn_implementation="brotensor", attention_dropout=0.5), torch.arange(1, 9)[None], []
     for checkpointing in (False, True):
         if checkpointing:
-            model.activation_checkpointing_enable()
+            checkpointed(model)
         torch.manual_seed(1)
         model.train().zero_grad()
         (loss := model(ids, labels=ids, use_cache=False).loss).backward()

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 import transformers
 
 import brotensor_torch as bt
+from brotensor_torch.integrations import _private
 from tests.support.backends import EMULATED
 from tests.support.models import (
     DECODERS,
     assert_near,
     assert_same_gradients,
+    checkpointed,
     decoder,
     graph_breaks,
     greedy,
@@ -52,13 +54,21 @@ def test_logits_and_gradients(kind, side, checkpointing):
     theirs = decoder(kind).train()
     ours, inputs = patched(theirs), padded_batch(side, (19, 19) if side == "none" else (19, 11, 1))
     if checkpointing:
-        ours.activation_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+        checkpointed(ours, {"use_reentrant": checkpointing == "reentrant"})
     mine, other = (model(**inputs, labels=labels_of(inputs), use_cache=False) for model in (ours, theirs))
     kept = inputs["attention_mask"].bool()
     assert_near(mine.logits[kept], other.logits[kept])
     assert_near(mine.loss, other.loss)
     (mine.loss + other.loss).backward()
     assert_same_gradients(ours, theirs)
+
+
+def test_scores_are_capped_even_where_the_configuration_says_sdpa():
+    """Older releases of transformers choose it for Gemma 2, and then ignore the cap."""
+    theirs, inputs = decoder("gemma2", "eager"), padded_batch(lengths=(19, 19))
+    _private.set_attention_name((ours := copy.deepcopy(theirs)).config, "sdpa")
+    bt.patch(ours)
+    assert_near(ours(**inputs).logits, theirs(**inputs).logits)
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "qwen3_5_text"])
@@ -226,7 +236,7 @@ def test_smollm2(smollm2):
         mine = greedy(ours, inputs, 16, cache_implementation=cache)
         assert torch.equal(mine[0], other[0]) and "Paris" in tokenizer.decode(mine[0][0])
         assert_near(mine[1], other[1], 1e-4)
-    ours.train().activation_checkpointing_enable()
+    checkpointed(ours.train())
     # torch's float32 cross-entropy over these 49152 classes puts some gradients out by 0.3%, so the peer's is float64.
     labels, logits = labels_of(inputs), theirs(**inputs).logits[:, :-1].double()
     (ours(**inputs, labels=labels).loss + F.cross_entropy(logits.mT, labels[:, 1:])).backward()

@@ -14,6 +14,7 @@ from tests.support.encoders import CASES, of_unet, sam
 from tests.support.models import (
     assert_near,
     assert_same_gradients,
+    checkpointed,
     graph_breaks,
     ops_of,
     patched,
@@ -31,7 +32,7 @@ def test_outputs_and_gradients(name, checkpointing):
     ours = patched(theirs)
     assert ops_of(lambda: ours(**inputs)) >= {f"brotensor::{op}" for op in wanted.split()}
     if checkpointing:
-        (ours.enable_gradient_checkpointing if "unet" in name else ours.activation_checkpointing_enable)()
+        checkpointed(ours)
     mine, other = ours(**inputs)[0], theirs(**inputs)[0]
     assert_near(mine, other)
     (mine + other).backward(torch.randn_like(other))

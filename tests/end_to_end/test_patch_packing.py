@@ -131,6 +131,16 @@ def test_what_cannot_be_kept_apart_is_refused(make, changes, cause):
         make()(**collated() | changes)
 
 
+@pytest.mark.parametrize("kind", ["rwkv", "xlstm"])
+def test_a_recurrence_with_no_convolution_is_noticed_and_no_mask_excuses_it(kind):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, num_hidden_layers=2))
+    bt.patch(model)
+    ids, mask = collated()["input_ids"], torch.ones(1, 1, 18, 18, dtype=torch.bool)
+    with pytest.raises(ValueError, match=REFUSED + "its tokens also meet outside attention"):
+        model(ids, attention_mask=mask, seq_idx=(torch.arange(18) > 8).int()[None])
+
+
 def test_a_packed_cache_is_not_continued():
     model = patched(decoder())
     cache = model(**collated(), return_dict=False)[2]

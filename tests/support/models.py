@@ -40,6 +40,8 @@ def shaken(model):
 
 def decoder(kind="llama", attn_implementation=None, **options):
     config = transformers.AutoConfig.for_model(kind, **SMALL | DECODERS.get(kind, {}) | options)
+    if kind == "gemma2" and config.attn_logit_softcapping:  # older releases default to "sdpa", which ignores the cap
+        attn_implementation = attn_implementation or "eager"
     model = shaken(transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # a state that lasts
@@ -111,3 +113,9 @@ def greedy(model, inputs, count=14, **options):
         **inputs, do_sample=False, max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
     )
     return out.sequences, torch.stack(out.logits)
+
+
+def checkpointed(model, *options):
+    """Turns activation checkpointing on. Later releases of transformers have renamed the method."""
+    names = "activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing"
+    next(getattr(model, name) for name in names if hasattr(model, name))(*options)

@@ -1,0 +1,73 @@
+"""Every private name of transformers, diffusers and accelerate that we read or set. We use none of peft's.
+
+A library may move one in any release, and a `getattr` with a default or an assignment would then fail in silence. So
+tests/end_to_end/test_private_names.py holds each function here against the library's own behaviour. It also checks the
+hooks that our quantisers override, whose names have to stand in their classes.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+# As they appear in a model's code.
+ATTENTION_ATTRIBUTE, INITIALISER = "_attn_implementation", "_init_weights"
+
+
+def attention_name(config: Any) -> str:
+    """Such as "eager" or "sdpa"."""
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """Of this configuration alone. The public ways also set it in those inside."""
+    config._attn_implementation_internal = name
+
+
+def takes_sdpa(kind: Any) -> bool:
+    """Whether a class of model declares that it runs with "sdpa" and its masks."""
+    return kind._supports_sdpa
+
+
+def takes_fused_attention(kind: Any) -> bool:
+    """Whether it declares that it runs with FlashAttention, or with any function of the attention interface."""
+    return kind._supports_flash_attn or kind._supports_attention_backend
+
+
+def assigned_loss(model: Module) -> Any:
+    """What was assigned to its `loss_function`, or None."""
+    return vars(model).get("_loss_function")
+
+
+def remove_assigned_loss(model: Module) -> None:
+    del model._loss_function
+
+
+def ignored_keys(model: Any) -> Collection[str] | None:
+    """Patterns of the keys in a checkpoint that `from_pretrained` does not report as unexpected."""
+    return model._keys_to_ignore_on_load_unexpected
+
+
+def set_ignored_keys(model: Any, patterns: Collection[str] | None) -> None:
+    model._keys_to_ignore_on_load_unexpected = patterns
+
+
+def was_loaded(t: Tensor) -> bool:
+    """Whether transformers' `from_pretrained` has just read this tensor from a checkpoint."""
+    return hasattr(t, "_is_hf_initialized")
+
+
+def has_peft_adapters(model: Any) -> bool:
+    """Whether transformers itself added some, in which case it saves only those."""
+    return model._hf_peft_config_loaded
+
+
+def set_diffusers_config(model: Any, config: Any) -> None:
+    """Replaces `model.config`. The public `register_to_config` cannot remove a key."""
+    model._internal_dict = config
+
+
+def forward_behind_hooks(layer: Any) -> Any:
+    """The forward that accelerate's hooks call, or None if the layer has none of them."""
+    return layer._old_forward if hasattr(layer, "_hf_hook") else None
