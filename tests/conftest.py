@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,13 +11,15 @@ from brotensor_torch._testing.compare import full_precision
 from brotensor_torch._testing.table import table
 from tests.support.backends import KINDS, STRICT
 
+gc.set_threshold(50_000)  # tracing and importing make many objects, and little garbage
+
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
     parser.addoption("--family", action="append", default=[], help="run only the tests of this family of ops")
-    parser.addoption("--calls", type=int, default=0, help="how many random calls each family gets, in test_properties")
+    parser.addoption("--calls", type=int, default=0, help="how many random calls each op gets, in test_properties")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,6 +36,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if family_of(item) in families]
 
 
+def pytest_collection_finish():
+    # What has been imported stays for good, and the collector would otherwise walk it thousands of times.
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _full_precision():
     with full_precision():
@@ -44,6 +52,13 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all the processes of a run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
 
 @pytest.fixture(scope="module")

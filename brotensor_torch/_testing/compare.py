@@ -1,21 +1,19 @@
 """Holds an op against its reference in float64, by the worst element."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._runtime.fallback import laid_like
 from .._runtime.library import written_arguments
 from .._runtime.reference import reference_of
 from .entry import Entry, Make, Sample
-
-# Of float32 arithmetic, as a share of the largest expected value, or of 1 if that is larger.
-ARITHMETIC_ERROR = 3e-6
+from .tolerance import assert_close, sizes_of_terms
 
 
 @contextlib.contextmanager
@@ -50,48 +48,34 @@ def describe(sample: Sample) -> str:
     return ", ".join(f"{name}={brief(value)}" for name, value in sample.items())
 
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     def bits(t: Tensor) -> Tensor:
-        return torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()).reshape(-1).view(torch.uint8)
+        return t.detach().resolve_neg().cpu().view(_INTEGERS[t.element_size()])
 
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those of a tensor, a sample, or nested lists and tuples. It is `tree_leaves` at a tenth of the cost."""
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [t for part in parts for t in tensors_in(part)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: map_tensors(function, part) for name, part in value.items()}
+    return [map_tensors(function, part) for part in value] if isinstance(value, list | tuple) else value
+
+
 def is_unchanged(value: Any, before: Any) -> bool:
-    pairs = zip(tree_leaves(value), tree_leaves(before), strict=True)
-    return all(same_bits(a, b) for a, b in pairs if isinstance(a, Tensor))
-
-
-def assert_close(
-    actual: Tensor, expected: Tensor, what: str, rounded_as: torch.dtype | None = None, times: float = 1
-) -> None:
-    """Allows one rounding to the result's dtype, and float32's error before it. NaN and infinities must match.
-
-    With `rounded_as`, the operands of a sum were rounded to that dtype too, this many `times` in a row.
-    """
-    assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
-    found, expected = actual.detach().cpu(), expected.detach()
-    if not actual.is_floating_point():
-        assert torch.equal(found, expected), (
-            f"{what}: {int((found != expected).sum())} of {found.numel()} values differ"
-        )
-        return
-    if found.numel() == 0:
-        return
-    info, found, expected = torch.finfo(actual.dtype), found.double(), expected.double()
-    share = 1e-12 if actual.dtype == torch.float64 else ARITHMETIC_ERROR
-    if rounded_as is not None:
-        share += times * torch.finfo(rounded_as).eps
-    size = expected.nan_to_num(0, 0, 0).abs()
-    allowed = info.eps / 2 * size + share * size.max().clamp(min=1)
-    overflowed = found.isinf() & (found == expected.to(actual.dtype))
-    agree = (found == expected) | overflowed | (found.isnan() & expected.isnan())
-    excess = torch.where(agree, 0, (found - expected).abs() / allowed).nan_to_num(torch.inf).flatten()
-    worst = int(excess.argmax())
-    assert excess[worst] <= 1, (
-        f"{what}: element {worst} is {found.flatten()[worst]:.9g}, not {expected.flatten()[worst]:.9g} "
-        f"({excess[worst]:.3g} times the tolerance; {int((excess > 1).sum())} of {excess.numel()} are out)"
-    )
+    return all(same_bits(a, b) for a, b in zip(tensors_in(value), tensors_in(before), strict=True))
 
 
 def _exact(t: Tensor) -> Tensor:
@@ -104,73 +88,113 @@ def _roundings(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -
 
 def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[Tensor]:
     """What a call returns, and then what it writes."""
-    returned = function(**sample)
-    written = tree_leaves([sample.get(name) for name in written_arguments(entry.op)])
-    fresh = [t for t in tree_leaves(returned) if not any(t is w for w in written)]
-    return [t for t in fresh + written if t is not None]
+    returned = tensors_in(function(**sample))
+    written = tensors_in([sample.get(name) for name in written_arguments(entry.op)])
+    return [t for t in returned if not any(t is w for w in written)] + written
 
 
-def check_values(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
-    """Also that results are as the fake kernel says, and that inputs are left alone."""
-    what = f"{entry.name}({describe(sample)})"
-    written = written_arguments(entry.op)
-    before = tree_map_only(Tensor, torch.clone, sample)
-    # What a random op writes depends on the dtype.
-    exact = {
-        name: tree_map_only(
-            Tensor, (lambda t: t.cpu().clone()) if name in written and not entry.float64 else _exact, value
-        )
-        for name, value in sample.items()
-    }
-    expected = results(entry, reference_of(entry.name), exact)
-    promised = results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
-    actual = results(entry, entry.op, sample)
+class Expected:
+    """What the reference gives for one sample. It is worked out once, for any number of back ends and layouts.
 
-    times = _roundings(entry, sample, dtype, on_gpu)
-    for i, (ours, theirs, fake) in enumerate(zip(actual, expected, promised, strict=True)):
-        if not entry.judge(sample, ours, theirs):
-            assert_close(ours, theirs, f"{what}, result {i}", dtype, times)
-        assert (ours.shape, ours.dtype) == (fake.shape, fake.dtype), f"{what}: result {i} is not like the fake kernel's"
-        laid = ours.stride() == fake.stride() if entry.channels_last else ours.is_contiguous()
-        assert written or laid, f"{what}: result {i} has strides {ours.stride()}"
-    for name, value in sample.items():
-        assert name in written or is_unchanged(value, before[name]), f"{what}: {name} changed"
-    return actual
+    Attributes:
+        values: the results, and then the gradients of the arguments that can have one, for `upstream`.
+        upstream: a gradient for each differentiable result, by its place.
+    """
 
+    def __init__(self, entry: Entry, sample: Sample, dtype: torch.dtype) -> None:
+        self.entry, self.dtype, self.sample = entry, dtype, map_tensors(torch.clone, sample)
+        self.what, self.written = f"{entry.name}({describe(sample)})", written_arguments(entry.op)
+        self.wanting = [name for name, _ in entry.wanting_gradients(sample)]
+        self.upstream: dict[int, Tensor] = {}
+        if self.wanting:
+            make = Make(dtype, tensors_in(sample)[0].device)
+            make(7)  # so that no upstream gradient repeats an input
+            entry.leaves(fake := map_tensors(laid_like, sample))
+            promised = results(entry, entry.op, fake)
+            self.upstream = {i: make(*t.shape, dtype=t.dtype) for i, t in enumerate(promised) if t.requires_grad}
+            assert self.upstream or not any(t.is_floating_point() for t in promised), f"{self.what}: no gradient"
+        self.values = self._compute()
+        self._accepted: dict[int, tuple[Tensor, float]] = {}
 
-def check_gradients(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> None:
-    what = f"{entry.name}({describe(sample)})"
-    ours, exact = (tree_map_only(Tensor, convert, sample) for convert in (Tensor.detach, _exact))
-    leaves, exact_leaves = entry.leaves(ours), entry.leaves(exact)
+    def _compute(self) -> list[Tensor]:
+        exact = map_tensors(_exact, self.sample)
+        if not self.entry.float64:  # what a random op writes depends on the dtype
+            exact |= {name: map_tensors(lambda t: t.cpu().clone(), self.sample[name]) for name in self.written}
+        leaves = self.entry.leaves(exact)
+        found = results(self.entry, reference_of(self.entry.name), exact)
+        if self.upstream:
+            # The first term keeps the sum in the graph where, as for an empty sequence, the results are not.
+            total = leaves[0].flatten()[:0].sum()
+            total = sum(((found[i] * _exact(grad)).sum() for i, grad in self.upstream.items()), total)
+            found += torch.autograd.grad(total, leaves, materialize_grads=True)
+        return [t.detach() for t in found]
 
-    pairs = zip(results(entry, entry.op, ours), results(entry, reference_of(entry.name), exact), strict=True)
-    found = [(a, b) for a, b in pairs if a.requires_grad or a.is_floating_point()]
-    if not found:
-        return  # a cast to integers
-    outputs, exact_outputs = zip(*((a, b) for a, b in found if a.requires_grad), strict=True)
-    make = Make(dtype, outputs[0].device)
-    make(7)  # so that no upstream gradient repeats an input
-    upstream = [make(*t.shape, dtype=t.dtype) for t in outputs]
-    actual = torch.autograd.grad(outputs, leaves, upstream)
-    # The last term keeps the sum in the graph where, as for an empty sequence, the reference's results are not.
-    total = sum((y * _exact(grad)).sum() for y, grad in zip(exact_outputs, upstream, strict=True))
-    total = total + exact_leaves[0].flatten()[:0].sum()
-    expected = torch.autograd.grad(total, exact_leaves, materialize_grads=True)
+    @functools.cached_property
+    def terms(self) -> list[Tensor]:
+        return sizes_of_terms(self._compute)
 
-    times = _roundings(entry, sample, dtype, on_gpu)
-    in_backward = max(times, dtype.itemsize == 2 and entry.rounds_in_backward(sample))
-    for i, (output, theirs) in enumerate(zip(outputs, exact_outputs, strict=True)):
-        if not entry.judge(sample, output, theirs):
-            assert_close(output, theirs, f"{what}, result {i} with a gradient", dtype, times)
-    for (name, _), gradient, theirs in zip(entry.wanting_gradients(sample), actual, expected, strict=True):
-        assert_close(gradient, theirs, f"{what}, gradient of {name}", dtype, in_backward)
+    def assert_close(self, index: int, actual: Tensor, title: str, times: float) -> None:
+        """Of one of `values`. Back ends often agree to the bit, and what has been accepted is not judged again."""
+        accepted, accepted_times = self._accepted.get(index, (None, 0))
+        if accepted is None or accepted_times > times or not same_bits(actual, accepted):
+            what = f"{self.what}, {title}"
+            assert_close(actual, self.values[index], what, self.dtype, times, lambda: self.terms[index])
+            self._accepted[index] = actual.detach().clone(), times
+
+    def _check_result(self, sample: Sample, index: int, actual: Tensor, title: str, on_gpu: bool) -> None:
+        if not self.entry.judge(sample, actual, self.values[index]):
+            self.assert_close(index, actual, title, _roundings(self.entry, sample, self.dtype, on_gpu))
+
+    def check_values(self, sample: Sample, on_gpu: bool) -> list[Tensor]:
+        """Also that results are as the fake kernel says, and that inputs are left alone.
+
+        `sample` holds the values that this was made from, in any layout. What the op writes is put back.
+        """
+        entry, what = self.entry, self.what
+        promised = results(entry, entry.op, map_tensors(laid_like, sample))
+        try:
+            actual = results(entry, entry.op, sample)
+            if self.written:
+                actual = [t.clone() for t in actual]
+            count = len(self.values) - (len(self.wanting) if self.upstream else 0)
+            assert len(actual) == count, f"{what}: {len(actual)} results, not {count}"
+            for i, (ours, fake) in enumerate(zip(actual, promised, strict=True)):
+                self._check_result(sample, i, ours, f"result {i}", on_gpu)
+                is_like = (ours.shape, ours.dtype) == (fake.shape, fake.dtype)
+                assert is_like, f"{what}: result {i} is not like the fake kernel's"
+                laid = ours.stride() == fake.stride() if entry.channels_last else ours.is_contiguous()
+                assert self.written or laid, f"{what}: result {i} has strides {ours.stride()}"
+            for name, value in sample.items():
+                assert name in self.written or is_unchanged(value, self.sample[name]), f"{what}: {name} changed"
+            return actual
+        finally:
+            for name in self.written:
+                for t, before in zip(tensors_in(sample.get(name)), tensors_in(self.sample.get(name)), strict=True):
+                    t.copy_(before)
+
+    def check_gradients(self, sample: Sample, on_gpu: bool) -> None:
+        if not self.upstream:
+            return  # no argument can have a gradient, or the results are integers
+        entry, sample = self.entry, map_tensors(Tensor.detach, sample)
+        leaves = entry.leaves(sample)
+        outputs = results(entry, entry.op, sample)
+        gradients = torch.autograd.grad([outputs[i] for i in self.upstream], leaves, [*self.upstream.values()])
+
+        for i in self.upstream:
+            self._check_result(sample, i, outputs[i], f"result {i} with a gradient", on_gpu)
+        times = _roundings(entry, sample, self.dtype, on_gpu)
+        times = max(times, self.dtype.itemsize == 2 and entry.rounds_in_backward(sample))
+        for i, (name, gradient) in enumerate(zip(self.wanting, gradients, strict=True), len(outputs)):
+            self.assert_close(i, gradient, f"gradient of {name}", times)
+
+    def check(self, sample: Sample, on_gpu: bool) -> list[Tensor]:
+        self.check_gradients(sample, on_gpu)
+        return self.check_values(sample, on_gpu)
 
 
 @full_precision()
 def check_sample(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -> list[Tensor]:
-    if entry.wanting_gradients(sample):
-        check_gradients(entry, sample, dtype, on_gpu)
-    return check_values(entry, sample, dtype, on_gpu)
+    return Expected(entry, sample, dtype).check(sample, on_gpu)
 
 
 def check_entry(entry: Entry, device: torch.device, on_gpu: bool) -> tuple[int, list[str]]:

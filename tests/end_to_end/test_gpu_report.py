@@ -163,6 +163,6 @@ def test_a_gpu_benchmarks_peers_agree_at_the_small_size(name, monkeypatch):
 def test_comparisons_turn_tf32_off_and_then_back_on(monkeypatch):
     entry, seen = table()["gelu"], []
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(_compare, "check_values", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    monkeypatch.setattr(_compare.Expected, "check_values", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
     _compare.check_sample(entry, {"x": torch.ones(2)}, torch.float32, on_gpu=False)
     assert seen == [False] and torch.backends.cudnn.allow_tf32

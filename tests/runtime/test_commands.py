@@ -16,7 +16,10 @@ def test_it_prints_the_build_and_the_back_ends(capsys):
     )
 
 
-def test_check_passes(capsys):
+def test_check_passes(capsys, monkeypatch):
+    """On one op of each family. The table's own tests make the same comparisons for all."""
+    chosen = {entry.family: entry for entry in table().values()}.values()
+    monkeypatch.setattr(command, "table", lambda: {entry.name: entry for entry in chosen})
     with pytest.raises(SystemExit, match=r"^0$"):
         command.main(["check", "--device", "cpu"])
     assert capsys.readouterr().out.endswith(" 0 failed\n")

@@ -1,9 +1,10 @@
-"""The single-pass ops give way to their references under torch.compile."""
+"""What ops do while torch.compile traces them. The single-pass ones give way to their references."""
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import brotensor_torch as bt
@@ -114,3 +115,31 @@ def test_the_environment_sets_the_switch():
         "False"
     ]
     assert "must be 0 or 1, got 'no'" in run("-c", "import brotensor_torch", BROTENSOR_DECOMPOSE="no").stderr
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_appending_to_a_slice_of_stacked_caches_is_right_or_raises(dynamic):
+    def append(new, k_caches, v_caches, start):
+        torch.ops.brotensor.kv_cache_append(new, new, k_caches[1], v_caches[1], start)
+
+    new, k, v = torch.randn(2, 3, 4, 8), torch.zeros(5, 2, 7, 4, 8), torch.zeros(5, 2, 7, 4, 8)
+    compiled = torch.compile(append, fullgraph=True, dynamic=dynamic)
+    if dynamic:
+        with pytest.raises(Exception, match="k_cache is written, so it must not be a view at a symbolic offset"):
+            compiled(new, k, v, torch.tensor([2, 2]))
+        assert not k.any()
+    else:
+        compiled(new, k, v, torch.tensor([2, 2]))
+        assert torch.equal(k[1, :, 2:5], new) and k.count_nonzero() == new.numel() and torch.equal(k, v)
+
+
+def test_plain_numbers_do_not_recompile_at_each_step():
+    def step(q, k, v, length):
+        bt.kv_cache_append(q, q, k, v, length)
+        return bt.flash_attention_decode(q, k, v, length + 1)
+
+    q, k, v, counter = torch.randn(1, 1, 2, 8), *torch.randn(2, 1, 16, 2, 8), CompileCounterWithBackend("aot_eager")
+    k, v, compiled = k.clone(), v.clone(), torch.compile(step, backend=counter, fullgraph=True)
+    for length in range(2, 12):
+        torch.testing.assert_close(compiled(q, k, v, length), step(q, k.clone(), v.clone(), length))
+    assert counter.frame_count <= 2

@@ -86,7 +86,22 @@ def guard_bands():
         yield
     finally:
         internal.guard_allocations(False)
-    assert internal.take_breaches() == 0, "something wrote outside a tensor"
+    assert_bands_are_whole()
+
+
+def assert_bands_are_whole():
+    assert not WITH_EMULATOR or internal.take_breaches() == 0, "something wrote outside a tensor"
+
+
+@contextlib.contextmanager
+def running_on(backend, note=""):
+    """For a test that takes several back ends in turn, inside `guard_bands`. A failure names the one that it was on."""
+    try:
+        with backend.active():
+            yield
+            assert_bands_are_whole()
+    except (AssertionError, RuntimeError) as error:
+        raise AssertionError(f"on {backend}{note}: {error}") from error
 
 
 def _instruction_sets():
@@ -117,3 +132,9 @@ ALL = [*INSTRUCTION_SETS, EMULATED, MOCK_METAL, *HARDWARE]
 KINDS = [CPU, EMULATED, *HARDWARE]
 # Those on which a bad index raises at once. On hardware it is reported late, and CUDA's context does not survive it.
 STRICT = [CPU, EMULATED]
+
+
+def grouped(backends):
+    """Back ends that take the same tensors, and so can share a reference's results. `make gpu-report` has one alone."""
+    chosen = [on for on in backends if ONLY in (None, on.name)]
+    return [tuple(on for on in chosen if on.device == device) for device in dict.fromkeys(on.device for on in chosen)]

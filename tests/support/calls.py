@@ -5,6 +5,7 @@ that makes it invalid is not known in advance, so the rule is the same for all: 
 refused in our words with nothing written.
 """
 
+import enum
 import functools
 import math
 import random
@@ -13,11 +14,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brotensor_torch._runtime.fallback import laid_like
 from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._testing.compare import check_sample, describe, is_unchanged, results, typical
+from brotensor_torch._testing.compare import (
+    check_sample,
+    describe,
+    map_tensors,
+    results,
+    same_bits,
+    tensors_in,
+    typical,
+)
 from brotensor_torch._testing.entry import SMALL_EDGES, Make
 from brotensor_torch._testing.layouts import LAYOUTS
 from brotensor_torch._testing.table import table
@@ -36,6 +44,12 @@ SPREAD_NAN |= {"_activation_backward", "_elementwise_backward", "_modulate_backw
 # These take what their forward worked out from the other arguments, so no one of those can change alone. Their valid
 # calls are varied through the public ops' gradients.
 TAKE_RESULTS = {"_attention_backward", "_max_pool2d_backward", "_xent_backward"}
+
+
+class Outcome(enum.Enum):
+    COMPARED = "it equals the reference"
+    REFUSED = "it was refused in our words"
+    UNCHECKED = "it was not made, or has no reference"
 
 
 @dataclass
@@ -65,7 +79,7 @@ def _vary_a_size(draw, sample):
 
 
 def sizes_in(sample):
-    return sorted({size for t in tree_leaves(sample) if isinstance(t, Tensor) for size in t.shape})
+    return sorted({size for t in tensors_in(sample) for size in t.shape})
 
 
 def with_size(sample, old, new):
@@ -76,7 +90,7 @@ def with_size(sample, old, new):
             t = _resized(t, axis, new)
         return t
 
-    return tree_map_only(Tensor, resize, sample)
+    return map_tensors(resize, sample)
 
 
 def _vary_an_option(draw, argument, value):
@@ -155,7 +169,7 @@ def draw_call(entry, seed, on_gpu, spoil):
     sample = _copy(draw.choice(_typical(entry.name, dtype)))
     sample = {a.name: a.default_value for a in arguments if a.has_default_value()} | sample
     if not spoil and entry.name not in TAKE_RESULTS:
-        sample = tree_map_only(Tensor, lambda t: t.masked_fill(t != t, 0), sample)  # what hid a NaN may change
+        sample = map_tensors(lambda t: t.masked_fill(t != t, 0), sample)  # what hid a NaN may change
         for _ in range(draw.randint(0, 2)):
             sample = _vary_a_size(draw, sample)
         for argument in draw.sample(arguments, draw.randint(0, min(2, len(arguments)))):
@@ -169,18 +183,18 @@ def draw_call(entry, seed, on_gpu, spoil):
     for name in sample:
         layout = draw.choice([torch.clone, *(LAYOUTS[:-1] if name in written_arguments(entry.op) else LAYOUTS)])
         if not spoil:
-            sample[name] = tree_map_only(Tensor, layout, sample[name])
+            sample[name] = map_tensors(layout, sample[name])
     return call
 
 
 def _copy(sample):
-    return tree_map_only(Tensor, torch.clone, sample)
+    return map_tensors(torch.clone, sample)
 
 
 def _promised(entry, sample):
     """The fake kernel's results, or None if it refuses: it knows all but the tensors' values."""
     try:
-        return results(entry, entry.op, tree_map_only(Tensor, laid_like, sample))
+        return results(entry, entry.op, map_tensors(laid_like, sample))
     except RuntimeError:
         return None
 
@@ -190,36 +204,36 @@ def _has_a_reference(entry, sample, returned):
 
     A reference would also pad a signal by a huge dilation.
     """
-    dtypes = {t.dtype for t in tree_leaves([sample, returned]) if isinstance(t, Tensor) and t.is_floating_point()}
+    dtypes = {t.dtype for t in tensors_in([sample, returned]) if t.is_floating_point()}
     far = entry.name == "rope" and sample.get("offset") is not None and (sample["offset"].double().abs() > 1e7).any()
     far |= "causal_conv1d" in entry.name and sample.get("dilation", 1) > 1e6
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)
 
 
 def check_call(entry, call, on_gpu):
-    """Whether it was accepted."""
-    trial, tensors = _copy(call.sample), [t for t in tree_leaves(call.sample) if isinstance(t, Tensor)]
+    trial, tensors = _copy(call.sample), tensors_in(call.sample)
     promised = _promised(entry, trial)
     if 10**6 < max((t.numel() for t in promised or ()), default=0) < 2**38:
-        return True  # it would fit in some machine's memory, and take too long to check
+        return Outcome.UNCHECKED  # it would fit in some machine's memory, and take too long to check
     try:
         returned = entry.op(**trial)
     except RuntimeError as error:
         assert re.match(r"brotensor::\w+: \w+ ", str(error)), f"{call}: refused in other words than ours: {error}"
         if on_gpu and promised is not None:
-            return False  # a GPU kernel skips a bad index, does the rest, and reports it late
-        for ours, before in zip(tree_leaves(trial), tree_leaves(call.sample), strict=True):
-            assert getattr(ours, "is_meta", False) or is_unchanged(ours, before), f"{call}: refused, but written"
-        return False
+            return Outcome.REFUSED  # a GPU kernel skips a bad index, does the rest, and reports it late
+        for ours, before in zip(tensors_in(trial), tensors, strict=True):
+            assert ours.is_meta or same_bits(ours, before), f"{call}: refused, but written"
+        return Outcome.REFUSED
     assert not call.must_be_refused, f"{call}: accepted"
-    if call.spoiled and entry.name in TAKE_RESULTS:
-        return True
-    if not any(t.is_meta for t in tensors) and _has_a_reference(entry, call.sample, returned):
-        halves = [t.dtype for t in tensors if t.is_floating_point() and t.element_size() == 2]
-        try:
-            check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)
-        except RuntimeError as error:
-            # A GPU finds a bad index where it would use it, and an empty call uses none.
-            if not (on_gpu and any(t.numel() == 0 for t in tensors) and str(error).startswith("brotensor::")):
-                raise
-    return True
+    is_inconsistent = call.spoiled and entry.name in TAKE_RESULTS
+    if is_inconsistent or any(t.is_meta for t in tensors) or not _has_a_reference(entry, call.sample, returned):
+        return Outcome.UNCHECKED
+    halves = [t.dtype for t in tensors if t.is_floating_point() and t.element_size() == 2]
+    try:
+        check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)
+    except RuntimeError as error:
+        # A GPU finds a bad index where it would use it, and an empty call uses none.
+        if on_gpu and any(t.numel() == 0 for t in tensors) and str(error).startswith("brotensor::"):
+            return Outcome.UNCHECKED
+        raise
+    return Outcome.COMPARED

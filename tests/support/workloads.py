@@ -1,25 +1,10 @@
 """Many calls, for the tests of threads, forks and leaks."""
 
-import itertools
-
 import torch
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import results
 from brotensor_torch._testing.entry import Make
-from tests.support.table import ENTRIES, copy_of
-
-
-def everything(entries=ENTRIES, samples=1):
-    """Each op's results and gradients."""
-    found = []
-    for entry in entries:
-        for sample in itertools.islice(entry.samples(make := Make(torch.float32)), samples):
-            leaves = entry.leaves(sample := copy_of(sample))
-            found += (outputs := results(entry, entry.op, sample))
-            if leaves and outputs[0].is_floating_point():
-                found += torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape, dtype=outputs[0].dtype))
-    return [t.detach() for t in found]
+from tests.support.table import ENTRIES, first_sample, results_and_gradients
 
 
 def busy():
@@ -35,3 +20,8 @@ def busy():
         bt.gated_delta_rule(q, k, v, -make(2, 150, 4).abs(), make(2, 150, 4).sigmoid(), l2norm_qk=True)[0],
         bt.conv2d(make(1, 48, 20, 20), make(48, 48, 3, 3)),
     ]
+
+
+def everything():
+    """Each op's results and gradients."""
+    return [t for entry in ENTRIES for t in results_and_gradients(entry, first_sample(entry))]

@@ -1,14 +1,16 @@
-"""The op table under opcheck, torch.compile and torch.export."""
+"""The op table under opcheck and torch.compile.
+
+Tracing with dynamic shapes is slow, so each typical sample is traced once: a public op's first by Inductor, with the
+rest of its family; its others by Dynamo and AOTAutograd; and a private op's by opcheck.
+"""
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._pytree import tree_leaves
 
 import brotensor_torch as bt
 from brotensor_torch._runtime.library import written_arguments
 from brotensor_torch._runtime.tracing import FUSIBLE
-from brotensor_torch._testing.compare import results, typical
+from brotensor_torch._testing.compare import map_tensors, results, tensors_in, typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import CPU, HARDWARE
 from tests.support.table import ENTRIES, PUBLIC, copy_of, each
@@ -16,32 +18,28 @@ from tests.support.table import ENTRIES, PUBLIC, copy_of, each
 DEVICES = pytest.mark.parametrize("device", [on.device for on in (CPU, *HARDWARE)])
 
 
-def wanting_gradients(entry, sample):
-    sample = copy_of(sample)
-    return sample, entry.leaves(sample)
-
-
 def outcome(function, entries, samples):
-    """All that some calls return and write, and the gradients."""
-    samples, leaves = zip(*map(wanting_gradients, entries, samples), strict=True)
-    outputs = [t for t in tree_leaves(function(samples)) if t is not None]
-    if leaves := tree_leaves(leaves):
-        return outputs, torch.autograd.grad(sum(t.sin().sum() for t in outputs if t.requires_grad), leaves)
-    return outputs, samples
+    """By the name of each op, what its call returns and writes, and its gradients."""
+    samples = copy_of(samples)
+    leaves = [entry.leaves(sample) for entry, sample in zip(entries, samples, strict=True)]
+    outputs = [tensors_in(returned) for returned in function(samples)]
+    if losses := [t.sin().sum() for t in tensors_in(outputs) if t.requires_grad]:
+        sum(losses).backward()
+    return {
+        entry.name: {"results": found, "gradients": [t.grad for t in own], "arguments": tensors_in(sample)}
+        for entry, sample, found, own in zip(entries, samples, outputs, leaves, strict=True)
+    }
 
 
 def assert_compiles(entries, samples, compiler):
     ops, written = [entry.op for entry in entries], [written_arguments(entry.op) for entry in entries]
 
     def calls(samples):
-        returned = [op(**sample) for op, sample in zip(ops, samples, strict=True)]
-        return returned, [[sample[name] for name in names] for names, sample in zip(written, samples, strict=True)]
+        each_call = zip(ops, written, samples, strict=True)
+        return [(op(**sample), [sample[name] for name in names]) for op, names, sample in each_call]
 
     compiled = torch.compile(calls, backend=compiler, fullgraph=True, dynamic=True)
-    actual, expected = (tree_leaves(outcome(f, entries, samples)) for f in (compiled, calls))
-    for a, b in zip(actual, expected, strict=True):
-        if isinstance(a, torch.Tensor):
-            torch.testing.assert_close(a, b, equal_nan=True)
+    torch.testing.assert_close(outcome(compiled, entries, samples), outcome(calls, entries, samples), equal_nan=True)
 
 
 def each_both_ways(entries):
@@ -54,78 +52,45 @@ def each_both_ways(entries):
     return pytest.mark.parametrize(("entry", "decomposed"), cases)
 
 
-@DEVICES
-@each_both_ways(ENTRIES)
-def test_opcheck(entry, decomposed, device):
-    # The other checks never meet the rule.
-    only = {"test_utils": "test_aot_dispatch_dynamic"} if decomposed else {}
+def assert_opcheck_passes(entry, device, *checks):
     for sample in typical(entry, Make(torch.float32, device)):
         # opcheck takes NaN in an input for a change to it.
-        sample = {name: t.nan_to_num() if isinstance(t, torch.Tensor) else t for name, t in sample.items()}
-        sample, _ = wanting_gradients(entry, sample)
+        entry.leaves(sample := copy_of(map_tensors(torch.nan_to_num, sample)))
         named = {a.name: sample.get(a.name, a.default_value) for a in entry.op._schema.arguments}
         arguments = tuple(named.pop(a.name) for a in entry.op._schema.arguments if not a.kwarg_only)
-        with bt.set_decompositions(decomposed):
-            assert set(torch.library.opcheck(entry.op, arguments, named, **only).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(entry.op, arguments, named, test_utils=checks).values()) == {"SUCCESS"}
 
 
-@each_both_ways(PUBLIC)
-def test_one_graph_with_dynamic_shapes(entry, decomposed):
+@DEVICES
+@each(ENTRIES)
+def test_opcheck_of_the_schema_the_registrations_and_the_fake_kernel(entry, device):
+    assert_opcheck_passes(entry, device, "test_schema", "test_autograd_registration", "test_faketensor")
+
+
+@DEVICES
+@each_both_ways([entry for entry in ENTRIES if entry not in PUBLIC])
+def test_opcheck_traces_a_private_op(entry, decomposed, device):
     with bt.set_decompositions(decomposed):
-        for sample in typical(entry, Make(torch.float32)):
-            assert_compiles([entry], [sample], "aot_eager")
+        assert_opcheck_passes(entry, device, "test_aot_dispatch_dynamic")
 
 
 @DEVICES
 @pytest.mark.parametrize(
     ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.op in FUSIBLE)})
 )
-def test_inductor(family, decomposed, device):
+def test_inductor_compiles_the_first_samples_in_one_graph(family, decomposed, device):
     entries = [entry for entry in PUBLIC if entry.family == family and (entry.op in FUSIBLE or not decomposed)]
-    samples = [next(iter(entry.samples(Make(torch.float32, device)))) for entry in entries]
+    samples = [next(typical(entry, Make(torch.float32, device))) for entry in entries]
     with bt.set_decompositions(decomposed):
         assert_compiles(entries, samples, "inductor")
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_appending_to_a_slice_of_stacked_caches_is_right_or_raises(dynamic):
-    def append(new, k_caches, v_caches, start):
-        torch.ops.brotensor.kv_cache_append(new, new, k_caches[1], v_caches[1], start)
-
-    new, k, v = torch.randn(2, 3, 4, 8), torch.zeros(5, 2, 7, 4, 8), torch.zeros(5, 2, 7, 4, 8)
-    compiled = torch.compile(append, fullgraph=True, dynamic=dynamic)
-    if dynamic:
-        with pytest.raises(Exception, match="k_cache is written, so it must not be a view at a symbolic offset"):
-            compiled(new, k, v, torch.tensor([2, 2]))
-        assert not k.any()
-    else:
-        compiled(new, k, v, torch.tensor([2, 2]))
-        assert torch.equal(k[1, :, 2:5], new) and k.count_nonzero() == new.numel() and torch.equal(k, v)
-
-
-def test_plain_numbers_do_not_recompile_at_each_step():
-    def step(q, k, v, length):
-        bt.kv_cache_append(q, q, k, v, length)
-        return bt.flash_attention_decode(q, k, v, length + 1)
-
-    q, k, v, counter = torch.randn(1, 1, 2, 8), *torch.randn(2, 1, 16, 2, 8), CompileCounterWithBackend("aot_eager")
-    k, v, compiled = k.clone(), v.clone(), torch.compile(step, backend=counter, fullgraph=True)
-    for length in range(2, 12):
-        torch.testing.assert_close(compiled(q, k, v, length), step(q, k.clone(), v.clone(), length))
-    assert counter.frame_count <= 2
-
-
-def test_an_exported_program_holds_only_public_ops():
-    class Block(torch.nn.Linear):
-        def forward(self, x):
-            return bt.swiglu(bt.linear(bt.rms_norm(x, self.bias), self.weight, None, "gelu"))
-
-    block = Block(8, 8)
-    program = torch.export.export(block, (torch.randn(3, 8),), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    calls = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
-    assert calls == [f"brotensor.{name}.default" for name in ("rms_norm", "linear", "swiglu")]
-    x = torch.randn(5, 8)
-    assert torch.equal(program.module()(x), block(x))
+@DEVICES
+@each_both_ways([entry for entry in PUBLIC if len([*typical(entry, Make(torch.float32))]) > 1])
+def test_each_other_sample_compiles_in_one_graph(entry, decomposed, device):
+    with bt.set_decompositions(decomposed):
+        for sample in [*typical(entry, Make(torch.float32, device))][1:]:
+            assert_compiles([entry], [sample], "aot_eager")
 
 
 if torch.cuda.is_available():

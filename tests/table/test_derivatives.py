@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 from brotensor_torch._testing.compare import results, typical
 from brotensor_torch._testing.entry import Make
-from tests.support.table import PUBLIC, copy_of, each
+from tests.support.table import PUBLIC, copy_of, each, first_sample
 
 
 @each([entry for entry in PUBLIC if entry.differentiable and entry.float64 and not entry.straight_through])
@@ -25,16 +25,19 @@ def test_gradcheck(entry):
 
 @each([entry for entry in PUBLIC if entry.differentiable and not entry.twice_differentiable])
 def test_a_second_derivative_raises(entry):
-    sample = next(iter(entry.samples(Make(torch.float32))))
+    sample = first_sample(entry)
     x = sample[entry.differentiable[0]].requires_grad_()
     with pytest.raises(NotImplementedError, match="has no derivative"):
         torch.autograd.grad(results(entry, entry.op, sample)[0].square().sum(), x, create_graph=True)
 
 
-@each(PUBLIC)
+def floating_arguments(sample):
+    return [name for name, value in sample.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
+
+
+@each([entry for entry in PUBLIC if floating_arguments(first_sample(entry))])
 def test_a_missing_gradient_raises(entry):
-    sample = next(iter(entry.samples(Make(torch.float32))))
-    floats = [name for name, value in sample.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    floats = floating_arguments(sample := first_sample(entry))
     returns_integers = not any(t.is_floating_point() for t in results(entry, entry.op, copy_of(sample)))
     for name in set(floats) - set(entry.differentiable):
         wanting = sample | {name: sample[name].clone().requires_grad_()}

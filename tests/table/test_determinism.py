@@ -1,47 +1,48 @@
 """The same call gives the same bits, whatever the number or the order of threads."""
 
-from itertools import filterfalse
-
 import pytest
 import torch
 
-from brotensor_torch._testing.compare import results, same_bits, typical
+from brotensor_torch._testing.compare import Expected, describe, same_bits, typical
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import EMULATED, KINDS, MOCK_METAL, route, threads
-from tests.support.table import ENTRIES, PUBLIC, each
+from tests.support.table import ENTRIES, PUBLIC, each, results_and_gradients
+
+
+def assert_same_bits(first, second, sample):
+    assert first and all(same_bits(a, b) for a, b in zip(first, second, strict=True)), describe(sample)
 
 
 @each(ENTRIES)
-def test_same_bits_on_any_number_of_threads(entry):
-    def everything():
-        for sample in filterfalse(entry.always_by_vendor, entry.samples(make := Make(torch.float32))):
-            leaves = entry.leaves(sample)
-            outputs = results(entry, entry.op, sample)
-            yield from outputs
-            if leaves and outputs[0].is_floating_point():
-                yield from torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape))
+def test_any_number_of_threads(entry):
+    """Our kernels give the same bits. ATen's promise only to be within the tolerance."""
+    samples = list(entry.samples(Make(torch.float32)))
+    ours = [sample for sample in samples if not entry.always_by_vendor(sample)]
+    atens = [(Expected(entry, sample, torch.float32), sample) for sample in filter(entry.always_by_vendor, samples)]
+    found = {}
+    for count in (1, 3):
+        with route("own"), threads(count):
+            found[count] = [results_and_gradients(entry, sample) for sample in ours]
+            for expected, sample in atens:
+                expected.check(sample, on_gpu=False)
+    for alone, shared, sample in zip(found[1], found[3], ours, strict=True):
+        assert len(alone) == len(shared) and all(map(same_bits, alone, shared)), describe(sample)
+    assert atens or any(found[1])
 
-    with route("own"):
-        with threads(1):
-            alone = list(everything())
-        with threads(3):
-            assert all(same_bits(a, b) for a, b in zip(alone, everything(), strict=True))
+
+@pytest.fixture
+def deterministic_mode():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("first", KINDS, ids=str)
 @each(PUBLIC)
-def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(entry, first):
-    def everything(on):
-        with on.active(), route("own"):
-            for sample in typical(entry, make := Make(torch.float32, on.device)):
-                leaves, outputs = entry.leaves(sample), results(entry, entry.op, sample)
-                yield from outputs
-                if leaves and outputs[0].is_floating_point():
-                    yield from torch.autograd.grad(outputs[0], leaves, make(*outputs[0].shape))
-
-    torch.use_deterministic_algorithms(True)
-    try:
-        second = MOCK_METAL if first is EMULATED else first
-        assert all(map(same_bits, list(everything(first)), list(everything(second))))
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_deterministic_mode_gives_the_same_bits_in_either_order_of_gpu_threads(entry, first, deterministic_mode):
+    for sample in typical(entry, Make(torch.float32, first.device)):
+        found = []
+        for on in (first, MOCK_METAL if first is EMULATED else first):
+            with on.active(), route("own"):
+                found.append(results_and_gradients(entry, sample))
+        assert_same_bits(*found, sample)

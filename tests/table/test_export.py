@@ -170,3 +170,16 @@ except RuntimeError:
 """
     done = run("-c", code)
     assert done.stdout.split() == ["8.0"] and "torch.ops.brotensor.rms_norm.default" in done.stderr
+
+
+def test_an_exported_program_holds_only_public_ops():
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return bt.swiglu(bt.linear(bt.rms_norm(x, self.bias), self.weight, None, "gelu"))
+
+    block = Block(8, 8)
+    program = torch.export.export(block, (torch.randn(3, 8),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    calls = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert calls == [f"brotensor.{name}.default" for name in ("rms_norm", "linear", "swiglu")]
+    x = torch.randn(5, 8)
+    assert torch.equal(program.module()(x), block(x))

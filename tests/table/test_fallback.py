@@ -2,27 +2,37 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from brotensor_torch._testing.compare import assert_close, results, typical
+from brotensor_torch._testing.compare import Expected, tensors_in, typical
 from brotensor_torch._testing.entry import GPU_DTYPES, Make
-from tests.support.table import ENTRIES, copy_of, each
+from tests.support.table import ENTRIES, each
+
+
+class WithoutKernels(TorchDispatchMode):
+    """Sends each of our ops where the dispatcher would on such a device. It lies below autograd, as that kernel does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.namespace != "brotensor" or any(t.is_meta for t in tensors_in([args, kwargs])):
+            return func(*args, **kwargs)
+        self.calls += 1
+        return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 @pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
+@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 @each([entry for entry in ENTRIES if not entry.composed])  # a composition's parts fall back
-def test_the_fallback_runs_and_differentiates_the_reference(entry, monkeypatch):
+def test_the_fallback_gives_the_values_and_the_gradients(entry, dtype, monkeypatch):
     monkeypatch.delenv("BROTENSOR_STRICT")
-
-    def fallback(**sample):
-        return entry.op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, **sample)
-
-    for dtype in GPU_DTYPES:
-        for sample in typical(entry, Make(dtype)):
+    for sample in typical(entry, Make(dtype)):
+        expected = Expected(entry, sample, dtype)
+        with WithoutKernels() as mode:
+            expected.check(sample, on_gpu=False)
             with torch.inference_mode():
-                pairs = zip(
-                    results(entry, fallback, copy_of(sample)), results(entry, entry.op, copy_of(sample)), strict=True
-                )
-            for theirs, ours in pairs:
-                assert theirs.dtype == ours.dtype
-                if not entry.judge(sample, ours, theirs):
-                    assert_close(theirs, ours, entry.name, dtype)
+                expected.check_values(sample, on_gpu=False)
+        assert mode.calls >= 2 + bool(expected.upstream)

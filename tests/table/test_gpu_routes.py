@@ -7,13 +7,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import assert_close, check_gradients, check_sample, typical
+from brotensor_torch._testing.compare import Expected, assert_close, check_sample, typical
 from brotensor_torch._testing.entry import GPU_DTYPES, Make
 from brotensor_torch._testing.layouts import LAYOUTS
 from brotensor_torch._testing.table import table
 from brotensor_torch.compat import flash_attn
 from tests.support import aten_stand_ins
-from tests.support.backends import AS_CUDA, EMULATED, guard_bands, internal, route
+from tests.support.backends import AS_CUDA, EMULATED, guard_bands, internal, route, running_on
+from tests.support.table import each
 
 SM90, SM80, SM75 = AS_CUDA
 ATTENTION = ["flash_attention", "flash_attention_varlen", "_attention_forward", "_attention_backward"]
@@ -37,15 +38,14 @@ def watching(backend):
 
 
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
-@pytest.mark.parametrize(
-    ("name", "card"),
-    [*((name, card) for name in ATTENTION for card in AS_CUDA), *((name, SM90) for name in COMPOSITIONS + PRODUCTS)],
-    ids=str,
-)
-def test_values_and_gradients_on_atens_routes(name, card, dtype):
-    with card.active(), guard_bands(), route("vendor"):
-        for sample in table()[name].samples(Make(dtype)):
-            check_sample(table()[name], sample, dtype, on_gpu=True)
+@each([table()[name] for name in ATTENTION + COMPOSITIONS + PRODUCTS])
+def test_values_and_gradients_on_atens_routes(entry, dtype):
+    with guard_bands(), route("vendor"):
+        for sample in entry.samples(Make(dtype)):
+            expected = Expected(entry, sample, dtype)
+            for card in AS_CUDA if entry.name in ATTENTION else [SM90]:
+                with running_on(card):
+                    expected.check(sample, on_gpu=True)
 
 
 @pytest.mark.parametrize("card", [SM90, SM80], ids=str)
@@ -200,7 +200,7 @@ def test_a_large_packed_weight_is_expanded_in_several_panels():
     blocks = bt.gguf_quantize(make(4104, 4352, scale=0.02), "Q8_0")
     sample = {"x": make(9, 4352), "blocks": blocks, "qtype": "Q8_0", "bias": make(4104)}
     with SM90.active(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        check_gradients(entry, sample, torch.float32, on_gpu=True)
+        Expected(entry, sample, torch.float32).check_gradients(sample, on_gpu=True)
     assert [event.name for event in profile.events()].count("aten::addmm") == 2
 
 

@@ -20,6 +20,7 @@ def total(outputs):
 @pytest.mark.parametrize("entry", [e for e in table().values() if e.differentiable], ids=lambda entry: entry.name)
 def test_every_gradient_is_the_same_under_a_checkpoint(entry):
     """There, a backward can read its saved tensors only once."""
+    compared = 0
     for sample in typical(entry, Make(torch.float64 if entry.float64 else torch.float32)):
         if not entry.wanting_gradients(sample):
             continue
@@ -37,6 +38,8 @@ def test_every_gradient_is_the_same_under_a_checkpoint(entry):
             again = checkpoint(loss, second_order, use_reentrant=False)
             expected, found = (torch.autograd.grad(t, leaves, materialize_grads=True) for t in (plain, again))
             assert all(map(same_bits, found, expected))
+            compared += 1
+    assert compared
 
 
 def attention(q, v, **options):

@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import brotensor_torch as bt
 from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._testing.compare import is_unchanged, results, same_bits
+from brotensor_torch._testing.compare import is_unchanged, map_tensors, results, same_bits, tensors_in
 from brotensor_torch._testing.entry import Make
 from tests.support.backends import EMULATED, INSTRUCTION_SETS
-from tests.support.table import ENTRIES, copy_of, each
+from tests.support.table import ENTRIES, copy_of, each, first_sample
 
 
 @each(ENTRIES)
@@ -18,7 +19,9 @@ def test_bad_input_is_named_and_nothing_is_written(entry, strict_backend):
     make = Make(torch.float32)
     first = next(iter(entry.samples(make)))
     op = re.escape(entry.function_name) if not entry.name.endswith("_forward") else r"\w+"
-    for name, change in entry.bad(make):
+    changes = list(entry.bad(make))
+    assert changes
+    for name, change in changes:
         sample = first | change
         before = copy_of(sample)
         if strict_backend.on_gpu and entry.name in ("_embedding_backward", "scatter_rows_", "scatter_rows_add_"):
@@ -35,7 +38,7 @@ def negative_view(t):
 
 @each([entry for entry in ENTRIES if written_arguments(entry.op)])
 def test_a_negative_view_is_read_and_never_written(entry):
-    sample, written = next(iter(entry.samples(Make(torch.float32)))), written_arguments(entry.op)
+    sample, written = first_sample(entry), written_arguments(entry.op)
     views = tree_map_only(torch.Tensor, negative_view, copy_of(sample))
     found = results(entry, entry.op, views | {name: copy_of(sample[name]) for name in written if name in sample})
     assert all(map(same_bits, found, results(entry, entry.op, copy_of(sample))))
@@ -51,14 +54,6 @@ def test_a_negative_view_is_read_and_never_written(entry):
                 entry.op(**sample | {name: conjugate})
 
 
-@each([entry for entry in ENTRIES if sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) > 1])
-def test_each_tensor_must_be_on_the_same_device(entry):
-    sample = next(iter(entry.samples(Make(torch.float32))))
-    for name in [name for name, value in sample.items() if isinstance(value, torch.Tensor)]:
-        with pytest.raises(RuntimeError, match=r"^brotensor::\w+: \w+ must be on (cpu|meta) like"):
-            entry.op(**sample | {name: sample[name].to("meta")})
-
-
 @each([entry for entry in ENTRIES if entry.name != "build_causal_mask_row"])  # which has no floating operand
 def test_float64_is_refused_where_it_has_no_kernel(entry):
     on = EMULATED if entry.float64 else INSTRUCTION_SETS[-1]
@@ -67,3 +62,42 @@ def test_float64_is_refused_where_it_has_no_kernel(entry):
         pytest.raises(RuntimeError, match=r"must be float32, float16 or bfloat16( on a GPU)?, got float64"),
     ):
         entry.op(**next(iter(entry.samples(Make(torch.float64)))))
+
+
+# With a single tensor, nothing would be left to say which device is meant.
+WITH_SEVERAL_TENSORS = [entry for entry in ENTRIES if len(tensors_in(first_sample(entry))) > 1]
+
+
+@each(WITH_SEVERAL_TENSORS)
+def test_each_tensor_must_be_on_the_same_device(entry):
+    sample = first_sample(entry)
+    for moved in tensors_in(sample):
+        with pytest.raises(RuntimeError, match=r"^brotensor::\w+: \w+ must be on (cpu|meta) like"):
+            entry.op(**map_tensors(lambda t, moved=moved: t.to("meta") if t is moved else t, sample))
+
+
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [
+        pytest.param(entry, argument.name, id=f"{entry.name}-{argument.name}")
+        for entry in WITH_SEVERAL_TENSORS
+        for argument in entry.op._schema.arguments
+        if str(argument.type) == "Tensor"
+    ],
+)
+def test_none_is_refused_for_a_tensor_that_is_needed(entry, name):
+    with pytest.raises(RuntimeError, match=r"^brotensor::\w+: \w+ must "):
+        entry.op(**first_sample(entry) | {name: None})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bt.randn([2**62, 8]), "randn: size is too large, got a size of 4611686018427387904: .*overflow"),
+        (lambda: bt.irfft(torch.ones(3, 2), 2**50), "irfft: length is too large, got a size of 1125899906842624"),
+        (lambda: bt.relu(torch.ones(1).expand(2**50)), "relu: x is too large, .* can't allocate memory"),
+    ],
+)
+def test_a_size_that_cannot_be_allocated_is_refused(call, message):
+    with pytest.raises(RuntimeError, match=f"^brotensor::{message}"):
+        call()

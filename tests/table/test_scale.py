@@ -1,18 +1,17 @@
 """Tensors beyond 32-bit offsets."""
 
+import functools
 import mmap
 import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map_only
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import check_sample, typical
-from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.compare import Expected, map_tensors
 from tests.support.backends import route
-from tests.support.table import ENTRIES, each
+from tests.support.table import ENTRIES, each, first_sample
 
 BEYOND = 2**31 + 4096
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -36,11 +35,10 @@ def far_apart(t, axis):
 
 @each(ENTRIES)
 def test_strides_beyond_32_bits(entry, strict_backend):
+    expected = Expected(entry, sample := first_sample(entry), torch.float32)
     with route("own"):
         for axis in (0, 1, -2, -1):
-            sample = next(typical(entry, Make(torch.float32)))
-            sample = tree_map_only(torch.Tensor, lambda t, axis=axis: far_apart(t, axis), sample)
-            check_sample(entry, sample, torch.float32, strict_backend.on_gpu)
+            expected.check(map_tensors(functools.partial(far_apart, axis=axis), sample), strict_backend.on_gpu)
 
 
 def test_a_cache_of_more_than_2_31_elements(strict_backend):

@@ -23,9 +23,12 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     def params(item: pytest.Item) -> dict[str, Any]:
         return item.callspec.params if hasattr(item, "callspec") else {}
 
-    on_backend = [
-        item for item in items if any(isinstance(v, Backend) and v.name == ONLY for v in params(item).values())
-    ]
+    def takes_the_backend(item: pytest.Item) -> bool:
+        """As a parameter, or in the group that is its parameter `backends`."""
+        given = [*params(item).values(), *params(item).get("backends", ())]
+        return any(isinstance(value, Backend) and value.name == ONLY for value in given)
+
+    on_backend = list(filter(takes_the_backend, items))
     # These compile, which is slow and says least about the kernels.
     on_device = [item for item in items if params(item).get("device") == ONLY]
     items[:] = on_backend + on_device
