@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.fallback import laid_like
-from .._runtime.library import written_arguments
+from .._runtime.fallback import empty_with_strides
 from .._runtime.reference import reference_of
-from .entry import Entry, Make, Sample
+from .entry import Entry, Make, Sample, map_tensors, tensors_in
 from .tolerance import assert_close, sizes_of_terms
 
 
@@ -58,22 +57,6 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """Those of a tensor, a sample, or nested lists and tuples. It is `tree_leaves` at a tenth of the cost."""
-    if isinstance(value, Tensor):
-        return [value]
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [t for part in parts for t in tensors_in(part)]
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {name: map_tensors(function, part) for name, part in value.items()}
-    return [map_tensors(function, part) for part in value] if isinstance(value, list | tuple) else value
-
-
 def is_unchanged(value: Any, before: Any) -> bool:
     return all(same_bits(a, b) for a, b in zip(tensors_in(value), tensors_in(before), strict=True))
 
@@ -89,7 +72,7 @@ def _roundings(entry: Entry, sample: Sample, dtype: torch.dtype, on_gpu: bool) -
 def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[Tensor]:
     """What a call returns, and then what it writes."""
     returned = tensors_in(function(**sample))
-    written = tensors_in([sample.get(name) for name in written_arguments(entry.op)])
+    written = tensors_in([sample.get(name) for name in entry.written])
     return [t for t in returned if not any(t is w for w in written)] + written
 
 
@@ -103,13 +86,13 @@ class Expected:
 
     def __init__(self, entry: Entry, sample: Sample, dtype: torch.dtype) -> None:
         self.entry, self.dtype, self.sample = entry, dtype, map_tensors(torch.clone, sample)
-        self.what, self.written = f"{entry.name}({describe(sample)})", written_arguments(entry.op)
+        self.what = f"{entry.name}({describe(sample)})"
         self.wanting = [name for name, _ in entry.wanting_gradients(sample)]
         self.upstream: dict[int, Tensor] = {}
         if self.wanting:
             make = Make(dtype, tensors_in(sample)[0].device)
             make(7)  # so that no upstream gradient repeats an input
-            entry.leaves(fake := map_tensors(laid_like, sample))
+            entry.leaves(fake := map_tensors(empty_with_strides, sample))
             promised = results(entry, entry.op, fake)
             self.upstream = {i: make(*t.shape, dtype=t.dtype) for i, t in enumerate(promised) if t.requires_grad}
             assert self.upstream or not any(t.is_floating_point() for t in promised), f"{self.what}: no gradient"
@@ -119,7 +102,7 @@ class Expected:
     def _compute(self) -> list[Tensor]:
         exact = map_tensors(_exact, self.sample)
         if not self.entry.float64:  # what a random op writes depends on the dtype
-            exact |= {name: map_tensors(lambda t: t.cpu().clone(), self.sample[name]) for name in self.written}
+            exact |= {name: map_tensors(lambda t: t.cpu().clone(), self.sample[name]) for name in self.entry.written}
         leaves = self.entry.leaves(exact)
         found = results(self.entry, reference_of(self.entry.name), exact)
         if self.upstream:
@@ -151,10 +134,10 @@ class Expected:
         `sample` holds the values that this was made from, in any layout. What the op writes is put back.
         """
         entry, what = self.entry, self.what
-        promised = results(entry, entry.op, map_tensors(laid_like, sample))
+        promised = results(entry, entry.op, map_tensors(empty_with_strides, sample))
         try:
             actual = results(entry, entry.op, sample)
-            if self.written:
+            if entry.written:
                 actual = [t.clone() for t in actual]
             count = len(self.values) - (len(self.wanting) if self.upstream else 0)
             assert len(actual) == count, f"{what}: {len(actual)} results, not {count}"
@@ -163,12 +146,12 @@ class Expected:
                 is_like = (ours.shape, ours.dtype) == (fake.shape, fake.dtype)
                 assert is_like, f"{what}: result {i} is not like the fake kernel's"
                 laid = ours.stride() == fake.stride() if entry.channels_last else ours.is_contiguous()
-                assert self.written or laid, f"{what}: result {i} has strides {ours.stride()}"
+                assert entry.written or laid, f"{what}: result {i} has strides {ours.stride()}"
             for name, value in sample.items():
-                assert name in self.written or is_unchanged(value, self.sample[name]), f"{what}: {name} changed"
+                assert name in entry.written or is_unchanged(value, self.sample[name]), f"{what}: {name} changed"
             return actual
         finally:
-            for name in self.written:
+            for name in entry.written:
                 for t, before in zip(tensors_in(sample.get(name)), tensors_in(self.sample.get(name)), strict=True):
                     t.copy_(before)
 

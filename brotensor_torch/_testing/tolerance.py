@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._runtime.torch_private import schema_of
+
 # Of float32 arithmetic and of float64's, as a share of the size of the values.
 ARITHMETIC_ERROR, FLOAT64_ERROR = 3e-6, 1e-12
 
@@ -30,7 +32,7 @@ class _Nudged(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # An argument with alias information is viewed or written, so the op must get the tensor itself.
-        declared = func._schema.arguments
+        declared = schema_of(func).arguments
         nudged = [value if a.alias_info else self.nudge(value) for a, value in zip(declared, args, strict=False)]
         return func(*nudged, **kwargs or {})
 

@@ -5,12 +5,11 @@ from itertools import islice
 
 import pytest
 import torch
+from brotensor_torch._runtime.sharding.rules import rules_of
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brotensor_torch._ops.optim.sharding import STEPS
-from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._runtime.sharding.rules import rules_of
 from brotensor_torch._testing.compare import describe
 from brotensor_torch._testing.entry import Make
 from brotensor_torch._testing.table import table
@@ -38,7 +37,7 @@ def drawn(tensors, mesh, chance, sums):
 
 @each(RULED)
 def test_any_placements(entry, line, grid):
-    mesh, chance, written = grid if line.size() == 4 else line, random.Random(entry.name), written_arguments(entry.op)
+    mesh, chance, written = grid if line.size() == 4 else line, random.Random(entry.name), entry.written
     for sample in islice(entry.samples(Make(torch.float64 if entry.float64 else torch.float32)), entry.typical):
         sample |= {"dropout_p": 0.0} if "dropout_p" in sample else {}  # split heads draw other numbers
         tensors = {name: t for name, t in sample.items() if isinstance(t, torch.Tensor)}

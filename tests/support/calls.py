@@ -15,18 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brotensor_torch._runtime.fallback import laid_like
-from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._testing.compare import (
-    check_sample,
-    describe,
-    map_tensors,
-    results,
-    same_bits,
-    tensors_in,
-    typical,
-)
-from brotensor_torch._testing.entry import SMALL_EDGES, Make
+from brotensor_torch._runtime.fallback import empty_with_strides
+from brotensor_torch._testing.compare import check_sample, describe, results, same_bits, typical
+from brotensor_torch._testing.entry import SMALL_EDGES, Make, map_tensors, tensors_in
 from brotensor_torch._testing.layouts import LAYOUTS
 from brotensor_torch._testing.table import table
 
@@ -181,7 +172,7 @@ def draw_call(entry, seed, on_gpu, spoil):
         call.must_be_refused &= how != "number" or entry.function_name not in SPREAD_NAN
         call.spoiled = f"{argument.name} ({how})"
     for name in sample:
-        layout = draw.choice([torch.clone, *(LAYOUTS[:-1] if name in written_arguments(entry.op) else LAYOUTS)])
+        layout = draw.choice([torch.clone, *(LAYOUTS[:-1] if name in entry.written else LAYOUTS)])
         if not spoil:
             sample[name] = map_tensors(layout, sample[name])
     return call
@@ -194,7 +185,7 @@ def _copy(sample):
 def _promised(entry, sample):
     """The fake kernel's results, or None if it refuses: it knows all but the tensors' values."""
     try:
-        return results(entry, entry.op, map_tensors(laid_like, sample))
+        return results(entry, entry.op, map_tensors(empty_with_strides, sample))
     except RuntimeError:
         return None
 

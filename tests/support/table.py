@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from brotensor_torch._testing.compare import map_tensors, results
-from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.compare import results
+from brotensor_torch._testing.entry import Make, map_tensors
 from brotensor_torch._testing.table import table
 
 ENTRIES = list(table().values())

@@ -8,10 +8,8 @@ import pytest
 import torch
 
 import brotensor_torch as bt
-from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._runtime.tracing import FUSIBLE
-from brotensor_torch._testing.compare import map_tensors, results, tensors_in, typical
-from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.compare import results, typical
+from brotensor_torch._testing.entry import Make, map_tensors, tensors_in
 from tests.support.backends import CPU, HARDWARE
 from tests.support.table import ENTRIES, PUBLIC, copy_of, each
 
@@ -32,7 +30,7 @@ def outcome(function, entries, samples):
 
 
 def assert_compiles(entries, samples, compiler):
-    ops, written = [entry.op for entry in entries], [written_arguments(entry.op) for entry in entries]
+    ops, written = [entry.op for entry in entries], [entry.written for entry in entries]
 
     def calls(samples):
         each_call = zip(ops, written, samples, strict=True)
@@ -47,7 +45,7 @@ def each_both_ways(entries):
     cases = [
         pytest.param(entry, decomposed, id=entry.name + "-decomposed" * decomposed)
         for entry in entries
-        for decomposed in (False, True)[: 1 + (entry.op in FUSIBLE)]
+        for decomposed in (False, True)[: 1 + (entry.record.fusible)]
     ]
     return pytest.mark.parametrize(("entry", "decomposed"), cases)
 
@@ -76,10 +74,10 @@ def test_opcheck_traces_a_private_op(entry, decomposed, device):
 
 @DEVICES
 @pytest.mark.parametrize(
-    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.op in FUSIBLE)})
+    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.record.fusible)})
 )
 def test_inductor_compiles_the_first_samples_in_one_graph(family, decomposed, device):
-    entries = [entry for entry in PUBLIC if entry.family == family and (entry.op in FUSIBLE or not decomposed)]
+    entries = [entry for entry in PUBLIC if entry.family == family and (entry.record.fusible or not decomposed)]
     samples = [next(typical(entry, Make(torch.float32, device))) for entry in entries]
     with bt.set_decompositions(decomposed):
         assert_compiles(entries, samples, "inductor")

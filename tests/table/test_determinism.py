@@ -17,8 +17,8 @@ def assert_same_bits(first, second, sample):
 def test_any_number_of_threads(entry):
     """Our kernels give the same bits. ATen's promise only to be within the tolerance."""
     samples = list(entry.samples(Make(torch.float32)))
-    ours = [sample for sample in samples if not entry.always_by_vendor(sample)]
-    atens = [(Expected(entry, sample, torch.float32), sample) for sample in filter(entry.always_by_vendor, samples)]
+    ours = [sample for sample in samples if not entry.always_by_aten(sample)]
+    atens = [(Expected(entry, sample, torch.float32), sample) for sample in filter(entry.always_by_aten, samples)]
     found = {}
     for count in (1, 3):
         with route("own"), threads(count):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from brotensor_torch._testing.compare import Expected, tensors_in, typical
-from brotensor_torch._testing.entry import GPU_DTYPES, Make
+from brotensor_torch._testing.compare import Expected, typical
+from brotensor_torch._testing.entry import GPU_DTYPES, Make, tensors_in
 from tests.support.table import ENTRIES, each
 
 

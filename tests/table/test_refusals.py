@@ -7,9 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import brotensor_torch as bt
-from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._testing.compare import is_unchanged, map_tensors, results, same_bits, tensors_in
-from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.compare import is_unchanged, results, same_bits
+from brotensor_torch._testing.entry import Make, map_tensors, tensors_in
 from tests.support.backends import EMULATED, INSTRUCTION_SETS
 from tests.support.table import ENTRIES, copy_of, each, first_sample
 
@@ -36,9 +35,9 @@ def negative_view(t):
     return torch._neg_view(-t) if t.is_floating_point() else t
 
 
-@each([entry for entry in ENTRIES if written_arguments(entry.op)])
+@each([entry for entry in ENTRIES if entry.written])
 def test_a_negative_view_is_read_and_never_written(entry):
-    sample, written = first_sample(entry), written_arguments(entry.op)
+    sample, written = first_sample(entry), entry.written
     views = tree_map_only(torch.Tensor, negative_view, copy_of(sample))
     found = results(entry, entry.op, views | {name: copy_of(sample[name]) for name in written if name in sample})
     assert all(map(same_bits, found, results(entry, entry.op, copy_of(sample))))

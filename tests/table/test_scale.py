@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import Expected, map_tensors
+from brotensor_torch._testing.compare import Expected
+from brotensor_torch._testing.entry import map_tensors
 from tests.support.backends import route
 from tests.support.table import ENTRIES, each, first_sample
 

@@ -9,9 +9,8 @@ import os
 import pytest
 import torch
 
-from brotensor_torch._runtime.library import written_arguments
-from brotensor_torch._testing.compare import Expected, map_tensors, results, same_bits, typical
-from brotensor_torch._testing.entry import GPU_DTYPES, Make
+from brotensor_torch._testing.compare import Expected, results, same_bits, typical
+from brotensor_torch._testing.entry import GPU_DTYPES, Make, map_tensors
 from brotensor_torch._testing.layouts import LAYOUTS, broadcast
 from tests.support.backends import (
     ALL,
@@ -62,7 +61,7 @@ def check_on_each(backends, entry, dtype):
                 kernels = {*internal.take_launched()}
                 is_new |= not kernels <= launched
                 launched |= kernels
-        for name in ("vendor", "automatic") if entry.has_vendor_route else ():
+        for name in ("vendor", "automatic") if entry.has_aten_route else ():
             for on in filter(KINDS.__contains__, backends):
                 with running_on(on, f", by the {name} route"), route(name):
                     expected.check(sample, on.on_gpu)
@@ -80,7 +79,7 @@ def test_values_and_gradients(entry, dtype, backends, shared_folder):
 
 @each_dtype_on([on for on in ALL if on is not MOCK_METAL])
 def test_any_strides(entry, dtype, backends):
-    written = written_arguments(entry.op)
+    written = entry.written
     with guard_bands(), route("own"):
         for sample in typical(entry, Make(dtype, backends[0].device)):
             # Broadcasting is the one layout that changes the values, and what is written cannot have it.
@@ -111,7 +110,7 @@ def test_every_gpu_kernel_is_launched_by_some_sample(shared_folder):
                     entry.op(**sample)
     with AS_CUDA[0].active():
         for entry in ENTRIES:
-            for sample in entry.samples(Make(torch.bfloat16)) if entry.has_vendor_route else ():
+            for sample in entry.samples(Make(torch.bfloat16)) if entry.has_aten_route else ():
                 entry.op(**sample)
     ours = {name for name in internal.kernel_names() if not name.startswith("Probe") and "<User" not in name}
     assert launched | {*internal.take_launched()} == ours
