@@ -337,20 +337,33 @@ class PackedEmbedding(_Packed, torch.nn.Embedding):
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.qtype!r}"
 
 
+class _PackedConv1D(_PackedProduct):
+    """Stored as a `PackedLinear` is. Its `weight` is still `[in, out]`, as peft and float checkpoints expect."""
+
+    _transposed = True
+    __repr__ = Module.__repr__
+
+    def _set_sizes(self, rows: int, columns: int) -> None:
+        self.nf, self.nx = rows, columns
+
+
 @functools.cache
-def _table_class(kind: Any) -> Any:
-    """For a subclass of `torch.nn.Embedding`, such as one that scales its rows. Its `super().forward` is ours."""
+def _packed_class(kind: Any) -> Any:
+    """For transformers' `Conv1D`; or for a subclass of `torch.nn.Embedding`, such as one that scales its rows, whose
+    `super().forward` is then ours."""
 
-    def reduce(table: Module, protocol: Any) -> Any:
-        return _new_table, (kind,), table.__getstate__()
+    def reduce(layer: Module, protocol: Any) -> Any:
+        return _new_packed, (kind,), layer.__getstate__()
 
-    members = {"_float_class": kind, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"Packed{kind.__name__}", (kind, PackedEmbedding), members)
+    bases = (kind, PackedEmbedding) if issubclass(kind, torch.nn.Embedding) else (_PackedConv1D, kind)
+    return type(
+        f"Packed{kind.__name__}", bases, {"_float_class": kind, "__reduce_ex__": reduce, "__module__": __name__}
+    )
 
 
-def _new_table(kind: Any) -> Module:
+def _new_packed(kind: Any) -> Module:
     """Pickles name this function."""
-    return object.__new__(_table_class(kind))
+    return object.__new__(_packed_class(kind))
 
 
 def is_conv1d(layer: Module) -> bool:
@@ -364,11 +377,9 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
     if isinstance(layer, torch.nn.Embedding):
         kind: Any = type(layer)
         is_torchs = kind is torch.nn.Embedding or kind.__module__.startswith("brotensor_torch.")
-        layer.__class__ = PackedEmbedding if is_torchs else _table_class(kind)
+        layer.__class__ = PackedEmbedding if is_torchs else _packed_class(kind)
     elif is_conv1d(layer):
-        from ._packed_conv1d import PackedConv1D
-
-        layer.__class__, layer.int8_activations = PackedConv1D, int8_activations
+        layer.__class__, layer.int8_activations = _packed_class(type(layer)), int8_activations
     else:
         layer.__class__, layer.int8_activations = PackedLinear, int8_activations
     del layer._parameters["weight"]

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from brotensor_torch._runtime.records import RECORDS
 from brotensor_torch._testing import compare as _compare
 from brotensor_torch._testing.table import table
 from tests.support.backends import AS_CUDA, EMULATED, internal
 from tests.support.processes import ROOT, run
-from tools import support_matrix
+from tools import performance, support_matrix
 from tools.gpu_report import decoder, published
 from tools.gpu_report.pool import Pool
 from tools.gpu_report.report import Report
@@ -24,7 +25,7 @@ FAULTS = """
 import os, subprocess, sys, time
 
 if "tools.gpu_report.worker" in sys.orig_argv:
-    from brotensor_torch.testing import _compare
+    from brotensor_torch._testing import compare as _compare
 
     def check_entry(entry, *rest, real=_compare.check_entry, **options):
         if entry.name == "rms_norm":
@@ -120,7 +121,7 @@ def test_part_of_a_run_adds_to_the_report_of_the_same_sources(tmp_path):
 
 def test_a_report_feeds_the_support_matrix(tmp_path, monkeypatch):
     monkeypatch.setattr(published, "FOLDER", tmp_path)
-    monkeypatch.setattr(support_matrix, "table", lambda: {name: table()[name] for name in ("gelu", "relu", "silu")})
+    monkeypatch.setattr(support_matrix, "RECORDS", {name: RECORDS[name] for name in ("gelu", "relu", "silu")})
     report = Report(tmp_path, {"device": "cuda"}, "2026-01-02 03:04:05")
     report.update("environment", {"GPU": "Some card", "torch": "2.11.0"})
     report.record("ops", {"gelu": {"status": "passed"}, "relu": {"status": "crashed"}, "silu": {"status": "not run"}})
@@ -137,7 +138,7 @@ def test_a_report_feeds_the_support_matrix(tmp_path, monkeypatch):
     assert cuda == {"gelu": "run", "relu": "failed", "silu": "compiled, emulated"}
     assert (
         "### Some card, torch 2.11.0, 2026-01-02" in page
-        and "| `gelu` | c | m | 1 ms | eager 3 ms | 3.00× | 50% |" in page
+        and "| `gelu` | c | m | 1 ms | eager 3 ms | 3.00× | 50% |" in performance.page()
     )
 
     Report(tmp_path, {"device": "emulator"}, "").update("environment", {})
@@ -163,6 +164,6 @@ def test_a_gpu_benchmarks_peers_agree_at_the_small_size(name, monkeypatch):
 def test_comparisons_turn_tf32_off_and_then_back_on(monkeypatch):
     entry, seen = table()["gelu"], []
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(_compare, "check_values", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    monkeypatch.setattr(_compare.Expected, "check_values", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
     _compare.check_sample(entry, {"x": torch.ones(2)}, torch.float32, on_gpu=False)
     assert seen == [False] and torch.backends.cudnn.allow_tf32
