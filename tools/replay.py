@@ -1,6 +1,7 @@
 """Records what the baseline kernels give for the op table's samples, and repeats those calls on another processor."""
 
 import argparse
+import functools
 import itertools
 import os
 import sys
@@ -8,11 +9,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from brotensor_torch._testing.compare import assert_close, describe, results
-from brotensor_torch._testing.entry import Entry, Make, Sample
+from brotensor_torch._testing.compare import Expected, describe, results
+from brotensor_torch._testing.entry import Entry, Make, Sample, map_tensors
 from brotensor_torch._testing.table import table
+from brotensor_torch._testing.tolerance import assert_close
 
 internal = torch.ops._brotensor
 
@@ -24,22 +25,25 @@ def record(entry: Entry) -> list[tuple[torch.dtype, Sample, list[Tensor]]]:
     for dtype in entry.dtypes(on_gpu=False):
         # Float16 shares all its code with bfloat16 but the conversions.
         for sample in itertools.islice(entry.samples(Make(dtype)), entry.typical if dtype == torch.float16 else None):
-            calls.append((dtype, sample, results(entry, entry.op, tree_map_only(Tensor, torch.clone, sample))))
+            calls.append((dtype, sample, results(entry, entry.op, map_tensors(torch.clone, sample))))
     return calls
 
 
 def replay(entry: Entry, dtype: torch.dtype, sample: Sample, expected: list[Tensor], route: str) -> None:
     internal.force_route(route)
-    if route != "own":
-        sample = tree_map_only(Tensor, torch.clone, sample)
     what = f"{entry.name}({describe(sample)}) by the {route} route"
-    for ours, theirs in zip(results(entry, entry.op, sample), expected, strict=True):
+    found = results(entry, entry.op, map_tensors(torch.clone, sample))
+
+    def terms(index: int) -> Tensor:
+        return Expected(entry, sample, dtype).terms[index]
+
+    for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         # The baseline has rounded too.
         times = 1 + 2 * entry.roundings(sample) * (dtype.itemsize == 2)
         rounded_as = dtype if entry.roundings(sample) or not ours.is_floating_point() else ours.dtype
         # Both sides quantise activations alike, so only the blocks that a search picks need an op's own judge.
         if not (torch.equal(ours, theirs) or (ours.dtype == torch.uint8 and entry.judge(sample, ours, theirs))):
-            assert_close(ours, theirs, what, rounded_as, times)
+            assert_close(ours, theirs, what, rounded_as, times, functools.partial(terms, i))
 
 
 def main() -> None:
@@ -48,7 +52,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--expect", metavar="NAME", help="fail unless this instruction set is in use")
-    parser.add_argument("--own", action="store_true", help="leave out the vendor's routes")
+    parser.add_argument("--own", action="store_true", help="leave out ATen's routes")
     args = parser.parse_args()
     if unknown := set(args.families) - {entry.family for entry in table().values()}:
         parser.error(f"no family is named {', '.join(sorted(unknown))}")

@@ -113,13 +113,13 @@ def test_a_quantised_model_stays_close(name, qtype):
 
 def test_an_adapter_trains_through_a_packed_base_in_one_graph():
     base = bt.quantize_(nn.Sequential(nn.Linear(32, 32)), "Q4_0")
-    twin = nn.Linear(32, 32)
-    twin.load_state_dict({"weight": base[0].weight, "bias": base[0].bias})
+    other = nn.Linear(32, 32)
+    other.load_state_dict({"weight": base[0].weight, "bias": base[0].bias})
     adapter, x = nn.Linear(32, 32), torch.randn(5, 32)
     compiled = torch.compile(base, backend="aot_eager", fullgraph=True)
     ours, theirs = (
         torch.autograd.grad(f(adapter(x)).sin().sum(), [adapter.weight, bias])
-        for f, bias in ((compiled, base[0].bias), (twin, twin.bias))
+        for f, bias in ((compiled, base[0].bias), (other, other.bias))
     )
     torch.testing.assert_close(ours, theirs)
 

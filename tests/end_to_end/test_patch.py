@@ -162,10 +162,10 @@ def test_bad_arguments_change_nothing():
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_a_copy_is_patched_and_independent(clone, kind):
     model = patched(decoder(kind))
-    twin, ran = clone(model), ours_in(lambda: model(IDS, labels=IDS))
-    assert torch.equal(twin(IDS).logits, model(IDS).logits) and ours_in(lambda: twin(IDS, labels=IDS)) == ran
-    bt.unpatch(twin)
-    assert not ours_in(lambda: twin(IDS)) and ours_in(lambda: model(IDS, labels=IDS)) == ran
+    other, ran = clone(model), ours_in(lambda: model(IDS, labels=IDS))
+    assert torch.equal(other(IDS).logits, model(IDS).logits) and ours_in(lambda: other(IDS, labels=IDS)) == ran
+    bt.unpatch(other)
+    assert not ours_in(lambda: other(IDS)) and ours_in(lambda: model(IDS, labels=IDS)) == ran
 
 
 def test_a_saved_model_opens_without_the_pack(tmp_path):

@@ -137,11 +137,11 @@ def packing(lengths, *ways):
 )
 def test_packed_input_equals_separate_runs(kind, ways, use_cache):
     theirs, lengths = decoder(kind), [9, 1, 2, 13]
-    ours, ids, pull = patched(theirs), torch.randint(1, 100, (1, 25)), torch.randn(1, 25, 120)
+    ours, ids, upstream = patched(theirs), torch.randint(1, 100, (1, 25)), torch.randn(1, 25, 120)
     mine = ours(ids, use_cache=use_cache, **packing(lengths, *ways)).logits
     other = torch.cat([theirs(piece, use_cache=False).logits for piece in ids.split(lengths, 1)], 1)
     assert_near(mine, other)
-    (mine + other).backward(pull)
+    (mine + other).backward(upstream)
     assert_same_gradients(ours, theirs)
 
 

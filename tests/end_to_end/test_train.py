@@ -31,9 +31,9 @@ PLAIN = SimpleNamespace(
 def test_the_loss_follows_a_plain_twins_for_200_steps():
     windows = torch.tensor(list((Path(__file__).parents[1] / "prose.txt").read_bytes())).unfold(0, 33, 1)
     batches, ours = windows[torch.randint(len(windows), (200, 8))], train.Transformer(32, 2, 2, PLAIN)
-    twin, ours.ops = copy.deepcopy(ours), bt
+    other, ours.ops = copy.deepcopy(ours), bt
     found = torch.tensor(list(train.train(ours, bt.optim.AdamW(ours.parameters()), batches, 5e-3)))
-    expected = torch.tensor(list(train.train(twin, torch.optim.AdamW(twin.parameters()), batches, 5e-3)))
+    expected = torch.tensor(list(train.train(other, torch.optim.AdamW(other.parameters()), batches, 5e-3)))
     torch.testing.assert_close(found, expected, rtol=0.01, atol=0)
     assert found[-1] < found[0] / 2
 

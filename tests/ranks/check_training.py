@@ -43,7 +43,7 @@ def assert_trains_alike(model, alone, optimiser, share):
         )
 
 
-def twins():
+def two_equal_blocks():
     block = parallel.Block(32, 8, 4, 37).double()
     return block, copy.deepcopy(block)
 
@@ -51,7 +51,7 @@ def twins():
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard], ids=["DDP", "FSDP2"])
 def test_data_parallel(wrap, optimiser, line):
-    block, alone = twins()
+    block, alone = two_equal_blocks()
     block.mlp.down = bt.nn.LoRALinear(block.mlp.down, 1)  # of which one rank gets nothing
     block.mlp.down.requires_grad_()
     alone.mlp.down = copy.deepcopy(block.mlp.down)
@@ -70,7 +70,7 @@ def test_data_parallel_over_packed_weights(wrap, line):
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
 def test_tensor_parallel(optimiser, line):
-    block, alone = twins()
+    block, alone = two_equal_blocks()
     parallel.parallelize(block, line)
     assert_trains_alike(block, alone, optimiser, lambda x: spread(x, line, S1))
 
@@ -125,7 +125,7 @@ def test_a_split_packed_model_takes_and_gives_the_state_of_a_whole_one(line):
 
 
 def test_torchs_own_styles_with_local_tensors_between_the_layers(line):
-    alone, x = twins()[0], torch.randn(2, 7, 32, dtype=torch.float64)
+    alone, x = two_equal_blocks()[0], torch.randn(2, 7, 32, dtype=torch.float64)
     alone.mlp = parallel.FeedForward(32, 40).double()
     columns, rows = styles.ColwiseParallel(), styles.RowwiseParallel()
     plan = {"attention.[qkv]": columns, "attention.out": rows, "mlp.gate": columns, "mlp.up": columns, "mlp.down": rows}
@@ -200,7 +200,7 @@ def test_autocast_and_checkpointing(line):
 
 
 def test_a_compiled_block_and_step(line):
-    block, alone = twins()
+    block, alone = two_equal_blocks()
     parallel.parallelize(block, line)
     optimisers = [bt.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3) for each in (block, alone)]
     x = torch.randn(2, 8, 32, dtype=torch.float64)

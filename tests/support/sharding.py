@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brotensor_torch._testing.compare import assert_close
+from brotensor_torch._testing.tolerance import assert_close
 
 # The slow launches set it.
 THOROUGH = os.environ.get("THOROUGH") == "1"
@@ -43,7 +43,8 @@ def collectives():
 def assert_same(actual, expected, what=""):
     for i, (ours, theirs) in enumerate(zip(tree_leaves(whole(actual)), tree_leaves(expected), strict=True)):
         assert ours.dtype == theirs.dtype
-        assert_close(ours, theirs, f"{what}, tensor {i}")
+        # The ranks add the same terms in another order, and the tests' operands are of about this size.
+        assert_close(ours, theirs, f"{what}, tensor {i}", terms=lambda: 1)
 
 
 def run(function, arguments, differentiable):

@@ -62,9 +62,9 @@ def test_a_composition_counts_as_its_parts():
     assert flops(bt.lora_linear, x, weight, None, down, up) == 2 * 3 * (5 * 8 + 2 * 8 + 5 * 2)
 
 
-def test_every_op_that_has_a_formula_or_benchmarks_flops_is_counted():
-    formulas = FlopCounterMode(display=False).flop_registry
+def test_every_op_that_registers_a_count_or_benchmarks_flops_is_counted():
+    registered = FlopCounterMode(display=False).flop_registry
     for entry in table().values():
-        if entry.op.overloadpacket in formulas or any(benchmark.flops for benchmark in entry.benchmarks):
+        if entry.op.overloadpacket in registered or any(benchmark.flops for benchmark in entry.benchmarks):
             sample = next(iter(entry.samples(Make(torch.float32))))
             assert flops(lambda entry=entry, sample=sample: entry.op(**sample)) > 0, entry.name

@@ -7,10 +7,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import brotensor_torch as bt
-from brotensor_torch._testing.compare import Expected, assert_close, check_sample, typical
+from brotensor_torch._testing.compare import Expected, check_sample, typical
 from brotensor_torch._testing.entry import GPU_DTYPES, Make
 from brotensor_torch._testing.layouts import LAYOUTS
 from brotensor_torch._testing.table import table
+from brotensor_torch._testing.tolerance import assert_close
 from brotensor_torch.compat import flash_attn
 from tests.support import aten_stand_ins
 from tests.support.backends import AS_CUDA, EMULATED, guard_bands, internal, route, running_on

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.torch_private import tree_map_only
-from ..._testing.compare import assert_close
 from ..._testing.entry import Benchmark, Entry, Make, Sample
+from ..._testing.tolerance import assert_close
 from . import reference
 
 
@@ -230,7 +230,8 @@ def _judge_forward(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
         return _is_remainder(sample, ours, theirs)
     sees_a_key = theirs[..., 1] > 0
     found, expected = (t.cpu()[..., 0] - t.cpu()[..., 1].log() for t in (ours, theirs))
-    assert_close(found[sees_a_key], expected[sees_a_key], "the log-sum-exp", sample["q"].dtype)
+    # A relative error in a sum is an absolute one in its logarithm.
+    assert_close(found[sees_a_key], expected[sees_a_key], "the log-sum-exp", sample["q"].dtype, terms=lambda: 1)
     return True
 
 

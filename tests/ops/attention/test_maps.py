@@ -13,7 +13,7 @@ def test_moments_of_a_map_that_is_known(backend):
         assert mass.tolist() == [[0.5, 4, 0]] and centroid.tolist() == [[[2, 1], [0.75, 2.25], [0, 0]]]
 
 
-def test_the_masks_are_their_formulas(backend):
+def test_the_masks_equal_their_definitions(backend):
     x = torch.rand(6, 7, device=backend.device)
     assert torch.equal(bt.build_slot_mask(x, 3, 6, 7), x[:, 3] > 0.5)
     assert bt.build_causal_mask_row(2, 5).tolist() == [True, True, True, False, False]

@@ -68,7 +68,7 @@ def test_nearest_copies_the_sign_of_a_zero(backend):
     assert bt.upsample_nearest_2x(torch.full((1, 2, 3, 9), -0.0, device=backend.device)).signbit().all()
 
 
-def test_convex_upsampling_is_rafts_formula(backend):
+def test_convex_upsampling_is_rafts(backend):
     inputs = leaves((2, 2, 5, 7), (2, 9 * 16, 5, 7), device=backend.device)
     assert_same_function(bt.convex_upsample(*inputs, 4), _eager_convex(*inputs, 4), inputs)
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import brotensor_torch as bt
 from brotensor_torch._ops.linear import reference as linear
 from brotensor_torch._ops.reference import ACTIVATIONS
-from brotensor_torch._testing.compare import assert_close
 from brotensor_torch._testing.entry import GPU_DTYPES, Make
 from brotensor_torch._testing.layouts import LAYOUTS
+from brotensor_torch._testing.tolerance import assert_close
 from tests.support.backends import route
 from tests.support.contract import assert_expected_inline, contract
 
