@@ -5,11 +5,10 @@ from itertools import islice
 
 import pytest
 import torch
-from brotensor_torch._runtime.sharding.rules import rules_of
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brotensor_torch._ops.optim.sharding import STEPS
+from brotensor_torch._runtime.sharding.call import _rules_of
 from brotensor_torch._testing.compare import describe
 from brotensor_torch._testing.entry import Make
 from brotensor_torch._testing.table import table
@@ -19,8 +18,8 @@ from tests.support.table import each
 # How many placements each sample gets.
 TRIES = 12 if THOROUGH else 3
 
-PUBLIC = [entry for entry in table().values() if not entry.name.startswith("_") and entry.op not in STEPS]
-RULED = [entry for entry in PUBLIC if rules_of(entry.op)]
+PUBLIC = [entry for entry in table().values() if not entry.name.startswith("_") and entry.family != "optim"]
+RULED = [entry for entry in PUBLIC if _rules_of(entry.op)]
 
 
 def drawn(tensors, mesh, chance, sums):
