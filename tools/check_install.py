@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 # What earlier builds leave in a checkout, and no package may hold.
-LITTER = ("brotensor_torch/_lib/torch_2_0_0.so", "csrc/core/check.cpp.bak")
+LITTER = ("brotensor_torch/_lib/torch_2_0_0.so", "csrc/host/check.cpp.bak")
 
 PROBE = """
 import json, torch, brotensor_torch as bt

@@ -48,7 +48,7 @@ def library_groups(generated: Path, with_cuda: bool, with_mps: bool) -> list[Gro
         flags = ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]]
         groups.append(Group(isa, sources.cpu(isa, generated), flags, ("ATen/cpu/vec/vec.h",)))
     if with_cuda:
-        groups.append(Group("cuda", sources.units(sources.gpu_headers(), generated, ".cu"), []))
+        groups.append(Group("cuda", sources.gpu_units(generated, ".cu"), []))
     return groups
 
 
@@ -58,9 +58,9 @@ def emulator_groups(generated: Path) -> list[Group]:
         CSRC / "gpu/entries.cpp",
         *sources.metal(generated, probes=True),
     ]
-    kernels = sources.units(sources.gpu_headers(probes=True), generated, "_gpu.cpp")
+    kernels = sources.gpu_units(generated, ".cpp", probes=True)
     return [
-        Group("emulator", host, ["-O1"], HOST_HEADERS, [CSRC / "gpu/emulator/mock"]),
+        Group("emulator", host, ["-O1"], HOST_HEADERS, [CSRC / "host/emulator/mock"]),
         Group("emulated", kernels, ["-DBT_EMULATOR", *KERNEL_FLAGS]),
     ]
 

@@ -1,4 +1,4 @@
-"""The C++ around the expressions of a user's op. csrc/ops/binary/user.cpp knows the names that are made here."""
+"""The C++ around the expressions of a user's op. csrc/ops/pointwise/user_ops.cpp knows the names that are made here."""
 
 from dataclasses import dataclass
 
@@ -72,7 +72,7 @@ class Formulas:
             f"cpu::user::scalar_loop<{self._name(t)}, {t}>" if t in self._types(False) and d.itemsize > 2 else "nullptr"
             for d, t in ARITHMETIC.items()
         ]
-        text = '#define BT_ISA user\n#include "core/export.h"\n#include "cpu/loops.h"\n#include "math/expression.h"\n'
+        text = '#define BT_ISA user\n#include "common/export.h"\n#include "cpu/pointwise_loops.h"\n#include "common/expression.h"\n'
         text += self._definitions(False)
         checks = ""
         if self.gpu_real != self.cpu_real:
@@ -93,11 +93,11 @@ extern "C" BT_EXPORT const cpu::DenseLoops* bt_loops() {{
         kernels = [f"PointwiseMixed<{self._name(t)}, {t}>" for t in self._types(True)]
         kernels += [f"Pointwise<{self._name('float')}>"] * ("float" in self._types(True))
         listed = "".join(f"BT_KERNEL({kernel})\n" for kernel in kernels)
-        includes = '#include "gpu/pointwise_mixed.h"\n#include "math/expression.h"\n'
+        includes = '#include "gpu/pointwise_mixed.h"\n#include "common/expression.h"\n'
         return f"{includes}{self._definitions(True)}\nnamespace bt {{\nnamespace gpu {{\n{listed}}}\n}}\n"
 
     def gpu_unit(self) -> str:
-        return f"""#include "core/export.h"
+        return f"""#include "common/export.h"
 {self.gpu_header()}
 extern "C" BT_EXPORT const bt::gpu::Entry* bt_entries() {{ return bt::gpu::Entry::first; }}
 """

@@ -29,7 +29,7 @@ class NoCompiler(RuntimeError):
 
 @functools.cache
 def _headers_digest() -> bytes:
-    headers = sorted(path for folder in ("core", "cpu", "gpu", "math") for path in (CSRC / folder).rglob("*.h"))
+    headers = sorted(path for folder in ("common", "cpu", "gpu") for path in (CSRC / folder).rglob("*.h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
 
 

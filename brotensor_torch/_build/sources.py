@@ -6,21 +6,24 @@ from pathlib import Path
 
 from .layout import CSRC
 
-# Folders of csrc/gpu that belong to one back end.
+# Folders of csrc/gpu and csrc/host that belong to one back end.
 BACK_ENDS = ("cuda", "metal", "emulator")
 
 # Headers that every back end compiles.
-FORMULAS = ("*_pointwise.h", "*_lines.h")
+FORMULAS = ("*_pointwise.h", "*_reduction.h")
 
 # A CPU kernel file that starts with this line is not built for AVX-512.
 NO_AVX512 = "// Memory-bound: no AVX-512 build."
 
 
+def _back_end_of(path: Path) -> str | None:
+    return next((part for part in path.relative_to(CSRC).parts if part in BACK_ENDS), None)
+
+
 def find(*patterns: str, back_end: str | None = None) -> list[Path]:
     """The matching files that all back ends share, or those of one."""
-    root = CSRC / "gpu" / back_end if back_end else CSRC
-    found = {path for pattern in patterns for path in root.rglob(pattern)}
-    return sorted(path for path in found if back_end or not set(path.relative_to(CSRC).parts) & set(BACK_ENDS))
+    found = {path for pattern in patterns for path in CSRC.rglob(pattern)}
+    return sorted(path for path in found if _back_end_of(path) == back_end)
 
 
 def write_if_changed(path: Path, text: str) -> Path:
@@ -51,6 +54,12 @@ def cpu(isa: str, generated: Path) -> list[Path]:
     return units(find(*FORMULAS), generated, "_formulas.cpp") + files
 
 
+def gpu_units(folder: Path, suffix: str, probes: bool = False) -> list[Path]:
+    """A family's functors and its other kernels are two units, so that none takes much longer than the rest."""
+    kernels = [header for header in gpu_headers(probes) if header.stem.endswith("_gpu")]
+    return units(find(*FORMULAS), folder, f"_formulas{suffix}") + units(kernels, folder, f"_kernels{suffix}")
+
+
 def gpu_headers(probes: bool = False) -> list[Path]:
     return find("*_gpu.h", *FORMULAS) + (find("*_gpu.h", back_end="emulator") if probes else [])
 
@@ -58,8 +67,8 @@ def gpu_headers(probes: bool = False) -> list[Path]:
 def metal(generated: Path, probes: bool = False) -> list[Path]:
     """The Metal launcher, and the text of every header that a kernel's source string can hold."""
     texts: dict[str, str] = {}
-    pending = [path.relative_to(CSRC).as_posix() for path in gpu_headers(probes)] + ["math/expression.h"]
-    foreign = re.compile(r"cpu/(?!kernel\.h)|gpu/(cuda/|emulator/|launch\.h)")
+    pending = [path.relative_to(CSRC).as_posix() for path in gpu_headers(probes)] + ["common/expression.h"]
+    foreign = re.compile(r"cpu/(?!kernel\.h)|gpu/(cuda/|emulator/|kernel\.h)")
     while pending:
         name = pending.pop()
         if name not in texts:

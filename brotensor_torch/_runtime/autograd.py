@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 _BELOW = torch._C._after_autograd_keyset
-_COMPILED_FORMULA = "AutogradPrivateUse3"  # as in core/gate.h
+_COMPILED_FORMULA = "AutogradPrivateUse3"  # as in host/gate.h
 
 
 def compiled_formula(op: OpOverload) -> Callable[..., Any] | None:

@@ -1,4 +1,4 @@
-"""Argument checks for what is written in Python. They read as those of csrc/core/check.h do."""
+"""Argument checks for what is written in Python. They read as those of csrc/host/check.h do."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn

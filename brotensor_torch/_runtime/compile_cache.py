@@ -15,7 +15,7 @@ from .._build.layout import CSRC, PACKAGE
 
 # What runs after Dynamo has made its graph. A build from a clone changes these without changing the version.
 _PYTHON_SOURCES = "_runtime/**/*.py", "_ops/**/*.py"
-_CPP_SOURCES = "core/*", "ops/*/*.cpp", "ops/*/*.h"
+_CPP_SOURCES = "host/*", "ops/*/*.cpp", "ops/*/*.h"
 
 _marks: dict[str, str] = {}
 

@@ -1,6 +1,6 @@
 #include "cpu/convert.h"
 
-#include "math/convert.h"
+#include "common/convert.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

@@ -60,19 +60,6 @@ BT_FN void sum_lanes4(const Vec<A>* v, A* out) {
   for (int i = 0; i < 4; ++i) out[i] = sum_lanes(v[i]);
 }
 
-// Bit i is set where lane i of a is at least that of b.
-BT_FN u32 lanes_at_least(Vec<float> a, Vec<float> b) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
-#elif defined(CPU_CAPABILITY_AVX2)
-  return _mm256_movemask_ps(a >= b);
-#elif defined(BT_NEON)
-  return vaddvq_u32(vcgeq_f32(a, b) & uint32x4_t{1, 2, 4, 8});
-#else
-  return ~u32(a.ge(b).zero_mask()) & ((1u << kLanes<float>)-1);
-#endif
-}
-
 // Exchanges lanes 2i and 2i + 1.
 template <typename A>
 BT_FN Vec<A> swap_pairs(Vec<A> v) {

@@ -1,7 +1,7 @@
 // Takes a formula's branches on its mode out of the engines' loops.
 #pragma once
+#include "common/pointwise.h"
 #include "cpu/vec.h"
-#include "math/pointwise.h"
 
 namespace bt::cpu::BT_ISA {
 

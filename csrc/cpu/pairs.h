@@ -1,5 +1,5 @@
 #pragma once
-#include "cpu/vec_math.h"
+#include "cpu/lanes.h"
 
 namespace bt::cpu::BT_ISA {
 

@@ -1,8 +1,8 @@
 // The CPU pointwise engine's loops, of which each formula gets one per dtype. pointwise_cpu.cpp drives them.
 #pragma once
-#include "cpu/loops.h"
 #include "cpu/modes.h"
 #include "cpu/pairs.h"
+#include "cpu/pointwise_loops.h"
 
 namespace bt::cpu::BT_ISA {
 

@@ -1,7 +1,7 @@
 // Cuts a pointwise call into tiles. An operand that a formula's loop can take as it lies is handed over; the others
 // pass through buffers that fit in L1.
 #include "cpu/convert.h"
-#include "cpu/loops.h"
+#include "cpu/pointwise_loops.h"
 #include "cpu/threads.h"
 
 namespace bt::cpu::BT_ISA {

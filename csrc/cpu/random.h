@@ -1,6 +1,6 @@
-// The random stream of math/philox.h, many blocks at a time.
+// The random stream of common/philox.h, many blocks at a time.
 #pragma once
-#include "math/portable.h"
+#include "common/portable.h"
 
 namespace bt::cpu::BT_ISA {
 

@@ -1,7 +1,7 @@
 #include "cpu/random.h"
 
+#include "common/philox.h"
 #include "cpu/vec.h"
-#include "math/philox.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

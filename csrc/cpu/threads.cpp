@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "core/poison.h"
+#include "common/poison.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
 #error "Without the OpenMP flag, at::parallel_for is silently serial."

@@ -3,7 +3,7 @@
 #pragma once
 #include <c10/util/FunctionRef.h>
 
-#include "math/portable.h"
+#include "common/portable.h"
 
 namespace bt::cpu {
 

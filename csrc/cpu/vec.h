@@ -1,31 +1,18 @@
 // at::vec for kernels: loads that widen, and stores that round. Every intrinsic here has a portable twin beside it.
 #pragma once
-#include <ATen/cpu/vec/vec.h>
-
 #include <cstring>
 #include <limits>
 #include <type_traits>
 
-#include "math/operand.h"
-#include "math/scalar.h"
+#include "common/operand.h"
+#include "common/vec_math.h"
 
 #define BT_UNROLLED _Pragma("GCC unroll 32")
 
-// Every 64-bit Arm processor has NEON, so there it is the baseline.
-#if defined(__aarch64__)
-#define BT_NEON
-#endif
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-#define BT_X86_VECTORS
-#endif
-#if defined(BT_X86_VECTORS) || defined(BT_NEON)
-#define BT_FUSED_MULTIPLY_ADD  // at::vec's portable form rounds the product
-#endif
-
 namespace bt::cpu::BT_ISA {
 
-template <typename A>
-using Vec = at::vec::Vectorized<A>;
+using math::lanes_at_least;
+using math::Vec;
 
 // The type that a stored type is computed in.
 template <typename T>

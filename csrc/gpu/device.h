@@ -11,8 +11,8 @@
 //
 // Each back end supplies the same primitives; gpu/host_primitives.h describes them.
 #pragma once
-#include "math/operand.h"
-#include "math/scalar.h"
+#include "common/operand.h"
+#include "common/scalar.h"
 
 #if defined(__METAL_VERSION__)
 #include "gpu/metal/primitives.h"
@@ -21,7 +21,7 @@
 #elif defined(BT_EMULATOR)
 #include "gpu/emulator/entry.h"
 #else
-#include "gpu/launch.h"
+#include "gpu/kernel.h"
 #endif
 
 #define BT_KERNEL_FLOATS(Name, ...)   \

@@ -1,7 +1,7 @@
 // Single elements of global memory, in any real dtype.
 #pragma once
+#include "common/convert.h"
 #include "gpu/memory.h"
-#include "math/convert.h"
 
 namespace bt {
 namespace gpu {

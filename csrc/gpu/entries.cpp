@@ -5,7 +5,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/symbol.h"
+#include "common/symbol.h"
 
 namespace bt::gpu {
 namespace {

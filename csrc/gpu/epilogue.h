@@ -1,7 +1,7 @@
 // What a linear layer does with the sums of its product.
 #pragma once
+#include "common/activation.h"
 #include "gpu/memory.h"
-#include "math/activation.h"
 
 namespace bt {
 namespace gpu {

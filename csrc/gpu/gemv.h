@@ -1,8 +1,8 @@
 // The product of gpu/gemm.h for few rows, which is bound by reading the right operand. A block owns eight columns of
 // kRows rows. Each warp reads two rows of the right operand, and keeps several fetches of each in flight.
 #pragma once
+#include "gpu/collectives.h"
 #include "gpu/memory.h"
-#include "gpu/reduce.h"
 
 namespace bt {
 namespace gpu {

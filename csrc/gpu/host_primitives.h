@@ -1,8 +1,8 @@
 // The primitives of a GPU back end, as a host compiler sees them. The emulator defines them; launch code
 // reads kernels only for their names, constants and signatures. `line` tells one call site from another.
 #pragma once
-#include "core/export.h"
-#include "math/portable.h"
+#include "common/export.h"
+#include "common/portable.h"
 
 namespace bt::gpu {
 

@@ -1,8 +1,8 @@
 // A thread for eight channels of one pixel, which share its index arithmetic. Neighbouring threads take neighbouring
 // addresses in either layout: the next eight channels, or the next pixel of the same eight planes.
 #pragma once
+#include "common/images.h"
 #include "gpu/memory.h"
-#include "math/images.h"
 
 namespace bt {
 namespace gpu {

@@ -1,7 +1,7 @@
 // The GPU pointwise engine: one kernel per formula, for all floating dtypes and layouts, with a pack per thread.
 #pragma once
+#include "common/pointwise.h"
 #include "gpu/memory.h"
-#include "math/pointwise.h"
 
 namespace bt {
 namespace gpu {

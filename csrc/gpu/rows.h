@@ -1,7 +1,7 @@
 // The GPU row engine: a team of threads per row. A wide row has a block to itself; narrow ones share warps.
 #pragma once
+#include "gpu/collectives.h"
 #include "gpu/memory.h"
-#include "gpu/reduce.h"
 
 namespace bt {
 namespace gpu {

@@ -1,5 +1,6 @@
 """Building and loading the library."""
 
+import graphlib
 import platform
 import re
 import subprocess
@@ -8,9 +9,39 @@ import pytest
 import torch
 
 from brotensor_torch._build import cuda
-from brotensor_torch._build.layout import LIBRARY
+from brotensor_torch._build.layout import CSRC, LIBRARY, PACKAGE
 from brotensor_torch._runtime import loader as _loader
 from tests.support.processes import ROOT
+
+
+def includes():
+    """For each C++ file, the headers of ours that it names."""
+    files = [path for path in CSRC.rglob("*") if path.suffix in (".h", ".cpp")]
+    return {
+        path.relative_to(CSRC).as_posix(): re.findall(r'^#include "(.+)"', path.read_text(), re.M) for path in files
+    }
+
+
+def test_includes_point_down_the_layers():
+    below = {"common": [], "cpu": ["common"], "gpu": ["common"], "host": ["common", "cpu", "gpu"]}
+    below["ops"] = list(below)
+    edges = [(file, header) for file, headers in includes().items() for header in headers]
+    assert {file.split("/")[0] for file, _ in edges} == set(below)
+    for file, header in edges:
+        (layer, family, *_), (other_layer, other_family, *_) = file.split("/"), header.split("/")
+        assert other_layer in [layer, *below[layer]], f"{file} includes {header}"
+        if layer == other_layer == "ops" and family != other_family:
+            assert header.endswith("_ops.h"), f"{file} includes more of {other_family} than its host functions"
+
+
+def test_no_headers_include_each_other():
+    graph = includes()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_the_families_are_those_of_the_package():
+    in_python = {path.parent.name for path in PACKAGE.glob("_ops/*/__init__.py")}
+    assert {path.name for path in (CSRC / "ops").iterdir() if path.is_dir()} == in_python
 
 
 @pytest.fixture

@@ -142,7 +142,7 @@ def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stderr
 
-    units = sources.units(sources.gpu_headers(probes=True), tmp_path, ".cu")
+    units = sources.gpu_units(tmp_path, ".cu", probes=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         log = "".join(pool.map(report, [(unit, sm) for unit in units for sm in architectures]))
     pattern = (
@@ -160,7 +160,7 @@ def test_no_kernel_has_too_many_instantiations():
 
 
 @pytest.mark.parametrize(
-    ("file", "define"), [("gpu/cuda/backend.cpp", "BT_WITH_CUDA"), ("gpu/metal/backend.cpp", "BT_WITH_MPS")]
+    ("file", "define"), [("host/cuda/backend.cpp", "BT_WITH_CUDA"), ("host/metal/backend.cpp", "BT_WITH_MPS")]
 )
 def test_a_launcher_compiles_against_the_real_headers(file, define):
     includes = [*include_paths(), cuda.find_toolkit().home / "include"]

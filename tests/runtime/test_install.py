@@ -46,8 +46,8 @@ class Miniature:
             "csrc/core/host.cpp", 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
         )
         self.write("csrc/ops/one/first_cpu.cpp", "namespace BT_ISA { int first() { return 1; } }")
-        self.write("csrc/gpu/emulator/library.cpp", "#error only tests build this")
-        for name in ("gpu/metal/backend.cpp", "math/expression.h"):
+        self.write("csrc/host/emulator/library.cpp", "#error only tests build this")
+        for name in ("host/metal/backend.cpp", "common/expression.h"):
             self.write(f"csrc/{name}", "")
         self.control.mkdir()
         for name, text in [("ccache", WRAPPER), ("link-c++", f'#!/bin/sh\nexec "{self.control}/ccache" c++ "$@"\n')]:
@@ -183,7 +183,7 @@ def test_packages_hold_the_sources_and_nothing_stale(miniature):
         in_wheel, in_sdist = zipped.namelist(), [name.partition("/")[2] for name in tarred.getnames()]
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
     assert {f"brotensor_torch/_lib/{LIBRARY}.so", "brotensor_torch/csrc/core/host.cpp"} < set(in_wheel)
-    assert {"csrc/gpu/emulator/library.cpp", "brotensor_torch/_build/run.py"} < set(in_sdist)
+    assert {"csrc/host/emulator/library.cpp", "brotensor_torch/_build/run.py"} < set(in_sdist)
     assert not [name for name in in_wheel + in_sdist if "stale" in name]
     assert not [name for name in in_wheel if "emulator" in name]
 

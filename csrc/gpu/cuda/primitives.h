@@ -2,8 +2,8 @@
 #pragma once
 #include <cstdio>
 
+#include "common/portable.h"
 #include "gpu/entries.h"
-#include "math/portable.h"
 
 // Declared by <cassert> only when NDEBUG is not set.
 extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsigned, const char*) noexcept;

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "core/poison.h"
+#include "common/poison.h"
 #include "gpu/emulator/entry.h"
 #include "gpu/emulator/fiber.h"
 

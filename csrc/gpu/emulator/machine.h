@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "math/portable.h"
+#include "common/portable.h"
 
 namespace bt::gpu::emulator {
 

@@ -1,9 +1,9 @@
 // Kernels that test the GPU layer itself. ProbeFaults is wrong on purpose, in ways that the emulator must
 // catch.
 #pragma once
-#include "gpu/reduce.h"
+#include "common/philox.h"
+#include "gpu/collectives.h"
 #include "gpu/tile.h"
-#include "math/philox.h"
 
 namespace bt {
 namespace gpu {

@@ -2,7 +2,7 @@
 // in one thread order and last in the other, so a barrier that is missing before a load or after a store
 // shows.
 #pragma once
-#include "math/scalar.h"
+#include "common/scalar.h"
 
 namespace bt::gpu {
 

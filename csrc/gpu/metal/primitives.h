@@ -1,6 +1,6 @@
 // gpu/host_primitives.h for Metal.
 #pragma once
-#include "math/portable.h"
+#include "common/portable.h"
 
 #define BT_KERNEL(...)
 

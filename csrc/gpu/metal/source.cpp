@@ -1,7 +1,7 @@
+#include "gpu/metal/source.h"
+
 #include <set>
 #include <sstream>
-
-#include "gpu/metal/backend.h"
 
 namespace bt::gpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <c10/core/GradMode.h>
 
-#include "core/settings.h"
+#include "host/settings.h"
 
 namespace bt {
 

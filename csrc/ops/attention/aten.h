@@ -1,6 +1,6 @@
 // Hands attention to ATen's fused kernels, where one means the same as ours and is faster.
 #pragma once
-#include "ops/attention/request.h"
+#include "ops/attention/flash_request.h"
 
 namespace bt {
 

@@ -1,6 +1,6 @@
 // What turns a lane's dot products into scores, for the tiled GPU kernels, forward and backward.
 #pragma once
-#include "math/philox.h"
+#include "common/philox.h"
 #include "ops/attention/panels.h"
 
 namespace bt {

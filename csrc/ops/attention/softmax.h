@@ -1,8 +1,8 @@
 // What the GPU attention kernels share.
 #pragma once
+#include "gpu/collectives.h"
 #include "gpu/memory.h"
-#include "gpu/reduce.h"
-#include "ops/attention/attention.h"
+#include "ops/attention/flash.h"
 
 namespace bt {
 namespace gpu {

@@ -1,8 +1,8 @@
 // What the CPU attention kernels share.
 #pragma once
 #include "cpu/gemm.h"
-#include "cpu/vec_math.h"
-#include "ops/attention/attention.h"
+#include "cpu/lanes.h"
+#include "ops/attention/flash.h"
 
 namespace bt::cpu::BT_ISA {
 

@@ -1,8 +1,8 @@
 // The sampling of a deformable convolution, for one tile of its outputs. x has its channels last, so that the four
 // corners of a sample are dense runs.
 #pragma once
+#include "common/images.h"
 #include "cpu/kernel.h"
-#include "math/images.h"
 
 namespace bt {
 

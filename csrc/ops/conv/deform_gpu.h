@@ -1,6 +1,6 @@
 #pragma once
+#include "gpu/collectives.h"
 #include "gpu/images.h"
-#include "gpu/reduce.h"
 #include "ops/conv/deform.h"
 
 namespace bt {

@@ -1,22 +1,19 @@
 // A deformable convolution is a product with its samples, which exist for one tile of outputs at a time.
 #include <ATen/Context.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 
-#include "core/library.h"
-#include "core/pointwise.h"
-#include "math/plain_pointwise.h"
+#include "host/basic_pointwise.h"
+#include "host/library.h"
+#include "host/pointwise.h"
 #include "ops/conv/deform_gpu.h"
 #include "ops/conv/geometry.h"
+#include "ops/linear/linear_ops.h"
 
 namespace bt {
 namespace {
 
 Tensor product(const Tensor& a, const Tensor& b) {
-  static const auto matmul = c10::Dispatcher::singleton()
-                                 .findSchemaOrThrow("brotensor::matmul", "")
-                                 .typed<Tensor(const Tensor&, const Tensor&)>();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  return matmul.call(a, b);
+  return matmul(a, b);
 }
 
 Geometry check_deform(const Check& check, const Tensor& x, const Tensor& offset, const Tensor& weight,

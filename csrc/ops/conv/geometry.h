@@ -1,5 +1,5 @@
 #pragma once
-#include "core/images.h"
+#include "host/images.h"
 
 namespace bt {
 

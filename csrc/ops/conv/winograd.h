@@ -1,8 +1,8 @@
 // Winograd's F(2x2, 3x3): a 2 by 2 tile of outputs takes 16 products for each pair of channels, and not 36. Its
 // constants are 1 and 1/2, so it rounds about as a direct sum does, and a NaN stays within its own windows.
 #pragma once
+#include "common/operand.h"
 #include "cpu/kernel.h"
-#include "math/operand.h"
 
 namespace bt {
 

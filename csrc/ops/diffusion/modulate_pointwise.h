@@ -1,5 +1,5 @@
 #pragma once
-#include "core/formula.h"
+#include "host/pointwise_functor.h"
 
 namespace bt {
 

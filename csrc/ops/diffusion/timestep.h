@@ -1,7 +1,7 @@
 // Whole turns are taken off an angle before it is rounded to float32, which at timestep 1000 would cost it 6e-5.
 #pragma once
+#include "common/operand.h"
 #include "cpu/kernel.h"
-#include "math/operand.h"
 
 namespace bt {
 

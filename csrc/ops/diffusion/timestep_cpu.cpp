@@ -1,8 +1,8 @@
 #include "ops/diffusion/timestep.h"
 
 #include "cpu/convert.h"
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
-#include "cpu/vec_math.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
+#include "common/activation.h"
+#include "common/operand.h"
 #include "cpu/kernel.h"
-#include "math/activation.h"
-#include "math/operand.h"
 
 namespace bt {
 

@@ -1,6 +1,6 @@
 #pragma once
-#include "core/formula.h"
-#include "math/activation.h"
+#include "common/activation.h"
+#include "host/pointwise_functor.h"
 
 namespace bt {
 

@@ -1,8 +1,9 @@
 #include <ATen/ops/matmul.h>
 
-#include "core/library.h"
-#include "core/settings.h"
+#include "host/library.h"
+#include "host/settings.h"
 #include "ops/linear/linear.h"
+#include "ops/linear/linear_ops.h"
 #include "ops/linear/route.h"
 
 namespace bt {
@@ -47,6 +48,8 @@ void run_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
   const Operand out = {{inner * rows * columns, rows * columns, columns}, 1, dtype_of(y), false};
   cpu::launch(cpu::matmul, MatmulParams{outer, inner, rows, columns, depth, describe(a), describe(b), out}, a, b, y);
 }
+
+}  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   const Check check("matmul", "a", a);

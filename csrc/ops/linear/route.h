@@ -1,8 +1,8 @@
 #pragma once
 #include <c10/core/ScalarType.h>
 
+#include "common/portable.h"
 #include "cpu/kernel.h"
-#include "math/portable.h"
 
 namespace bt {
 

@@ -1,11 +1,11 @@
 // Cross-entropy, of whole rows or of segments. Between the two directions only four numbers a line are kept.
 #include <algorithm>
 
-#include "core/library.h"
-#include "core/lines.h"
 #include "cpu/threads.h"
-#include "ops/loss/classes_gpu.h"
-#include "ops/loss/loss_lines.h"
+#include "host/library.h"
+#include "host/reduction.h"
+#include "ops/loss/loss_reduction.h"
+#include "ops/loss/xent_gpu.h"
 
 namespace bt {
 namespace {

@@ -1,9 +1,9 @@
 #include "ops/norm/rms_norm.h"
 
 #include "cpu/block.h"
+#include "cpu/lanes.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
-#include "cpu/vec_math.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // Reading blocks on a GPU, eight values at a time, by 2-byte loads: that is all the alignment a block has.
 #pragma once
+#include "common/blocks.h"
 #include "gpu/memory.h"
-#include "math/blocks.h"
 
 namespace bt {
 namespace gpu {

@@ -2,7 +2,7 @@
 // byte shuffles or integer dot products and no 256-bit type in an AVX-512 build. On Arm a group takes two registers.
 #pragma once
 #include "cpu/gemm.h"
-#include "cpu/vec_math.h"
+#include "cpu/lanes.h"
 #include "ops/quant/quant.h"
 
 namespace bt::cpu::BT_ISA {

@@ -1,11 +1,8 @@
 // Choosing a block's scales and codes, for the CPU and the GPU alike. The search is written for a V whose lanes are
 // different groups. A GPU compiler may fuse its sums, and so settle a near tie between two grids the other way.
 #pragma once
-#include "math/blocks.h"
-#include "math/scalar.h"
-#if defined(BT_ISA)
-#include "cpu/vec_math.h"
-#endif
+#include "common/blocks.h"
+#include "common/vec_math.h"
 
 namespace bt {
 

@@ -1,7 +1,7 @@
 #pragma once
+#include "common/blocks.h"
+#include "common/operand.h"
 #include "cpu/kernel.h"
-#include "math/blocks.h"
-#include "math/operand.h"
 
 namespace bt {
 

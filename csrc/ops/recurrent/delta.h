@@ -1,6 +1,6 @@
 #pragma once
+#include "common/operand.h"
 #include "cpu/kernel.h"
-#include "math/operand.h"
 
 namespace bt {
 

@@ -1,8 +1,8 @@
 // One chunk of the delta rule, as products of the GEMM core. The forward and the backward's sweep share it.
 #pragma once
 #include "cpu/gemm.h"
+#include "cpu/lanes.h"
 #include "cpu/rows.h"
-#include "cpu/vec_math.h"
 #include "ops/recurrent/delta.h"
 
 namespace bt::cpu::BT_ISA::delta {

@@ -1,8 +1,8 @@
 // The delta rule as a recurrence whose state never leaves the registers. kKeys is the key size, rounded up to 64, 128
 // or 256.
 #pragma once
+#include "gpu/collectives.h"
 #include "gpu/element.h"
-#include "gpu/reduce.h"
 #include "ops/recurrent/delta.h"
 
 namespace bt {

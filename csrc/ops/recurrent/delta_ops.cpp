@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "core/library.h"
 #include "cpu/threads.h"
+#include "host/library.h"
 #include "ops/recurrent/delta_backward_gpu.h"
 
 namespace bt {

@@ -1,9 +1,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/lstm.h>
 
-#include "core/library.h"
-#include "core/product.h"
-#include "core/settings.h"
+#include "host/library.h"
+#include "host/product.h"
+#include "host/settings.h"
 #include "ops/recurrent/lstm_gpu.h"
 
 namespace bt {

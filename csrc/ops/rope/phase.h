@@ -1,7 +1,7 @@
 // Angles in fixed point, where 2^64 is a whole turn. A position times a speed wraps around as the angle does, so it
 // keeps float64's accuracy on a device that has none. A float32 angle is off by 0.03 at position 10^6.
 #pragma once
-#include "math/portable.h"
+#include "common/portable.h"
 
 namespace bt {
 

@@ -5,7 +5,6 @@
 #include "cpu/block.h"
 #include "cpu/lanes.h"
 #include "cpu/threads.h"
-#include "cpu/vec_math.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

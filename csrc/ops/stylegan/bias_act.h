@@ -1,7 +1,7 @@
 // StyleGAN's activations, each with its first two derivatives. V is a GPU thread's float or a CPU vector.
 #pragma once
-#include "math/activation.h"
-#include "math/pointwise.h"
+#include "common/activation.h"
+#include "common/pointwise.h"
 
 namespace bt {
 

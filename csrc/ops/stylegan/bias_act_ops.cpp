@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <numbers>
 
-#include "core/images.h"
-#include "core/library.h"
-#include "core/lines.h"
-#include "ops/stylegan/bias_act_lines.h"
+#include "host/images.h"
+#include "host/library.h"
+#include "host/reduction.h"
 #include "ops/stylegan/bias_act_pointwise.h"
+#include "ops/stylegan/bias_act_reduction.h"
 
 namespace bt {
 namespace {

@@ -1,5 +1,5 @@
 #pragma once
-#include "core/formula.h"
+#include "host/pointwise_functor.h"
 #include "ops/stylegan/bias_act.h"
 
 namespace bt {

@@ -1,8 +1,8 @@
 // Resampling filters, alone or around an activation. Everything between the input and the result exists only a tile or
 // a few rows at a time, and no zero that upsampling inserts is ever stored or multiplied.
 #pragma once
+#include "common/images.h"
 #include "cpu/kernel.h"
-#include "math/images.h"
 
 namespace bt {
 

@@ -8,7 +8,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/lanes.h"
-#include "cpu/outbox.h"
+#include "cpu/write_buffer.h"
 #include "ops/stylegan/bias_act.h"
 
 namespace bt::cpu::BT_ISA {

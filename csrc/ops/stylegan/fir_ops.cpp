@@ -1,9 +1,9 @@
 // upfirdn2d and filtered_lrelu. The derivatives of both are the same chain again, with its filters transposed.
 #include <cmath>
 
-#include "core/images.h"
-#include "core/library.h"
-#include "core/pointwise.h"
+#include "host/images.h"
+#include "host/library.h"
+#include "host/pointwise.h"
 #include "ops/stylegan/bias_act_pointwise.h"
 #include "ops/stylegan/fir_gpu.h"
 

@@ -1,6 +1,6 @@
 // Memory-bound: no AVX-512 build.
-#include "cpu/blend.h"
-#include "cpu/outbox.h"
+#include "cpu/weighted_sum.h"
+#include "cpu/write_buffer.h"
 #include "ops/stylegan/fir.h"
 
 namespace bt::cpu::BT_ISA {

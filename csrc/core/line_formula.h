@@ -1,7 +1,0 @@
-// Included by every *_lines.h: gives BT_LINES its meaning for the back end being compiled.
-#pragma once
-#if defined(BT_ISA)
-#include "cpu/lines.h"
-#else
-#include "gpu/lines.h"
-#endif

@@ -1,0 +1,142 @@
+#include "host/pointwise.h"
+
+#include <algorithm>
+
+namespace bt {
+namespace {
+
+// Inputs first, then outputs, as the GPU kernel takes them.
+constexpr int kSlots = kPointwiseInputs + kPointwiseOutputs, kFirstOutput = kPointwiseInputs;
+
+struct Dimension {
+  i64 size;
+  i64 stride[kSlots];
+};
+
+DType arithmetic_for(at::ScalarType dtype) {
+  return dtype == at::kDouble ? kF64 : at::isFloatingType(dtype) ? kF32 : dtype == at::kLong ? kI64 : kI32;
+}
+
+struct Walk {
+  const Check& check;
+  const PointwiseKernels& kernels;
+  PointwiseParams params = {};
+  const Tensor* tensors[kSlots] = {};
+  c10::SmallVector<Dimension, kPointwiseDims> dims = {};
+  bool floating = true;  // every tensor is
+
+  PointwiseOperand& operand(int k) { return k < kFirstOutput ? params.in[k] : params.out[k - kFirstOutput]; }
+
+  // Orders the dimensions as the first output lies in memory, and merges those that every operand walks as
+  // one.
+  void plan(at::IntArrayRef shape) {
+    decltype(dims) all;
+    for (i64 back = 1; back <= i64(shape.size()); ++back) {
+      Dimension dim = {shape[shape.size() - back], {}};
+      for (int k = 0; k < kSlots; ++k) {
+        const Tensor* t = tensors[k];
+        if (t && back <= t->dim() && t->size(-back) > 1) dim.stride[k] = t->stride(-back);
+      }
+      const auto outer = [&](const Dimension& other) { return other.stride[kFirstOutput] > dim.stride[kFirstOutput]; };
+      if (dim.size > 1) all.insert(std::find_if(all.begin(), all.end(), outer), dim);
+    }
+    for (const Dimension& dim : all) {
+      bool merges = !dims.empty();
+      for (int k = 0; merges && k < kSlots; ++k) merges = dim.stride[k] == dims.back().stride[k] * dims.back().size;
+      if (merges) {
+        dims.back().size *= dim.size;
+      } else {
+        dims.push_back(dim);
+      }
+    }
+    if (dims.empty()) dims.push_back({1, {}});
+    if (check.on_cpu()) pair_transposed();
+
+    params.dims = lesser<int>(dims.size(), kPointwiseDims);
+    params.rows = 1;
+    for (int d = 0; d < params.dims; ++d) {
+      params.size[d] = dims[d].size;
+      if (d > 0) params.rows *= dims[d].size;
+      for (int k = 0; k < kSlots; ++k) operand(k).stride[d] = dims[d].stride[k];
+    }
+    for (int k = 0; k < kSlots; ++k) {
+      if (tensors[k]) operand(k).wide = !check.on_cpu() && dims[0].stride[k] == 1 && misalignment(*tensors[k]) == 0;
+    }
+  }
+
+  // Tiles span the first two dimensions: the second should be that along which a transposed input is dense.
+  void pair_transposed() {
+    for (int k = 0; k < kFirstOutput; ++k) {
+      const auto dense = std::find_if(dims.begin(), dims.end(), [&](const Dimension& d) { return d.stride[k] == 1; });
+      if (dims[0].stride[k] > 1 && dense != dims.end()) {
+        std::rotate(dims.begin() + 1, dense, dense + 1);
+        return;
+      }
+    }
+  }
+
+  // Dimensions beyond those that the params hold are walked here, with a launch for each index.
+  void run(size_t count) {
+    if (count <= kPointwiseDims) return launch();
+    const Dimension& dim = dims[count - 1];
+    for (i64 i = 0; i < dim.size; ++i) {
+      run(count - 1);
+      for (int k = 0; k < kSlots; ++k) operand(k).first += dim.stride[k];
+    }
+    for (int k = 0; k < kSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
+  }
+
+  void launch_on_gpu() {
+    const bool packed = floating && params.arithmetic == kF32;
+    const gpu::Kernel* kernel = packed                      ? kernels.packed
+                                : params.arithmetic == kF32 ? kernels.mixed
+                                : params.arithmetic == kI32 ? kernels.int32
+                                                            : kernels.int64;
+    TORCH_INTERNAL_ASSERT(kernel, "a pointwise formula met a dtype that it was not listed for");
+    const i64 blocks =
+        packed ? gpu::flat_blocks(params.rows, params.size[0]) : gpu::mixed_blocks(params.rows * params.size[0]);
+    gpu::submit({*kernel, blocks, &params, tensors});
+  }
+
+  void launch() {
+    if (!check.on_cpu()) return launch_on_gpu();
+    TORCH_INTERNAL_ASSERT(kernels.cpu.by_dtype[params.arithmetic], "a pointwise formula has no loop for its dtype");
+    const void* in[kPointwiseInputs];
+    void* out[kPointwiseOutputs];
+    for (int k = 0; k < kPointwiseInputs; ++k) in[k] = cpu::address<const void>(tensors[k]);
+    for (int k = 0; k < kPointwiseOutputs; ++k) out[k] = cpu::address<void>(tensors[kFirstOutput + k]);
+    cpu::walk_tiles.best()(params, kernels.cpu, in, out);
+  }
+};
+
+}  // namespace
+
+Constant::Constant(const at::Scalar& value) : Constant(value.toDouble()) {
+  if (!value.isFloatingPoint()) number.integer = value.type() == at::kUInt64 ? i64(value.toUInt64()) : value.toLong();
+}
+
+void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape, c10::ArrayRef<Slot> out,
+                   c10::ArrayRef<Slot> in, const Settings& settings) {
+  if (c10::multiply_integers(shape) == 0) return;
+  Walk walk{check, kernels};
+  const auto bind = [&](int k, const Slot& slot) {
+    const Tensor* t = slot.tensor;
+    if (!t || (k < kFirstOutput && !check.on_cpu() && t->dim() == 0 && t->is_cpu())) {
+      walk.operand(k).number = Constant(t ? number_in(*t) : slot.number).number;
+      return;
+    }
+    walk.tensors[k] = t;
+    walk.floating &= t->is_floating_point();
+    walk.operand(k).dtype = element_type(t->scalar_type());
+    walk.operand(k).first = slot.column ? slot.column * t->stride(-1) : 0;
+  };
+  for (size_t k = 0; k < in.size(); ++k) bind(k, in[k]);
+  for (size_t k = 0; k < out.size(); ++k) bind(kFirstOutput + k, out[k]);
+  for (int i = 0; i < kPointwiseScalars; ++i) walk.params.scalar[i] = settings.scalar[i].number;
+  walk.params.arithmetic = arithmetic_for(settings.computes_as.value_or(out[0].tensor->scalar_type()));
+  std::copy_n(settings.mode, 2, walk.params.mode);
+  walk.plan(shape);
+  walk.run(walk.dims.size());
+}
+
+}  // namespace bt

@@ -1,0 +1,107 @@
+// From tensors to what kernels see: an Operand and a pointer.
+#pragma once
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "common/operand.h"
+#include "cpu/kernel.h"
+
+namespace bt {
+
+using at::Tensor;
+using c10::SymInt;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = c10::SmallVector<SymInt, 6>;
+
+DType element_type(at::ScalarType dtype);
+DType dtype_of(const Tensor& t);  // in which bytes have no sign
+
+// How many bytes past a 16-byte boundary t starts.
+i64 misalignment(const Tensor& t);
+
+// The dtype that sums and statistics of t's dtype are kept in.
+inline at::ScalarType arithmetic_type(const Tensor& t) {
+  return t.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+inline bool given(const OptionalTensor& t) { return t && t->defined(); }
+
+// The shape of t without its last dimension, and with another in its place.
+Shape leading_shape(const Tensor& t);
+Shape with_last(const Tensor& t, SymInt size);
+
+// A large CPU tensor gets new pages each time, and faulting in small ones takes longer than most kernels.
+Tensor with_huge_pages(Tensor fresh);
+
+// An uninitialised, contiguous tensor on like's device.
+Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType dtype);
+inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape) {
+  return allocate(like, shape, like.scalar_type());
+}
+inline Tensor allocate(const Tensor& like) { return allocate(like, like.sym_sizes()); }
+
+// Stands in for an output that was not asked for.
+inline Tensor nothing(const Tensor& like) { return allocate(like, {0}); }
+
+// A tensor of up to four dimensions, as it lies.
+Operand describe(const Tensor& t);
+inline Operand describe(const OptionalTensor& t) { return given(t) ? describe(*t) : Operand{}; }
+
+// A tensor with its Operand, copied only if it did not have the layout that was asked for.
+struct Laid {
+  Tensor tensor;
+  Operand operand = {};
+};
+
+// The last stride is 1.
+Laid with_unit_step(const Tensor& t);
+
+// As [rows, last dimension]. The last stride is 1 unless `any_step`.
+Laid as_rows(const Tensor& t, bool any_step = false);
+inline Laid as_rows(const OptionalTensor& t) { return given(t) ? as_rows(*t) : Laid{}; }
+i64 row_count(const Tensor& t);
+
+// A tensor of shape [B] or [].
+struct Counts {
+  Counts() = default;  // zero for every sequence
+  explicit Counts(const Tensor& t);
+
+  Tensor tensor;  // undefined if the value travels in `counts`
+  PerSequence counts = {};
+};
+
+inline Real real(double value) { return {__builtin_bit_cast(u64, value), float(value)}; }
+
+// torch rounds a number to a half tensor's dtype before it compares them.
+double comparable(double value, const Tensor& x);
+
+// The one element of a CPU tensor, read without the dispatcher.
+at::Scalar number_in(const Tensor& t);
+
+// What a launch accepts for a pointer. Null stands for a tensor that is absent or empty.
+inline const Tensor* present(const Tensor& t) { return t.defined() && t.numel() > 0 ? &t : nullptr; }
+inline const Tensor* present(const OptionalTensor& t) { return t ? present(*t) : nullptr; }
+inline const Tensor* present(const Laid& t) { return present(t.tensor); }
+inline const Tensor* present(const Counts& t) { return present(t.tensor); }
+
+namespace cpu {
+
+template <typename Element>
+Element* address(const Tensor* t) {
+  if (!t) return nullptr;
+  if constexpr (std::is_const_v<Element>) {
+    return static_cast<Element*>(t->const_data_ptr());
+  } else {
+    return static_cast<Element*>(t->mutable_data_ptr());
+  }
+}
+
+// Runs the best build of a kernel that this processor has.
+template <typename Result, typename Params, typename... Elements, typename... Tensors>
+void launch(const Builds<Result(const Params&, Elements*...)>& kernel, const Params& p, const Tensors&... tensors) {
+  kernel.best()(p, address<Elements>(present(tensors))...);
+}
+
+}  // namespace cpu
+}  // namespace bt

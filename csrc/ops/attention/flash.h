@@ -1,0 +1,148 @@
+// Attention by online softmax, in all its variants. The query heads that share a key head are handled together, as
+// "rows": row r is query r / group of the r % group-th such head, so that K and V are read once for all.
+//
+//   score = softcap(scale q.k) + bias - slope |position - key|     where the key is visible
+//   out   = dropout(softmax(score)) v
+#pragma once
+#include "common/operand.h"
+#include "cpu/kernel.h"
+
+namespace bt {
+
+BT_CONST int kLargestHead = 256;
+BT_CONST i64 kNoLimit = i64(1) << 48;
+
+struct AttentionParams {
+  i64 batch, queries, keys;  // the most that a sequence has
+  i64 left, right;           // how far from its position a query sees
+  Operand q, k, v, out;      // [batch, length, heads, size], with a unit step
+  Operand mask, bias;        // [batch, heads, queries, keys]
+  Operand slopes;            // [batch, heads]
+  // Packed sequences lie end to end, between offsets. Otherwise key_bounds says how many keys each has.
+  PerSequence query_bounds, key_bounds;
+  i64 packed_queries, packed_keys;
+  Real scale, softcap;
+  // A weight stays, times kept_factor, if its uniform has at least these bits. A row takes dropout_pitch uniforms.
+  i64 dropout_pitch;
+  Real kept_factor;
+  u32 dropout_bits;
+  int packed, kv_heads, group, head_size, value_size;
+  // If these are set, a row of the bias has a term for each vertical distance, then one for each horizontal one.
+  int grid_h, grid_w;
+  int statistics;  // whether to write each row's pair: a weight is exp(score - first) times second
+  // Whether there is a tensor like `out` for what rounding took from it. The backward subtracts grad . out from terms
+  // of its own size, which would magnify that loss.
+  int remainder;
+  int splits;  // how many GPU blocks share one sequence's keys
+};
+
+// Each gradient is laid out as it is described here. Those of q and of the bias are sums, which start as zeros.
+struct AttentionGradientParams {
+  AttentionParams call;
+  Operand grad, q, k, v, bias;
+};
+
+struct AttentionInputs {
+  BT_GLOBAL const void *q, *k, *v, *query_bounds, *key_bounds;
+  BT_GLOBAL const u8* mask;
+  BT_GLOBAL const void* bias;
+  BT_GLOBAL const float* slopes;
+  BT_GLOBAL const i64* rng;
+};
+
+// Every attention kernel's first pointers.
+#define BT_ATTENTION_INPUTS                                                                                      \
+  BT_GLOBAL const void *q, BT_GLOBAL const void *k, BT_GLOBAL const void *v, BT_GLOBAL const void *query_bounds, \
+      BT_GLOBAL const void *key_bounds, BT_GLOBAL const u8 *mask, BT_GLOBAL const void *bias,                    \
+      BT_GLOBAL const float *slopes, BT_GLOBAL const i64 *rng
+#define BT_GATHER_INPUTS {q, k, v, query_bounds, key_bounds, mask, bias, slopes, rng}
+
+// One key head of one sequence.
+struct Head {
+  i64 b, first_query, first_key, queries, keys;
+  int index;
+};
+
+BT_FN Head head_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, i64 b, i64 index) {
+  const i64 bound = read_index(in.key_bounds, p.key_bounds, b);
+  if (!p.packed) return {b, 0, 0, p.queries, bound, int(index)};
+  const i64 first = read_index(in.query_bounds, p.query_bounds, b);
+  // Unsigned, because a GPU has yet to check them.
+  const u64 queries = u64(read_index(in.query_bounds, p.query_bounds, b + 1)) - u64(first);
+  const u64 keys = u64(read_index(in.key_bounds, p.key_bounds, b + 1)) - u64(bound);
+  return {b, first, bound, i64(queries), i64(keys), int(index)};
+}
+
+// It may be empty, but is never reversed.
+struct Range {
+  i64 begin, end;
+};
+
+BT_FN Range clipped(i64 begin, i64 end, i64 size) {
+  begin = lesser(greater(begin, i64(0)), size);
+  return {begin, lesser(greater(end, begin), size)};
+}
+
+// The last query stands at the last key.
+BT_FN i64 position_of(BT_CONSTANT AttentionParams& p, Head h, int row) { return row / p.group + h.keys - h.queries; }
+
+// The keys that any of rows first to last may see, before the mask.
+BT_FN Range visible_keys(BT_CONSTANT AttentionParams& p, Head h, int first, int last) {
+  return clipped(position_of(p, h, first) - p.left, position_of(p, h, last) + p.right + 1, h.keys);
+}
+
+// The rows that may see any of keys first to last.
+BT_FN Range seeing_rows(BT_CONSTANT AttentionParams& p, Head h, i64 first, i64 last) {
+  const Range r = clipped(first - p.right + h.queries - h.keys, last + p.left + 1 + h.queries - h.keys, h.queries);
+  return {r.begin * p.group, r.end * p.group};
+}
+
+// Bit i is set where first + i is in the range, for i below count, which is below 64.
+BT_FN u64 bits_in(Range r, i64 first, int count) {
+  const Range own = clipped(r.begin - first, r.end - first, count);
+  return (u64(1) << own.end) - (u64(1) << own.begin);
+}
+
+BT_FN i64 query_head(BT_CONSTANT AttentionParams& p, Head h, int row) { return i64(h.index) * p.group + row % p.group; }
+
+// Where a row starts in a tensor like q, and a key in one like k.
+BT_FN i64 row_offset(BT_CONSTANT AttentionParams& p, BT_CONSTANT Operand& t, Head h, int row) {
+  return offset(t, h.b, h.first_query + row / p.group, query_head(p, h, row));
+}
+BT_FN i64 key_offset(BT_CONSTANT Operand& t, Head h, i64 key) { return offset(t, h.b, h.first_key + key, h.index); }
+
+// Where a score lies in a tensor like the mask.
+BT_FN i64 score_offset(BT_CONSTANT AttentionParams& p, BT_CONSTANT Operand& t, Head h, int row, i64 key) {
+  return offset(t, h.b, query_head(p, h, row), row / p.group) + key * t.step;
+}
+
+// A row's place among all of the call's, which numbers its statistics and its uniforms.
+BT_FN i64 row_number(BT_CONSTANT AttentionParams& p, Head h, int row) {
+  const i64 token = (p.packed ? h.first_query : h.b * p.queries) + row / p.group;
+  return token * p.kv_heads * p.group + query_head(p, h, row);
+}
+
+BT_FN bool is_kept(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, i64 key) {
+  return p.mask.dtype == kAbsent || in.mask[score_offset(p, p.mask, h, row, key)] != 0;
+}
+
+BT_FN float slope_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row) {
+  return in.slopes[offset(p.slopes, h.b) + query_head(p, h, row) * p.slopes.step];
+}
+
+// Which of a row's terms goes with the keys in line y of the grid, and with those in column x.
+BT_FN int vertical_term(BT_CONSTANT AttentionParams& p, int row, int y) {
+  return row / p.group / p.grid_w - y + p.grid_h - 1;
+}
+BT_FN int horizontal_term(BT_CONSTANT AttentionParams& p, int row, int x) {
+  return 2 * p.grid_h - 1 + row / p.group % p.grid_w - x + p.grid_w - 1;
+}
+
+// For few rows, where the mask is the same for all of a sequence's and there is no dropout or grid, and for many.
+BT_CPU_KERNEL(attend_split, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out)
+BT_CPU_KERNEL(attend_tiled, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder)
+BT_CPU_KERNEL(attend_backward, const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* out,
+              const void* statistics, const void* remainder, const void* grad, void* grad_q, void* grad_k, void* grad_v,
+              void* grad_bias)
+
+}  // namespace bt

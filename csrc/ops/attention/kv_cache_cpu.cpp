@@ -1,0 +1,25 @@
+// Memory-bound: no AVX-512 build.
+#include "ops/attention/kv_cache.h"
+
+#include "cpu/block.h"
+#include "cpu/threads.h"
+
+namespace bt::cpu::BT_ISA {
+
+void append(const AppendParams& p, const void* k, const void* v, const void* start, void* k_cache, void* v_cache) {
+  parallel_for(p.batch * p.length, p.heads * (p.k.width + p.v.width), [&](i64 begin, i64 end) {
+    for (i64 token = begin; token < end; ++token) {
+      const i64 b = token / p.length, l = token % p.length, row = read_index(start, p.start, b) + l;
+      const auto copy = [&](const Appended& t, const void* fresh, void* cache) {
+        for (i64 h = 0; h < p.heads && t.width > 0; ++h) {
+          copy_row(advance(fresh, t.fresh.dtype, offset(t.fresh, b, l, h)), t.fresh.dtype, t.fresh.step, t.width,
+                   advance(cache, t.cache.dtype, offset(t.cache, b, row, h)), t.cache.dtype, t.cache.step);
+        }
+      };
+      copy(p.k, k, k_cache);
+      copy(p.v, v, v_cache);
+    }
+  });
+}
+
+}  // namespace bt::cpu::BT_ISA

@@ -1,0 +1,278 @@
+#include "host/library.h"
+#include "host/product.h"
+#include "host/settings.h"
+#include "ops/quant/convert_gpu.h"
+#include "ops/quant/linear_gpu.h"
+
+namespace bt {
+namespace {
+
+QType parse_qtype(const Check& check, std::string_view name) {
+  constexpr std::string_view kNames[] = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"};
+  for (int type = kQ4_0; type <= kQ6_K; ++type) {
+    if (name == kNames[type]) return QType(type);
+  }
+  check.fail("qtype", "must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got '", name, "'");
+}
+
+// Returns how many values a row holds.
+SymInt check_blocks(const Check& check, const char* name, const Tensor& blocks, QType type, std::string_view qtype) {
+  check.dtype(name, blocks, at::kByte);
+  check.has_rows(name, blocks);
+  const SymInt bytes = blocks.sym_size(-1);
+  check.that((bytes % block_bytes(type)).sym_eq(0), name, "must have rows of whole ", qtype, " blocks, ",
+             block_bytes(type), " bytes each, got shape ", blocks.sym_sizes());
+  return bytes / block_bytes(type) * block_values(type);
+}
+
+void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) {
+  check.dtype("weight", weight, at::kChar);
+  check.rank("weight", weight, 2, "[out, in]");
+  check.floating("scales", scales);
+  check.shape("scales", scales, {weight.sym_size(0)});
+}
+
+// A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks at even addresses.
+struct PackedRows {
+  PackedRows(const Check& check, const Tensor& t, QType type) : laid(as_rows(t)) {
+    const bool odd = !check.on_cpu() && type != kInt8 && (misalignment(laid.tensor) | laid.operand.stride[0]) % 2;
+    if (odd) laid = as_rows(t.clone(at::MemoryFormat::Contiguous));
+    const i64 bytes = t.size(-1), stride = laid.operand.stride[0];
+    packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
+              (misalignment(laid.tensor) | stride) % 8 == 0};
+  }
+
+  Laid laid;
+  Packed packed;
+};
+
+enum class Way { exact, integer, backward };
+
+// Without VNNI, integer products are AVX2's, which AVX-512's floats overtake once decoding is shared by enough rows.
+bool integers_pay(const PackedLinearParams& p) {
+  const cpu::Processor& processor = cpu::processor();
+  return processor.isa != cpu::Isa::avx512 || processor.int8_dot || p.rows <= (p.weight.type == kQ8_0 ? 3 : 32);
+}
+
+void launch_on_cpu(Way way, const PackedLinearParams& p, const auto&... tensors) {
+  if (way == Way::integer && !integers_pay(p)) way = Way::exact;
+  auto kernel = way == Way::exact     ? cpu::packed_linear
+                : way == Way::integer ? cpu::integer_linear
+                                      : cpu::packed_backward;
+  if (way == Way::integer && !cpu::processor().int8_dot) kernel.avx512 = nullptr;
+  cpu::launch(kernel, p, tensors...);
+}
+
+void launch_on_gpu(Way way, const PackedLinearParams& p, const auto&... tensors) {
+  if (way == Way::backward || p.rows > gpu::kGemvMostRows) {
+    return gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) {
+      way == Way::backward
+          ? gpu::launch<gpu::PackedTiled<T, true>>(gpu::gemm_blocks(p.rows, p.weight.columns), p, tensors...)
+          : gpu::launch<gpu::PackedTiled<T, false>>(gpu::gemm_blocks(p.rows, p.weight.rows), p, tensors...);
+    });
+  }
+  const i64 blocks = gpu::gemv_blocks(p.rows, p.weight.rows);
+  const auto launch = [&]<QType kType>() {
+    p.rows == 1 ? gpu::launch<gpu::PackedFewRows<kType, 1>>(blocks, p, tensors...)
+                : gpu::launch<gpu::PackedFewRows<kType, 4>>(blocks, p, tensors...);
+  };
+  [&]<int... kTypes>(std::integer_sequence<int, kTypes...>) {
+    ((p.weight.type == kTypes ? launch.template operator()<QType(kTypes)>() : void()), ...);
+  }(std::make_integer_sequence<int, kInt8 + 1>{});
+}
+
+// In x's dtype.
+Tensor expanded(const Check& check, const Tensor& x, const Tensor& weight, QType type, const OptionalTensor& scales) {
+  const PackedRows w(check, weight, type);
+  const Tensor out = allocate(x, {w.packed.rows, w.packed.columns});
+  const PackedLinearParams p = {0, w.packed, {}, describe(scales), {}, describe(out)};
+  gpu::launch<gpu::ExpandWeight>(gpu::flat_blocks(w.packed.rows, w.packed.columns), p, w.laid, scales, out);
+  return out;
+}
+
+// Expands the weight a panel at a time for ATen's GEMM. A panel gives whole columns of y, so no sum spans two.
+void multiply_by_panels(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
+                        const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
+  constexpr i64 kPanelValues = 1 << 24, kLargestBlock = 256;
+  const i64 rows = row_count(x), depth = x.size(-1), columns = y.size(-1);
+  const i64 most = round_up(ceil_div(kPanelValues, depth), kLargestBlock);
+  const Tensor left = x.reshape({rows, depth}), result = y.view({rows, columns});
+  for (i64 first = 0; first < columns; first += most) {
+    const i64 count = lesser(most, columns - first);
+    const Tensor part = result.narrow(1, first, count);
+    if (way == Way::backward) {
+      const auto bytes = [&](i64 values) {
+        return type == kInt8 ? values : values / block_values(type) * block_bytes(type);
+      };
+      const Tensor panel = expanded(check, x, weight.narrow(1, bytes(first), bytes(count)), type, scales);
+      product_by_aten(left, panel, {}, part);
+    } else {
+      // An int8 weight is exact in a half type, and its scales wait for the sums.
+      const auto share = [&](const OptionalTensor& t) { return given(t) ? t->narrow(0, first, count) : Tensor(); };
+      const Tensor panel = expanded(check, x, weight.narrow(0, first, count), type, std::nullopt);
+      product_by_aten(left, panel.t(), {share(scales), share(bias)}, part);
+    }
+  }
+}
+
+// `y` has rows that one stride walks.
+void multiply(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
+              const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
+  if (check.fake() || y.numel() == 0) return;
+  if (!check.on_cpu() && x.size(-1) > 0 && use_vendor(way == Way::backward || row_count(x) > gpu::kGemvMostRows))
+    return multiply_by_panels(check, way, x, weight, type, scales, bias, y);
+  const Laid rows = as_rows(x, /*any_step=*/check.on_cpu());
+  const PackedRows w(check, weight, type);
+  const PackedLinearParams p = {row_count(x),     w.packed,       rows.operand,
+                                describe(scales), describe(bias), as_rows(y, /*any_step=*/true).operand};
+  check.on_cpu() ? launch_on_cpu(way, p, rows, w.laid, scales, bias, y)
+                 : launch_on_gpu(way, p, rows, w.laid, scales, bias, y);
+}
+
+Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype, const OptionalTensor& bias,
+                   bool int8_activations) {
+  const Check check("gguf_linear", "x", x);
+  check.narrow("x", x.scalar_type());
+  check.has_rows("x", x);
+  const QType type = parse_qtype(check, qtype);
+  const SymInt depth = check_blocks(check, "blocks", blocks, type, qtype);
+  check.rank("blocks", blocks, 2, "[out, bytes per row]");
+  check.that(depth.sym_eq(x.sym_size(-1)), "blocks", "must have rows of x's ", x.sym_size(-1), " values, got shape ",
+             blocks.sym_sizes(), ", which is ", depth, " in ", qtype);
+  check.floating("bias", bias, {blocks.sym_size(0)});
+  const Tensor y = allocate(x, with_last(x, blocks.sym_size(0)));
+  multiply(check, int8_activations ? Way::integer : Way::exact, x, blocks, type, std::nullopt, bias, y);
+  return y;
+}
+
+Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias) {
+  const Check check("linear_int8w", "x", x);
+  check.narrow("x", x.scalar_type());
+  check.has_rows("x", x);
+  check_int8(check, weight, scales);
+  check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
+  check.floating("bias", bias, {weight.sym_size(0)});
+  const Tensor y = allocate(x, with_last(x, weight.sym_size(0)));
+  multiply(check, Way::exact, x, weight, kInt8, scales, bias, y);
+  return y;
+}
+
+Tensor matmul_int8w(const Tensor& weight, const Tensor& scales, const Tensor& x) {
+  const Check check("matmul_int8w", "x", x);
+  check.narrow("x", x.scalar_type());
+  check.rank("x", x, 2, "[in, B]");
+  check_int8(check, weight, scales);
+  check.shape("x", x, {weight.sym_size(1), x.sym_size(1)});
+  const Tensor y = allocate(x, {weight.sym_size(0), x.sym_size(1)});
+  if (!check.fake()) multiply(check, Way::exact, x.t(), weight, kInt8, scales, std::nullopt, y.t());
+  return y;
+}
+
+Tensor packed_backward(const Tensor& grad, const Tensor& weight, const OptionalTensor& scales, std::string_view qtype) {
+  const Check check("_packed_backward", "grad", grad);
+  check.narrow("grad", grad.scalar_type());
+  check.has_rows("grad", grad);
+  const QType type = qtype == "int8" ? kInt8 : parse_qtype(check, qtype);
+  check.that(given(scales) == (type == kInt8), "scales", "must be given for int8 alone, got qtype '", qtype, "'");
+  if (type == kInt8) check_int8(check, weight, *scales);
+  const SymInt width = type == kInt8 ? weight.sym_size(1) : check_blocks(check, "weight", weight, type, qtype);
+  check.shape("weight", weight, {grad.sym_size(-1), weight.sym_size(-1)});
+  const Tensor grad_x = allocate(grad, with_last(grad, width));
+  multiply(check, Way::backward, grad, weight, type, scales, std::nullopt, grad_x);
+  return grad_x;
+}
+
+Tensor expand(const Check& check, const Tensor& blocks, std::string_view qtype, const OptionalTensor& indices,
+              std::optional<at::ScalarType> dtype) {
+  const QType type = parse_qtype(check, qtype);
+  const SymInt width = check_blocks(check, "blocks", blocks, type, qtype);
+  check.narrow("dtype", dtype.value_or(at::kFloat));
+  Shape shape = leading_shape(blocks);
+  if (indices) {
+    check.rank("blocks", blocks, 2, "[entries, bytes per row]");
+    check.indices("indices", *indices);
+    shape.assign(indices->sym_sizes().begin(), indices->sym_sizes().end());
+  }
+  shape.push_back(width);
+  const Tensor out = allocate(blocks, shape, dtype.value_or(at::kFloat));
+  if (check.fake()) return out;
+
+  const Tensor dense = indices ? indices->contiguous() : Tensor();
+  if (indices) check.names_rows("indices", dense, blocks.size(0));
+  if (out.numel() == 0) return out;
+  const PackedRows rows(check, blocks, type);
+  const DequantizeParams p = {row_count(out), rows.packed, as_rows(out).operand, indices ? dtype_of(dense) : kAbsent};
+  if (check.on_cpu()) {
+    cpu::launch(cpu::dequantize, p, rows.laid, dense, out);
+  } else {
+    gpu::launch<gpu::Dequantize>(gpu::flat_blocks(p.count, p.blocks.columns), p, rows.laid, dense, out);
+  }
+  return out;
+}
+
+Tensor gguf_dequantize(const Tensor& blocks, std::string_view qtype, std::optional<at::ScalarType> dtype) {
+  return expand({"gguf_dequantize", "blocks", blocks, Check::NoActivations{}}, blocks, qtype, std::nullopt, dtype);
+}
+
+Tensor gguf_embedding(const Tensor& blocks, std::string_view qtype, const Tensor& indices,
+                      std::optional<at::ScalarType> dtype) {
+  return expand({"gguf_embedding", "blocks", blocks, Check::NoActivations{}}, blocks, qtype, indices, dtype);
+}
+
+Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
+  const Check check("gguf_quantize", "weight", weight);
+  check.narrow("weight", weight.scalar_type());
+  check.has_rows("weight", weight);
+  const QType type = parse_qtype(check, qtype);
+  check.that((weight.sym_size(-1) % block_values(type)).sym_eq(0), "weight", "must have rows of whole ", qtype,
+             " blocks, ", block_values(type), " values each, got shape ", weight.sym_sizes());
+  const Tensor blocks =
+      allocate(weight, with_last(weight, weight.sym_size(-1) / block_values(type) * block_bytes(type)), at::kByte);
+  if (check.fake()) return blocks;
+
+  const Laid rows = as_rows(weight);
+  const QuantizeParams p = {rows.operand, PackedRows(check, blocks, type).packed};
+  if (check.on_cpu()) {
+    cpu::launch(cpu::quantize_blocks, p, rows, blocks);
+  } else {
+    gpu::launch<gpu::QuantizeBlocks>(ceil_div(gpu::QuantizeBlocks::groups(p), gpu::QuantizeBlocks::kThreads), p, rows,
+                                     blocks);
+  }
+  return blocks;
+}
+
+std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
+  const Check check("quantize_int8", "weight", weight);
+  check.narrow("weight", weight.scalar_type());
+  check.that(weight.dim() >= 2, "weight", "must be [out, ...], got shape ", weight.sym_sizes());
+  const Tensor codes = allocate(weight, weight.sym_sizes(), at::kChar),
+               scales = allocate(weight, {weight.sym_size(0)}, at::kFloat);
+  if (check.fake()) return {codes, scales};
+
+  const Laid rows = as_rows(weight.flatten(1));
+  const i64 width = rows.tensor.size(1);
+  const QuantizeParams p = {rows.operand, {weight.size(0), width, width, kInt8, width % 8 == 0}};
+  if (check.on_cpu()) {
+    cpu::launch(cpu::quantize_int8, p, rows, codes, scales);
+  } else {
+    gpu::launch<gpu::QuantizeInt8>(gpu::row_blocks(weight.size(0), width), p, rows, codes, scales);
+  }
+  return {codes, scales};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(brotensor, m) {
+  define(m, "quantize_int8(Tensor weight) -> (Tensor, Tensor)", quantize_int8);
+  define(m, "linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None) -> Tensor", linear_int8w);
+  define(m, "matmul_int8w(Tensor weight, Tensor scales, Tensor x) -> Tensor", matmul_int8w);
+  define(m, "gguf_quantize(Tensor weight, str qtype) -> Tensor", gguf_quantize);
+  define(m, "gguf_dequantize(Tensor blocks, str qtype, ScalarType? dtype=None) -> Tensor", gguf_dequantize);
+  define(m, "gguf_embedding(Tensor blocks, str qtype, Tensor indices, ScalarType? dtype=None) -> Tensor",
+         gguf_embedding);
+  define(m, "gguf_linear(Tensor x, Tensor blocks, str qtype, Tensor? bias=None, bool int8_activations=False) -> Tensor",
+         gguf_linear);
+  define(m, "_packed_backward(Tensor grad, Tensor weight, Tensor? scales, str qtype) -> Tensor", packed_backward);
+}
+
+}  // namespace bt
