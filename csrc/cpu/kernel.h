@@ -32,6 +32,10 @@ bool vendor_has_bfloat16();
 // For tests: from now on use no more than this, within what there is.
 void limit_processor(Isa isa, bool bf16_dot);
 
+void count_launch();
+// How many kernels this thread has launched since it last asked.
+long take_launches();
+
 template <typename Function>
 struct Builds {
   Function* baseline;
@@ -41,6 +45,13 @@ struct Builds {
   Function* best() const {
     const Isa isa = processor().isa;
     return isa == Isa::avx512 && avx512 ? avx512 : isa != Isa::baseline ? avx2 : baseline;
+  }
+
+  // Every launch of a CPU kernel passes through here.
+  template <typename... Arguments>
+  void run(const Arguments&... arguments) const {
+    count_launch();
+    best()(arguments...);
   }
 };
 

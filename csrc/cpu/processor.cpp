@@ -3,6 +3,8 @@
 
 #include "cpu/kernel.h"
 
+#include <utility>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -42,6 +44,8 @@ Processor detect() {
 #endif
 }
 
+thread_local long launches = 0;
+
 Processor& in_use() {
   static Processor processor = detect();
   return processor;
@@ -54,6 +58,10 @@ const Processor& processor() { return in_use(); }
 bool vendor_has_onednn() { return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn(); }
 
 bool vendor_has_bfloat16() { return processor().bf16_dot && vendor_has_onednn(); }
+
+void count_launch() { ++launches; }
+
+long take_launches() { return std::exchange(launches, 0); }
 
 void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();

@@ -41,10 +41,6 @@ void gate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)
                                 " has a tangent, but forward-mode differentiation is not supported");
     if (recording && !wants_gradient && t.requires_grad()) wants_gradient = &argument;
   });
-  // A tensor subclass goes by way of Python, which looks out for DTensors.
-  if (wants_gradient && !keys.has(c10::DispatchKey::Python) && op.hasKernelForDispatchKey(kCompiledFormula)) {
-    return op.callBoxedForDispatchKey(kCompiledFormula, *stack);
-  }
   if (wants_gradient && op.hasKernelForDispatchKey(c10::DispatchKey::Autograd)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }

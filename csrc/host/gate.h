@@ -5,9 +5,6 @@
 
 namespace bt {
 
-// Holds an op's formula if that is in C++. No device has this key, so only the gate and `_autograd.py` call it.
-constexpr c10::DispatchKey kCompiledFormula = c10::DispatchKey::AutogradPrivateUse3;
-
 // For an op that mutates, this also keeps the version counters of its written arguments.
 void install_gate(torch::Library& m, const char* name, bool mutates);
 

@@ -21,24 +21,6 @@ void refuse_none(const c10::FunctionSchema& schema, Arguments values) {
   }
 }
 
-// torch's allocator names neither the op nor the argument. The largest size that the call gives is to blame.
-// A GPU's OutOfMemoryError stays as it is, since programs catch it.
-void blame_a_size(const c10::FunctionSchema& schema, Arguments values, const c10::Error& error) {
-  const std::string_view cause = error.what_without_backtrace();
-  if (cause.starts_with("brotensor::")) return;
-  if (cause.find("alloc_cpu") == cause.npos && cause.find("overflow") == cause.npos) return;
-  size_t blamed = 0;
-  i64 largest = -1;
-  for (size_t i = 0; i < values.size(); ++i) {
-    for (const c10::IValue& item : values[i].isList() ? values[i].toListRef() : Arguments(values[i])) {
-      const i64 size = item.isInt() ? item.toInt() : item.isTensor() ? item.toTensor().numel() : 0;
-      if (size > largest) largest = size, blamed = i;
-    }
-  }
-  TORCH_CHECK(false, schema.name(), ": ", schema.arguments()[blamed].name(), " is too large, got a size of ", largest,
-              ": ", cause);
-}
-
 // Every real call passes through here on its way to the host function.
 class Served final : public c10::OperatorKernel {
  public:
@@ -47,19 +29,9 @@ class Served final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     refuse_none(schema, torch::jit::last(stack, schema.arguments().size()));
-    try {
-      call_or_fall_back(op, keys, stack);
-    } catch (const c10::Error& error) {
-      if (stack->size() >= schema.arguments().size())
-        blame_a_size(schema, torch::jit::last(stack, schema.arguments().size()), error);
-      throw;
-    }
-  }
 
- private:
-  // Metal builds a kernel at its first launch, and may refuse it. The op's reference, which Python registers as
-  // the kernel of last resort, then takes the call.
-  void call_or_fall_back(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    // Metal builds a kernel at its first launch, and may refuse it. The op's reference, which Python registers as
+    // the kernel of last resort, then takes the call.
     if (device_ == c10::DeviceType::CUDA || !gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
     torch::jit::Stack arguments = *stack;
     try {
@@ -71,6 +43,7 @@ class Served final : public c10::OperatorKernel {
     }
   }
 
+ private:
   c10::KernelFunction host_;
   c10::DeviceType device_;
 };

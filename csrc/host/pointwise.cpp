@@ -105,7 +105,7 @@ struct Walk {
     void* out[kPointwiseOutputs];
     for (int k = 0; k < kPointwiseInputs; ++k) in[k] = cpu::address<const void>(tensors[k]);
     for (int k = 0; k < kPointwiseOutputs; ++k) out[k] = cpu::address<void>(tensors[kFirstOutput + k]);
-    cpu::walk_tiles.best()(params, kernels.cpu, in, out);
+    cpu::walk_tiles.run(params, kernels.cpu, in, out);
   }
 };
 

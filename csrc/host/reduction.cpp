@@ -99,7 +99,7 @@ struct Walk {
     void* data[kSlots];
     for (int k = 0; k < kSlots; ++k)
       data[k] = k < kOut ? const_cast<void*>(cpu::address<const void>(tensors[k])) : cpu::address<void>(tensors[k]);
-    cpu::walk_lines.best()(params, kernels.cpu, data);
+    cpu::walk_lines.run(params, kernels.cpu, data);
   }
 };
 

@@ -63,6 +63,7 @@ TORCH_LIBRARY(_brotensor, m) {
   m.def("cuda_capability(Tensor t) -> int", [](const at::Tensor& t) { return int64_t(cuda_capability(t)); });
   m.def("instruction_set() -> str", instruction_set);
   m.def("limit_instruction_set(int level) -> ()", limit_instruction_set);
+  m.def("take_cpu_launches() -> int", [] { return int64_t(cpu::take_launches()); });
   m.def("take_fallback_cause() -> str", take_fallback_cause);
 }
 

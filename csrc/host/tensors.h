@@ -100,7 +100,7 @@ Element* address(const Tensor* t) {
 // Runs the best build of a kernel that this processor has.
 template <typename Result, typename Params, typename... Elements, typename... Tensors>
 void launch(const Builds<Result(const Params&, Elements*...)>& kernel, const Params& p, const Tensors&... tensors) {
-  kernel.best()(p, address<Elements>(present(tensors))...);
+  kernel.run(p, address<Elements>(present(tensors))...);
 }
 
 }  // namespace cpu

@@ -43,7 +43,7 @@ def test_it_changes_with_each_source_that_can_change_a_graph(tmp_path, monkeypat
         monkeypatch.setattr(_compile_cache, name, tmp_path / folder)
     digest = _compile_cache._sources_digest.__wrapped__
     traced = ["brotensor_torch/ops/loss.py", "brotensor_torch/reference/activation.py", "brotensor_torch/_tracing.py"]
-    traced += ["csrc/ops/norm/rms_norm_ops.cpp", "csrc/ops/pointwise/binary_gradients.cpp", "csrc/host/gradient.cpp"]
+    traced += ["csrc/ops/norm/rms_norm_ops.cpp", "csrc/host/check.cpp"]
     for name in [*traced, "csrc/ops/norm/rms_norm_cpu.cpp", "brotensor_torch/testing/norm.py"]:
         before = digest()
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + b"\n")

@@ -146,7 +146,7 @@ void step(const char* op, const Check& check, Rule rule, const Dial (&dials)[3],
         data.push_back(k == 1 ? const_cast<void*>(cpu::address<const void>(t)) : cpu::address<void>(t));
       }
     }
-    cpu::update_all.best()(rule, members.size(), members.data(), data.data());
+    cpu::update_all.run(rule, members.size(), members.data(), data.data());
   } else {
     launch_on_gpu(rule, dials, dense, steps);
   }
