@@ -42,7 +42,7 @@ def emulated_kernels(entry: Entry) -> list[str]:
             first = outputs[0] if isinstance(outputs, tuple | list) else outputs
             if leaves and first.is_floating_point():
                 first.sum().backward()
-    return sorted({re.sub(r"^(Pointwise\w*|LinePasses)<|[<,>].*", "", name) for name in internal.take_launched()})
+    return sorted({re.sub(r"^(Pointwise\w*|Reduction)<|[<,>].*", "", name) for name in internal.take_launched()})
 
 
 def page() -> str:

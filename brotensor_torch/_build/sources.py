@@ -10,7 +10,7 @@ from .layout import CSRC
 BACK_ENDS = ("cuda", "metal", "emulator")
 
 # Headers that every back end compiles.
-FORMULAS = ("*_pointwise.h", "*_reduction.h")
+FUNCTORS = ("*_pointwise.h", "*_reduction.h")
 
 # A CPU kernel file that starts with this line is not built for AVX-512.
 NO_AVX512 = "// Memory-bound: no AVX-512 build."
@@ -51,17 +51,17 @@ def cpu(isa: str, generated: Path) -> list[Path]:
     if isa == "avx512":
         files = [path for path in files if not path.read_text(encoding="utf-8").startswith(NO_AVX512)]
     # The slowest come first, so that no core waits for them at the end.
-    return units(find(*FORMULAS), generated, "_formulas.cpp") + files
+    return units(find(*FUNCTORS), generated, "_functors.cpp") + files
 
 
 def gpu_units(folder: Path, suffix: str, probes: bool = False) -> list[Path]:
     """A family's functors and its other kernels are two units, so that none takes much longer than the rest."""
     kernels = [header for header in gpu_headers(probes) if header.stem.endswith("_gpu")]
-    return units(find(*FORMULAS), folder, f"_formulas{suffix}") + units(kernels, folder, f"_kernels{suffix}")
+    return units(find(*FUNCTORS), folder, f"_functors{suffix}") + units(kernels, folder, f"_kernels{suffix}")
 
 
 def gpu_headers(probes: bool = False) -> list[Path]:
-    return find("*_gpu.h", *FORMULAS) + (find("*_gpu.h", back_end="emulator") if probes else [])
+    return find("*_gpu.h", *FUNCTORS) + (find("*_gpu.h", back_end="emulator") if probes else [])
 
 
 def metal(generated: Path, probes: bool = False) -> list[Path]:

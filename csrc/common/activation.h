@@ -11,7 +11,7 @@ namespace math {
 // sigmoid(x) and 1 - sigmoid(x), the second without cancellation.
 template <typename V>
 struct Logistic {
-  V value, rest;
+  V value, complement;
 };
 
 template <typename V>
@@ -45,8 +45,8 @@ struct Gate {
 template <typename V>
 BT_FN Gate<V> logistic_gate(V u, V slope, V curvature) {
   const Logistic<V> s = logistic(u);
-  const V spread = s.value * s.rest;
-  return {s.value, spread * slope, spread * ((s.rest - s.value) * slope * slope + curvature)};
+  const V sigmoid_slope = s.value * s.complement;
+  return {s.value, sigmoid_slope * slope, sigmoid_slope * ((s.complement - s.value) * slope * slope + curvature)};
 }
 
 // The standard normal distribution function.
@@ -57,7 +57,7 @@ BT_FN Gate<V> normal_gate(V x) {
   return {math::select(x < V(0), tail, V(1) - tail), density, V(0) - x * density};
 }
 
-// The tanh form of GELU: (1 + tanh(u)) / 2 is sigmoid(2u), and 2u is this times x, plus that times x^3.
+// The tanh form of GELU: (1 + tanh(u)) / 2 = sigmoid(2u), where 2u = LINEAR x + CUBIC x^3.
 #define BT_GELU_LINEAR BT_REAL(1.5957691216057308)
 #define BT_GELU_CUBIC BT_REAL(0.07135481627260025)
 

@@ -8,7 +8,7 @@ namespace bt {
 struct Images {
   i64 planes, height, width, inner;
   DType dtype;
-  int wide;  // as in Operand
+  int vectorizable;  // as in Operand
 };
 
 BT_FN i64 pixel_offset(BT_CONSTANT Images& t, i64 plane, i64 y, i64 x) {
@@ -20,6 +20,6 @@ struct Interval {
   i64 first, end;
 };
 
-BT_FN Interval clipped(i64 first, i64 end, i64 size) { return {greater(first, i64(0)), lesser(end, size)}; }
+BT_FN Interval clipped(i64 first, i64 end, i64 size) { return {max(first, i64(0)), min(end, size)}; }
 
 }  // namespace bt

@@ -44,12 +44,12 @@ BT_FN constexpr int size_of(DType dtype) {
                                                             : 4;
 }
 
-// How a tensor of up to four dimensions lies in its buffer, in elements.
+// The strides, in elements, and the dtype of a tensor of up to four dimensions.
 struct Operand {
   i64 stride[3];  // of the leading dimensions; 0 for one of size 1, which therefore broadcasts
   i64 step;       // of the last dimension
   DType dtype;
-  int wide;  // step is 1 and the buffer starts on a 16-byte boundary
+  int vectorizable;  // step is 1 and the buffer starts on a 16-byte boundary
 };
 
 // Where a row starts, given the indices of the leading dimensions.
@@ -61,7 +61,7 @@ BT_FN i64 read_index(BT_GLOBAL const void* data, DType dtype, i64 at) {
   return dtype == kI64 ? ((BT_GLOBAL const i64*)data)[at] : i64(((BT_GLOBAL const int*)data)[at]);
 }
 
-// An integer for each sequence of a batch. A 0-d CPU tensor travels here by value, to any device.
+// An integer for each sequence of a batch. A 0-d CPU tensor is passed by value, to any device.
 struct PerSequence {
   i64 value;
   i64 step;

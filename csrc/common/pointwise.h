@@ -1,12 +1,14 @@
-// What the pointwise engines of all back ends are given. A formula is a struct of this form:
+// What the pointwise engines of all back ends are given. A pointwise functor (see common/functor.h) has this form:
 //
 //   struct Add {
-//     BT_CONST int kInputs = 2, kOutputs = 1;
-//     template <typename V>
-//     static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args);
+//     BT_INPUTS(a, b)
+//     BT_SCALARS(alpha)
+//     BT_OUTPUTS(sum)
+//     BT_APPLY { out.sum = in.a + scalar.alpha * in.b; }
 //   };
 //
-// For the CPU's sake it may have kUsualModes, as cpu/modes.h says, or kMoves if its output is its input.
+// Two optional constants speed up the CPU: kUsualModes (see cpu/modes.h), and kMoves if the output is the input.
+//
 //
 // It is listed, inside namespace bt, in one of these ways:
 //
@@ -15,6 +17,7 @@
 //   BT_POINTWISE_MIXED_ONLY(Add)  the same, where some operand is never floating
 //   BT_POINTWISE_INTEGERS(Add)    V is int or i64, for operands of any real dtype
 #pragma once
+#include "common/functor.h"
 #include "common/operand.h"
 #include "common/scalar.h"
 
@@ -22,7 +25,7 @@ namespace bt {
 
 BT_CONST int kPointwiseDims = 6, kPointwiseInputs = 5, kPointwiseOutputs = 3, kPointwiseScalars = 4;
 
-// A Python number, ready for each type that a formula can compute in.
+// A Python number, ready for each type that a functor can compute in.
 struct Number {
   Real real;
   i64 integer;
@@ -39,7 +42,7 @@ struct PointwiseOperand {
   i64 first;                   // the element to start at
   i64 stride[kPointwiseDims];  // innermost first
   DType dtype;                 // kAbsent: an input that is `number` everywhere
-  int wide;                    // as in Operand
+  int vectorizable;            // as in Operand
   Number number;
 };
 
@@ -53,7 +56,7 @@ struct PointwiseParams {
   DType arithmetic;  // kF32, kF64, kI32 or kI64
 };
 
-// An op's non-tensor arguments, as its formula sees them.
+// An op's non-tensor arguments, as its functor sees them.
 template <typename V>
 struct Arguments {
   V scalar[kPointwiseScalars];
@@ -66,6 +69,26 @@ BT_FN Arguments<V> arguments_of(BT_CONSTANT Params& p) {
   return {{V(number_as(A(), p.scalar[0])), V(number_as(A(), p.scalar[1])), V(number_as(A(), p.scalar[2])),
            V(number_as(A(), p.scalar[3]))},
           {p.mode[0], p.mode[1]}};
+}
+
+#define BT_APPLY                         \
+  template <typename V, typename Groups> \
+  static BT_FN void apply(BT_READS(Inputs) in, BT_READS(Scalars) scalar, BT_READS(Modes) mode, BT_WRITES(Outputs) out)
+
+template <typename Functor, typename V>
+struct PointwiseGroups {
+  typedef typename InputsOf<Functor, V>::type Inputs;
+  typedef typename ScalarsOf<Functor, V>::type Scalars;
+  typedef typename ModesOf<Functor, int>::type Modes;
+  typedef typename OutputsOf<Functor, V>::type Outputs;
+};
+
+// How an engine calls a functor.
+template <typename Functor, typename V>
+BT_FN void apply_functor(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
+  typedef PointwiseGroups<Functor, V> G;
+  Functor::template apply<V, G>(named<typename G::Inputs>(in), named<typename G::Scalars>(args.scalar),
+                                named<typename G::Modes>(args.mode), named<typename G::Outputs>(out));
 }
 
 }  // namespace bt

@@ -65,12 +65,12 @@ enum class f16 : u16 {};
 enum class bf16 : u16 {};
 
 template <typename T>
-BT_FN constexpr T lesser(T a, T b) {
+BT_FN constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-BT_FN constexpr T greater(T a, T b) {
+BT_FN constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -85,10 +85,10 @@ BT_FN constexpr T round_up(T n, U step) {
 }
 
 // Of a non-negative number by a positive one. 32 bits divide several times faster, and GPUs divide 64 in software.
-BT_FN i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
+BT_FN i64 fast_div(i64 a, i64 b) { return (a | b) >> 32 ? a / b : i64(u32(a) / u32(b)); }
 
 // Of any number by a positive one.
-BT_FN i64 quotient_down(i64 a, i64 b) { return a < 0 ? -quotient(b - 1 - a, b) : quotient(a, b); }
-BT_FN i64 quotient_up(i64 a, i64 b) { return quotient_down(a + b - 1, b); }
+BT_FN i64 floor_div(i64 a, i64 b) { return a < 0 ? -fast_div(b - 1 - a, b) : fast_div(a, b); }
+BT_FN i64 signed_ceil_div(i64 a, i64 b) { return floor_div(a + b - 1, b); }
 
 }  // namespace bt

@@ -1,93 +1,185 @@
-// What the line engines are told. A line is a run of elements that is reduced, and perhaps rewritten, in a few passes.
-// A formula is written once, for a V that is a GPU thread's float or a CPU vector:
+// What the reduction engines of all back ends are given. A slice is a run of elements that is reduced together, such as
+// a row of a softmax. An engine makes a few passes over each slice. In each it adds up some terms, and in the last it
+// may also write an output for each element. A reduction functor (see common/functor.h) has this form:
 //
-//   struct Centre {
-//     BT_CONST int kInputs = 1, kConstants = 0, kOutputs = 1, kResults = 1, kPasses = 2, kStyle = kPlain;
-//     static BT_FN constexpr int terms(int pass) { return pass == 0; }
-//     BT_VISIT { ... }   // for each element in each pass: reads e.in, and sets e.term or, in the last pass, e.out
-//     BT_SETTLE { ... }  // before each pass, and after the last: reads line.total, and sets line.held or line.result
+//   struct SubtractMean {
+//     BT_INPUTS(x)
+//     BT_SUMS(x)
+//     BT_SUMS_PER_PASS(1, 0)  // two passes, of which the first adds up one term
+//     BT_STATE(mean)
+//     BT_OUTPUTS(y)
+//     BT_EACH_ELEMENT {
+//       if (pass == 0) term.x = in.x;
+//       if (pass == 1) out.y = in.x - state.mean;
+//     }
+//     BT_BETWEEN_PASSES {  // runs before the first pass, between any two, and after the last
+//       if (passes_done == 1) state.mean = total.x / length;
+//     }
 //   };
 //
-// It is listed, inside namespace bt, with BT_LINES, for lanes that run along a line, or with BT_LINES_BOTH_WAYS, for
-// lanes that may also run across neighbouring lines. For the CPU's sake it may have kUsualModes, as cpu/modes.h says,
-// or kLight, if converting its operands in a pass of their own would leave memory idle for the others.
+// It is listed, inside namespace bt, with BT_REDUCTION, for lanes that run along a slice, or with
+// BT_REDUCTION_BOTH_WAYS, for lanes that may also run across neighbouring slices.
+//
+// It may have kOptions, of those below. Two optional constants speed up the CPU: kUsualModes (see cpu/modes.h), and
+// kLight, for a functor that does so little that it should read bfloat16 in each pass instead of converting it once.
 #pragma once
 #include "common/pointwise.h"
 #include "common/vec_math.h"
 
+// `slice`: inputs that have one value for each slice.
+#define BT_SLICE_INPUTS(...) BT_GROUP(SliceInputs, BT_COUNT(__VA_ARGS__), __VA_ARGS__)
+// `term` for an element, and `total` once a pass has added those up. Each pass takes the next few fields.
+#define BT_SUMS(...) BT_GROUP(Sums, BT_COUNT(__VA_ARGS__), __VA_ARGS__)
+// `state`: what is worked out between passes, for the elements of later ones.
+#define BT_STATE(...) BT_GROUP(State, BT_COUNT(__VA_ARGS__), __VA_ARGS__)
+// `result`: outputs that have one value for each slice.
+#define BT_RESULTS(...) BT_GROUP(Results, BT_COUNT(__VA_ARGS__), __VA_ARGS__)
+
+#define BT_SUMS_PER_PASS(...)                   \
+  BT_CONST int kPasses = BT_COUNT(__VA_ARGS__); \
+  static BT_FN constexpr int sums_in(int pass) { return nth_of(pass, __VA_ARGS__); }
+
+#define BT_EACH_ELEMENT                                                                                 \
+  template <typename V, typename Groups>                                                                \
+  static BT_FN void each_element(BT_UNUSED int pass, BT_READS(Inputs) in, BT_READS(SliceInputs) slice,  \
+                                 BT_READS(Scalars) scalar, BT_READS(Modes) mode, BT_READS(State) state, \
+                                 BT_READS(Sums) total, BT_UNUSED BT_LOCAL const V& position,            \
+                                 BT_UNUSED BT_LOCAL V& cached, BT_WRITES(Sums) term, BT_WRITES(Outputs) out)
+
+#define BT_BETWEEN_PASSES                                                                                       \
+  template <typename V, typename Groups>                                                                        \
+  static BT_FN void between_passes(BT_UNUSED int passes_done, BT_UNUSED BT_LOCAL const V& length,               \
+                                   BT_READS(SliceInputs) slice, BT_READS(Scalars) scalar, BT_READS(Modes) mode, \
+                                   BT_READS(Sums) total, BT_WRITES(State) state, BT_WRITES(Results) result)
+
 namespace bt {
 
-BT_CONST int kLineDims = 3, kLineInputs = 5, kLineConstants = 7, kLineOutputs = 2, kLineResults = 5, kLineTerms = 5;
+// The most that a call or a functor can have.
+BT_CONST int kReductionDims = 3, kReductionInputs = 5, kReductionSliceInputs = 7, kReductionOutputs = 2,
+             kReductionResults = 5, kReductionSums = 6, kReductionState = 5;
 
-// kPeakFirst: the first pass takes the largest of its first term, ignoring NaN. kKeeps: the pass before the last sets
-// e.kept. kCounts: it reads e.position.
-BT_CONST int kPlain = 0, kPeakFirst = 1, kKeeps = 2, kCounts = 4;
+// The bits of kOptions.
+BT_CONST int kFirstSumIsMax = 1;  // the first pass takes the largest of its term, ignoring NaN
+BT_CONST int kCachesElement = 2;  // the pass before the last sets `cached`, for cached_or() in the last
+BT_CONST int kUsesPosition = 4;   // the functor reads `position`, the element's index in its slice
 
-// Inputs and outputs have a value for each element; constants and results have one for each line.
-struct LineOperand {
+struct ReductionOperand {
   i64 first;
-  i64 stride[kLineDims];  // between lines, innermost first
-  i64 step;               // along a line; for a result, between its chunks
-  i64 group;              // how many neighbouring lines share a constant
-  DType dtype;            // kAbsent: `number` everywhere, or not to be written
-  int wide;               // as in Operand, for the dimension that lanes run along
+  i64 stride[kReductionDims];  // between slices, innermost first
+  i64 step;                    // along a slice; for a result, between its chunks
+  i64 group;                   // how many neighbouring slices share one value of a slice input
+  DType dtype;                 // kAbsent: an input that is `number` everywhere, or an output that is not wanted
+  int vectorizable;            // as in Operand, for the dimension that lanes run along
   Number number;
 };
 
-// A line is cut into chunks, each of which counts as a line of its own.
-struct LineParams {
-  i64 size[kLineDims];
+// A long slice may be cut into chunks, each of which counts as a slice of its own.
+struct ReductionParams {
+  i64 size[kReductionDims];
   i64 length, chunk, chunks;
-  LineOperand in[kLineInputs], given[kLineConstants], out[kLineOutputs], result[kLineResults];
+  ReductionOperand in[kReductionInputs], slice_in[kReductionSliceInputs], out[kReductionOutputs],
+      result[kReductionResults];
   Number scalar[kPointwiseScalars];
   int mode[2];
   DType arithmetic;
-  int across;
+  int across;  // lanes run across neighbouring slices
 };
 
+// What an engine holds for a slice, and for an element.
 template <typename V>
-struct Line {
+struct Slice {
   V length;
-  V given[kLineConstants];
-  V total[kLineTerms];  // of the pass before
-  V held[4];
-  V result[kLineResults];
+  V in[kReductionSliceInputs], total[kReductionSums], state[kReductionState], result[kReductionResults];
 };
 
 template <typename V>
 struct Element {
-  V in[kLineInputs], position, kept;
-  V term[kLineTerms], out[kLineOutputs];
+  V in[kReductionInputs], position, cached;
+  V term[kReductionSums], out[kReductionOutputs];
 };
 
-#define BT_VISIT                                                                                              \
-  template <typename V>                                                                                       \
-  static BT_FN void visit(BT_UNUSED int pass, BT_UNUSED BT_LOCAL const Line<V>& line, BT_LOCAL Element<V>& e, \
-                          BT_UNUSED BT_LOCAL const Arguments<V>& args)
-#define BT_SETTLE                                                                \
-  template <typename V>                                                          \
-  static BT_FN void settle(BT_UNUSED int pass, BT_UNUSED BT_LOCAL Line<V>& line, \
-                           BT_UNUSED BT_LOCAL const Arguments<V>& args)
-
-// A CPU keeps a value from one pass to the next. A GPU has no room, and computes it again.
-BT_FN float kept_or(float, float again) { return again; }
-template <typename V>
-BT_FN V kept_or(V kept, V) {
-  return kept;
+BT_FN constexpr int nth_of(int n, int first, int second = 0, int third = 0) {
+  return n == 0 ? first : n == 1 ? second : third;
 }
 
-template <int kCount, typename V>
-BT_FN void results_are_totals(bool now, BT_LOCAL Line<V>& line) {
-  BT_UNROLL
-  for (int k = 0; k < kCount; ++k) {
-    if (now) line.result[k] = line.total[k];
+BT_GROUP_OF(SliceInputs)
+BT_GROUP_OF(Sums)
+BT_GROUP_OF(State)
+BT_GROUP_OF(Results)
+
+template <typename Functor, typename = void>
+struct OptionsOf {
+  BT_CONST int value = 0;
+};
+template <typename Functor>
+struct OptionsOf<Functor, typename VoidIfValid<decltype(Functor::kOptions + 0)>::type> {
+  BT_CONST int value = Functor::kOptions;
+};
+
+template <typename Functor, typename V>
+struct ReductionGroups {
+  typedef typename InputsOf<Functor, V>::type Inputs;
+  typedef typename SliceInputsOf<Functor, V>::type SliceInputs;
+  typedef typename ScalarsOf<Functor, V>::type Scalars;
+  typedef typename ModesOf<Functor, int>::type Modes;
+  typedef typename SumsOf<Functor, V>::type Sums;
+  typedef typename StateOf<Functor, V>::type State;
+  typedef typename OutputsOf<Functor, V>::type Outputs;
+  typedef typename ResultsOf<Functor, V>::type Results;
+};
+
+// How an engine sees a functor.
+template <typename Functor>
+struct Passes {
+  BT_CONST int kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
+  BT_CONST int kSliceInputs = SliceInputsOf<Functor, float>::type::kCount,
+               kResults = ResultsOf<Functor, float>::type::kCount;
+  BT_CONST int kPasses = Functor::kPasses, kOptions = OptionsOf<Functor>::value;
+  static_assert(kPasses <= 3 && kInputs <= kReductionInputs && kOutputs <= kReductionOutputs &&
+                    kResults <= kReductionResults && SumsOf<Functor, float>::type::kCount <= kReductionSums &&
+                    StateOf<Functor, float>::type::kCount <= kReductionState &&
+                    ScalarsOf<Functor, float>::type::kCount <= kPointwiseScalars,
+                "the functor has more passes or fields than the engines hold");
+
+  // A pass adds up sums_in(pass) fields, from first_sum(pass) on.
+  static BT_FN constexpr int sums_in(int pass) { return Functor::sums_in(pass); }
+  static BT_FN constexpr int first_sum(int pass) { return nth_of(pass, 0, sums_in(0), sums_in(0) + sums_in(1)); }
+  static BT_FN constexpr bool adds_up(int pass, int sum) {
+    return sum >= first_sum(pass) && sum < first_sum(pass) + sums_in(pass);
   }
+
+  template <typename V>
+  static BT_FN void each_element(int pass, BT_LOCAL const Slice<V>& slice, BT_LOCAL Element<V>& e,
+                                 BT_LOCAL const Arguments<V>& args) {
+    typedef ReductionGroups<Functor, V> G;
+    Functor::template each_element<V, G>(
+        pass, named<typename G::Inputs>(e.in), named<typename G::SliceInputs>(slice.in),
+        named<typename G::Scalars>(args.scalar), named<typename G::Modes>(args.mode),
+        named<typename G::State>(slice.state), named<typename G::Sums>(slice.total), e.position, e.cached,
+        named<typename G::Sums>(e.term), named<typename G::Outputs>(e.out));
+  }
+
+  template <typename V>
+  static BT_FN void between_passes(int passes_done, BT_LOCAL Slice<V>& slice, BT_LOCAL const Arguments<V>& args) {
+    typedef ReductionGroups<Functor, V> G;
+    Functor::template between_passes<V, G>(passes_done, slice.length, named<typename G::SliceInputs>(slice.in),
+                                           named<typename G::Scalars>(args.scalar), named<typename G::Modes>(args.mode),
+                                           named<typename G::Sums>(slice.total), named<typename G::State>(slice.state),
+                                           named<typename G::Results>(slice.result));
+  }
+};
+
+// A CPU keeps a value for each element from one pass to the next. A GPU has no room, and computes it again.
+BT_FN float cached_or(float, float recomputed) { return recomputed; }
+template <typename V>
+BT_FN V cached_or(V cached, V) {
+  return cached;
 }
 
-// A mask is read as 0 or 1. What it hides may be NaN.
+// `value` where the condition is not 0, and else `otherwise`. Unlike a product with a mask, this hides a NaN.
 template <typename V>
-BT_FN V where_kept(V mask, V value, V otherwise) {
-  return math::select(mask == V(0), otherwise, value);
+BT_FN V where(V condition, V value, V otherwise) {
+  return math::select(condition == V(0), otherwise, value);
 }
 
 }  // namespace bt

@@ -1,4 +1,4 @@
-// The primitives that formulas are written in, for one float. common/vec_math.h has the same for a vector.
+// The primitives that functors are written in, for one float. common/vec_math.h has the same for a vector.
 #pragma once
 #include "common/portable.h"
 
@@ -110,7 +110,7 @@ BT_FN f16 to_f16(float x) {
   // Adding 0.5 leaves a subnormal's ten bits, rounded, at the bottom of the mantissa.
   const u32 subnormal = math::bits_of(math::from_bits(rest) + 0.5f) - 0x3f000000u;
   const u32 normal = (rest - (112u << 23) + 0xfffu + ((rest >> 13) & 1u)) >> 13;
-  const u32 finite = rest < (113u << 23) ? subnormal : lesser(normal, 0x7c00u);
+  const u32 finite = rest < (113u << 23) ? subnormal : min(normal, 0x7c00u);
   return f16(sign | (rest > 0x7f800000u ? 0x7e00u : finite));
 }
 #endif

@@ -138,7 +138,7 @@ BT_FN Vec<float> exp(Vec<float> x) {
 #endif
 }
 
-// exp(-x^2 / 2) for x up to 1000. The square's rounding outweighs what a second part of ln 2 would mend.
+// exp(-x^2 / 2) for x up to 1000. One float of ln 2 is enough here, since the rounding of x^2 is the larger error.
 BT_FN Vec<float> gaussian(Vec<float> x) {
   using V = Vec<float>;
   const V power = V(-0.5f) * x * x;
@@ -147,9 +147,9 @@ BT_FN Vec<float> gaussian(Vec<float> x) {
   return _mm512_scalef_ps(fma(fma(exp_parts::curve(r), r, V(1.0f)), r, V(1.0f)), n);
 #else
   // Results under 1e-38 become 0.
-  const V least = at::vec::clamp_min(power, V(-88.0f)),
-          rounded = fma(least, V(exp_parts::kLog2e), V(exp_parts::kRounder));
-  const V r = fma(rounded - V(exp_parts::kRounder), V(-0.693147181f), least);
+  const V clamped = at::vec::clamp_min(power, V(-88.0f)),
+          rounded = fma(clamped, V(exp_parts::kLog2e), V(exp_parts::kRounder));
+  const V r = fma(rounded - V(exp_parts::kRounder), V(-0.693147181f), clamped);
   return fma(fma(exp_parts::curve(r), r, V(1.0f)), r, V(1.0f)) * exp_parts::power_of_two(rounded);
 #endif
 }
@@ -213,12 +213,12 @@ BT_FN Vec<float> log(Vec<float> x) {
 namespace sine_parts {
 
 // Three floats hold enough of pi up to here, given a fused multiply-add.
-inline constexpr float kLargest = 5e4f;
+inline constexpr float kMax = 5e4f;
 
-// Out of line, so that only the calls that are made spill registers. It takes every lane that is not small.
+// For lanes that are too large for wave(). It is out of line, so that only the rare calls spill registers.
 template <bool kCosine>
-[[gnu::noinline, gnu::cold]] static Vec<float> mend_large(Vec<float> x, Vec<float> y) {
-  return select(x.abs() < Vec<float>(kLargest), y, kCosine ? x.cos() : x.sin());
+[[gnu::noinline, gnu::cold]] static Vec<float> by_library(Vec<float> x, Vec<float> y) {
+  return select(x.abs() < Vec<float>(kMax), y, kCosine ? x.cos() : x.sin());
 }
 
 // |x| is n pi + r, with n a whole number for the sine and half an odd one for the cosine. sin(r) is
@@ -236,7 +236,7 @@ BT_FN Vec<float> wave(Vec<float> x) {
   p = fma(p, square, V(-0.166666597f));
   const V odd = at::vec::cast<float>(at::vec::cast<int32_t>(rounded) << Vec<int32_t>(31));
   const V y = math::clamp(fma(p * square, r, r), V(-1.0f), V(1.0f)) ^ (kCosine ? odd : odd ^ (x & V(-0.0f)));
-  return __builtin_expect(lanes_at_least(size, V(kLargest)) != 0, 0) ? mend_large<kCosine>(x, y) : y;
+  return __builtin_expect(lanes_at_least(size, V(kMax)) != 0, 0) ? by_library<kCosine>(x, y) : y;
 }
 
 }  // namespace sine_parts

@@ -20,7 +20,7 @@ struct Block {
 // A tensor of two dimensions.
 BT_FN Block matrix(const void* data, const Operand& t) { return {data, t.dtype, t.stride[0], t.step}; }
 
-// Asks for the start of each row, which has a unit step. The rows need not exist.
+// Prefetches the first `columns` of each row, whose elements are consecutive. The rows need not exist.
 BT_FN void prefetch_rows(const Block& from, i64 rows, i64 columns) {
   const i64 size = size_of(from.dtype);
   for (i64 row = 0; row < rows; ++row) {
@@ -38,13 +38,13 @@ void read_block(const Block& from, i64 rows, i64 columns, A* to, i64 pitch);
 template <typename A>
 void write_row(const A* from, i64 n, void* to, DType dtype, i64 step = 1);
 
-// A row as consecutive values of type A: where it lies if it is that already, else in `spare`, which has room
-// for n rounded up to a whole vector.
+// A row as consecutive values of type A: the row itself if it is that already, and else a copy in `staging`, which has
+// room for n rounded up to a whole vector.
 template <typename A>
-BT_FN const A* read_row(const void* data, DType dtype, i64 step, i64 n, A* spare) {
+BT_FN const A* read_row(const void* data, DType dtype, i64 step, i64 n, A* staging) {
   if (dtype == DTypeOf<A>::value && step == 1) return static_cast<const A*>(data);
-  read_block(Block{data, dtype, 0, step}, 1, n, spare, 0);
-  return spare;
+  read_block(Block{data, dtype, 0, step}, 1, n, staging, 0);
+  return staging;
 }
 
 // Copies n elements, converting if the floating dtypes differ.

@@ -25,7 +25,7 @@ void read_transposed(const T* from, i64 step, i64 rows, i64 columns, A* to, i64 
         BT_UNROLLED
         for (int i = 0; i < n; ++i) store(target + i * pitch, square[i]);
       } else {
-        const int height = int(lesser<i64>(n, rows - row));
+        const int height = int(min<i64>(n, rows - row));
         for (int i = 0; i < n; ++i) square[i] = column + i < columns ? load(corner + i * step, height) : Vec<A>(0);
         transpose(square);
         for (int i = 0; i < height; ++i) store(target + i * pitch, square[i]);
@@ -53,7 +53,7 @@ void read_block(const Block& from, i64 rows, i64 columns, A* to, i64 pitch) {
       for (i64 row = 0; row < rows; ++row) {
         for (i64 i = 0; i < columns; i += kLanes<A>) {
           T lanes[kLanes<A>] = {};
-          const i64 count = lesser<i64>(kLanes<A>, columns - i);
+          const i64 count = min<i64>(kLanes<A>, columns - i);
           for (i64 lane = 0; lane < count; ++lane) lanes[lane] = data[row * stride + (i + lane) * step];
           store(to + row * pitch + i, load(lanes));
         }
@@ -73,7 +73,7 @@ void write_row(const A* from, i64 n, void* to, DType dtype, i64 step) {
     }
     for (i64 i = 0; i < n; i += kLanes<A>) {
       T lanes[kLanes<A>];
-      const int count = int(lesser<i64>(kLanes<A>, n - i));
+      const int count = int(min<i64>(kLanes<A>, n - i));
       store(lanes, load(from + i, count));
       for (int lane = 0; lane < count; ++lane) target[(i + lane) * step] = lanes[lane];
     }
@@ -92,10 +92,10 @@ void copy_row(const void* from, DType from_dtype, i64 from_step, i64 n, void* to
   }
   with_arithmetic_type(to_dtype, [&]<typename A>(A) {
     constexpr i64 kPiece = 256;
-    alignas(64) A spare[kPiece];
+    alignas(64) A staging[kPiece];
     for (i64 i = 0; i < n; i += kPiece) {
-      const i64 count = lesser(kPiece, n - i);
-      const A* values = read_row(advance(from, from_dtype, i * from_step), from_dtype, from_step, count, spare);
+      const i64 count = min(kPiece, n - i);
+      const A* values = read_row(advance(from, from_dtype, i * from_step), from_dtype, from_step, count, staging);
       write_row(values, count, advance(to, to_dtype, i * to_step), to_dtype, to_step);
     }
   });

@@ -51,11 +51,11 @@ void gather(const Block& from, i64 rows, i64 columns, A* __restrict to) {
     for (i64 row = 0, step = from.step; row < rows; ++row, to += columns) {
       const T* source = static_cast<const T*>(from.data) + row * from.stride;
       if (step == 1) {
-        for (i64 i = 0; i < columns; ++i) to[i] = stored_to(A(), source[i]);
+        for (i64 i = 0; i < columns; ++i) to[i] = from_storage(A(), source[i]);
       } else if (std::is_same_v<T, u8> && std::is_same_v<A, float> && step == 3) {
         every_third_byte(reinterpret_cast<const u8*>(source), columns, reinterpret_cast<float*>(to));
       } else {
-        for (i64 i = 0; i < columns; ++i, source += step) to[i] = stored_to(A(), *source);
+        for (i64 i = 0; i < columns; ++i, source += step) to[i] = from_storage(A(), *source);
       }
     }
   });
@@ -77,9 +77,9 @@ void scatter(const A* __restrict from, i64 rows, i64 columns, const Block& to) {
     for (const A *source = from, *end = from + rows * count; source < end; source += count, target += stride) {
       if (step == 1) {
 #pragma GCC unroll 4  // for the conversions that have no vector instruction
-        for (i64 i = 0; i < count; ++i) target[i] = stored_as(T(), source[i]);
+        for (i64 i = 0; i < count; ++i) target[i] = to_storage(T(), source[i]);
       } else {
-        for (i64 i = 0; i < count; ++i) target[i * step] = stored_as(T(), source[i]);
+        for (i64 i = 0; i < count; ++i) target[i * step] = to_storage(T(), source[i]);
       }
     }
   });

@@ -6,13 +6,13 @@
 
 namespace bt::cpu::BT_ISA {
 
-// Calls body(integral_constant<n>) for a run-time n from 1 to kMost.
-template <int kMost, typename Body>
+// Calls body(integral_constant<n>) for a run-time n from 1 to kMax.
+template <int kMax, typename Body>
 BT_FN void with_constant(i64 n, Body&& body) {
-  if constexpr (kMost > 1) {
-    if (n < kMost) return with_constant<kMost - 1>(n, body);
+  if constexpr (kMax > 1) {
+    if (n < kMax) return with_constant<kMax - 1>(n, body);
   }
-  body(std::integral_constant<int, kMost>{});
+  body(std::integral_constant<int, kMax>{});
 }
 
 // The register tile of multiply(): this many rows by this many vectors.
@@ -52,7 +52,7 @@ void multiply(const Multiply<A>& job);
 // The rows that dots() serves in one pass over b.
 inline constexpr int kDotRows = kRegisters >= 32 ? 6 : kRegisters >= 16 ? 3 : 1;
 
-// c[m, n] = sum over k of a[m, k] b[n, k]. Lanes run along k, so b is read where it lies, in its own dtype:
+// c[m, n] = sum over k of a[m, k] b[n, k]. Lanes run along k, so b is read in place, in its own dtype:
 // this is the product for a few rows against a matrix that is used once. The rows of a are zero-padded to
 // whole vectors, b has a unit step, and the rows of c have room for n rounded up to 4.
 template <typename A>
@@ -63,7 +63,7 @@ struct Dots {
   Block b;
   A* c;
   i64 c_pitch;
-  i64 prefetch;  // how many bytes ahead of each read of b to ask for
+  i64 prefetch;  // how many bytes ahead of each read of b to prefetch
   Product product = Product::plain;
 };
 
@@ -76,7 +76,8 @@ struct Gemm {
   // Fills `to` from `count` rows of an operand, starting at `row`, and `depth` values, starting at `k`.
   using Loader = c10::function_ref<void(i64 row, i64 count, i64 k, i64 depth, A* to, i64 pitch)>;
 
-  // Takes a finished stretch of one row, which it may overwrite. Each element is handed over once.
+  // The epilogue. It is given finished sums of part of one row, which it may overwrite. Each element is handed over
+  // once.
   using Finish = c10::function_ref<void(i64 row, i64 column, i64 count, A* sums)>;
 
   i64 m, n, depth;
@@ -85,8 +86,8 @@ struct Gemm {
   Finish finish;
   Product product = Product::plain;
 
-  // For loaders whose values are not plain numbers: the product of what they load, for up to kTileRows rows by one
-  // panel, and the stretch of the depth that must stay together.
+  // For loaders of quantised values: the micro-kernel that multiplies what they load, for up to kTileRows rows by one
+  // panel, and the unit in which the depth may be split.
   void (*multiply)(const Multiply<A>&) = BT_ISA::multiply<A>;
   i64 granule = 1;
 };
@@ -100,17 +101,18 @@ template <typename A>
 void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*, i64)> compute,
                     typename Gemm<A>::Finish finish);
 
-// How far ahead a kernel that streams a matrix from memory asks for it.
+// How far ahead a kernel that streams a matrix from memory prefetches it.
 inline constexpr i64 kPrefetchBytes = 1536;
 
-// Calls body(rows, column, apart) for four of n rows at a time: rows column + j apart, or past the end the last one
-// again. Each comes from its own quarter, because four long streams draw more from memory than one read in four places.
+// Calls body(rows, column, spacing) for four of the n rows at a time: rows column + j spacing, with the last row
+// repeated past the end. Each is from its own quarter of the matrix, because four long sequential streams get more
+// bandwidth from memory than one.
 template <typename T, typename Body>
 BT_FN void for_four_streams(const T* data, i64 stride, i64 n, Body&& body) {
   const i64 quarter = ceil_div(n, 4);
   for (i64 column = 0; column < quarter; ++column) {
     const T* rows[4];
-    for (int j = 0; j < 4; ++j) rows[j] = data + lesser(column + j * quarter, n - 1) * stride;
+    for (int j = 0; j < 4; ++j) rows[j] = data + min(column + j * quarter, n - 1) * stride;
     body(rows, column, quarter);
   }
 }

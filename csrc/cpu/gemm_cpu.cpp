@@ -18,7 +18,7 @@ Product product_for(const Block& left, const Block& right, i64 depth) {
   return pairs ? Product::bf16_pairs : Product::plain;
 }
 
-// A matrix with a unit step that can pair, as floats that each hold a pair.
+// A bfloat16 matrix with a unit step, viewed as floats that each hold two values.
 Block as_pairs(const Block& m) { return {m.data, kF32, m.stride / 2, 1}; }
 
 // to[k * pitch + r] = the pair (m(r, 2k), m(r, 2k + 1)), for a matrix whose rows are neighbours in memory.
@@ -39,15 +39,19 @@ struct MatrixLoader {
 
   void operator()(i64 row, i64 count, i64 k, i64 depth, A* to, i64 pitch) const {
     const auto read = [&](const Block& from) {
-      depth_first ? read_block(from.transposed(), depth, count, to, pitch) : read_block(from, count, depth, to, pitch);
+      if (depth_first) {
+        read_block(from.transposed(), depth, count, to, pitch);
+      } else {
+        read_block(from, count, depth, to, pitch);
+      }
     };
     if (product == Product::plain && depth_first && matrix.stride == 1) {
-      // Short runs that lie far apart, which the processor does not foresee.
+      // These are short runs far apart, which the hardware prefetcher misses.
       constexpr i64 kRuns = 8;
       for (i64 i = 0; i < depth; i += kRuns) {
         const Block runs = matrix.at(row, k + i).transposed();
         prefetch_rows(runs.at(2 * kRuns, 0), kRuns, count);
-        read_block(runs, lesser(kRuns, depth - i), count, to + i * pitch, pitch);
+        read_block(runs, min(kRuns, depth - i), count, to + i * pitch, pitch);
       }
       return;
     }
@@ -63,12 +67,12 @@ struct MatrixLoader {
   }
 };
 
-// Up to this many rows are cheaper to multiply by a [depth, n] matrix where it lies than to pack it for.
-constexpr i64 kBlendRows = 4;
+// For up to this many rows, it is cheaper to read a [depth, n] matrix in place than to pack it.
+constexpr i64 kUnpackedRows = 4;
 
 // sums[r, j] += the sum over kDepth values of k of a[r, k] b[k, j].
 template <int kDepth, typename T, typename A>
-BT_FN void blend_rows(i64 m, i64 n, const A* a, i64 a_pitch, const T* b, i64 stride, A* sums, i64 pitch) {
+BT_FN void accumulate_rows(i64 m, i64 n, const A* a, i64 a_pitch, const T* b, i64 stride, A* sums, i64 pitch) {
   for (i64 row = 0; row < m; ++row, a += a_pitch, sums += pitch) {
     Vec<A> factors[kDepth];
     for (int k = 0; k < kDepth; ++k) factors[k] = Vec<A>(a[k]);
@@ -95,8 +99,9 @@ void stream_rows(i64 m, i64 n, i64 depth, const Block& left, const Block& right,
       const T* b = static_cast<const T*>(right.data) + column;
       i64 k = 0;
       for (; k + 8 <= depth; k += 8)
-        blend_rows<8>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
-      for (; k < depth; ++k) blend_rows<1>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
+        accumulate_rows<8>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
+      for (; k < depth; ++k)
+        accumulate_rows<1>(m, count, rows + k, pitch, b + k * right.step, right.step, sums, sums_pitch);
     });
   };
   stream_columns<A>(m, n, depth, compute, finish);
@@ -108,36 +113,36 @@ void stream_rows(i64 m, i64 n, i64 depth, const Block& left, const Block& right,
 // which stay in L2, and runs one tile's rows of the left operand at a time across them from L1.
 template <typename A>
 void gemm(const Gemm<A>& job) {
-  constexpr i64 kPanel = kPanelWidth<A>, kMostRows = 64 * kTileRows;
+  constexpr i64 kPanel = kPanelWidth<A>, kMaxRows = 64 * kTileRows;
   // Packed panels take 512 KB where L2 has a megabyte or more, and 128 KB elsewhere.
-  constexpr i64 kSlab = (kRegisters >= 32 ? 2048 : 1024) / sizeof(A), kMostColumns = kRegisters >= 32 ? 256 : 128;
+  constexpr i64 kSlab = (kRegisters >= 32 ? 2048 : 1024) / sizeof(A), kMaxColumns = kRegisters >= 32 ? 256 : 128;
   // The left operand is loaded in whole tiles that are also whole vectors, for loaders that transpose.
   constexpr i64 kBand = std::lcm(kTileRows, kLanes<A>), kLeftPitch = kSlab + 16;
   if (job.m == 0 || job.n == 0) return;
 
   // Shrink the blocks until every thread has several, columns first: rows share the cost of packing.
   const i64 wanted = thread_count() > 1 ? 4 * thread_count() : 1;
-  i64 height = round_up(ceil_div(job.m, ceil_div(job.m, kMostRows)), kTileRows), width = kMostColumns;
+  i64 height = round_up(ceil_div(job.m, ceil_div(job.m, kMaxRows)), kTileRows), width = kMaxColumns;
   const auto tasks = [&] { return ceil_div(job.m, height) * ceil_div(job.n, width); };
-  while (tasks() < wanted && width > greater<i64>(kPanel, 64)) width /= 2;
+  while (tasks() < wanted && width > max<i64>(kPanel, 64)) width /= 2;
   while (tasks() < thread_count() && height > 4 * kTileRows) height = round_up(height / 2, kTileRows);
   const i64 row_blocks = ceil_div(job.m, height);
 
   parallel_tasks(tasks(), height * width * job.depth / 16, [&](i64 task) {
-    const i64 top = task % row_blocks * height, rows = lesser(height, job.m - top);
-    const i64 first = task / row_blocks * width, columns = lesser(width, job.n - first);
+    const i64 top = task % row_blocks * height, rows = min(height, job.m - top);
+    const i64 first = task / row_blocks * width, columns = min(width, job.n - first);
     const Scratch<A> sums(height * width), panels(kSlab * width), left(kBand * kLeftPitch);
     if (job.depth == 0) fill<A>(sums, rows * width, 0);
     for (i64 k = 0, slab = kSlab / job.granule * job.granule; k < job.depth; k += slab) {
-      const i64 depth = lesser(slab, job.depth - k);
+      const i64 depth = min(slab, job.depth - k);
       for (i64 j = 0; j < columns; j += kPanel) {
-        job.load_right(first + j, lesser(kPanel, columns - j), k, depth, panels + j * kSlab, kPanel);
+        job.load_right(first + j, min(kPanel, columns - j), k, depth, panels + j * kSlab, kPanel);
       }
       for (i64 i = 0; i < rows; i += kTileRows) {
-        const i64 m = lesser<i64>(kTileRows, rows - i);
-        if (i % kBand == 0) job.load_left(top + i, lesser(kBand, rows - i), k, depth, left, kLeftPitch);
+        const i64 m = min<i64>(kTileRows, rows - i);
+        if (i % kBand == 0) job.load_left(top + i, min(kBand, rows - i), k, depth, left, kLeftPitch);
         for (i64 j = 0; j < columns; j += kPanel) {
-          job.multiply({m, lesser(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
+          job.multiply({m, min(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
                         panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
         }
       }
@@ -149,21 +154,22 @@ void gemm(const Gemm<A>& job) {
 template <typename A>
 void stream_columns(i64 m, i64 n, i64 depth, c10::function_ref<void(i64, i64, A*, i64)> compute,
                     typename Gemm<A>::Finish finish) {
-  constexpr i64 kShare = 16, kStretch = 1024;
+  constexpr i64 kShare = 16, kColumnBlock = 1024;
   parallel_for(ceil_div(n, kShare), kShare * depth / 2, [&](i64 begin, i64 end) {
-    const Scratch<A> sums(m * kStretch);
-    const i64 last = lesser(end * kShare, n);
-    for (i64 column = begin * kShare; column < last; column += kStretch) {
-      const i64 count = lesser(kStretch, last - column);
-      compute(column, count, sums, kStretch);
-      for (i64 row = 0; row < m; ++row) finish(row, column, count, sums + row * kStretch);
+    const Scratch<A> sums(m * kColumnBlock);
+    const i64 last = min(end * kShare, n);
+    for (i64 column = begin * kShare; column < last; column += kColumnBlock) {
+      const i64 count = min(kColumnBlock, last - column);
+      compute(column, count, sums, kColumnBlock);
+      for (i64 row = 0; row < m; ++row) finish(row, column, count, sums + row * kColumnBlock);
     }
   });
 }
 
 template <typename A>
 void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish) {
-  if (m <= kBlendRows && right.step != 1 && right.stride == 1) return stream_rows<A>(m, n, depth, left, right, finish);
+  if (m <= kUnpackedRows && right.step != 1 && right.stride == 1)
+    return stream_rows<A>(m, n, depth, left, right, finish);
   const Product product = product_for(left, right, depth);
   const i64 words = product == Product::plain ? depth : depth / 2, pitch = round_up(words, kLanes<A>);
   const MatrixLoader<A> load_left = {left, product, false};

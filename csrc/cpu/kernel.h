@@ -23,11 +23,11 @@ struct Processor {
 const Processor& processor();
 
 // Whether torch has it, and the user has left it on.
-bool vendor_has_onednn();
+bool aten_has_onednn();
 
 // Without bfloat16 instructions, or without oneDNN, ATen's half products and convolutions are many times slower than
 // float32's.
-bool vendor_has_bfloat16();
+bool aten_has_bfloat16();
 
 // For tests: from now on use no more than this, within what there is.
 void limit_processor(Isa isa, bool bf16_dot);

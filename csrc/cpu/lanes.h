@@ -1,4 +1,4 @@
-// Sums and shuffles across the lanes of vectors. Every intrinsic here has a portable twin beside it.
+// Sums and shuffles across the lanes of vectors. Every intrinsic here has a portable fallback.
 #pragma once
 #include "cpu/vec.h"
 
@@ -33,7 +33,7 @@ BT_FN A max_lanes(Vec<A> v) {
 #elif defined(BT_NEON)
   if constexpr (std::is_same_v<A, float>) return vmaxvq_f32(v);
 #endif
-  return fold_lanes(v, greater<A>);
+  return fold_lanes(v, max<A>);
 }
 
 // out[i] = sum_lanes(v[i]) for four vectors, in a third of the shuffles.

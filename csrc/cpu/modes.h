@@ -1,4 +1,4 @@
-// Takes a formula's branches on its mode out of the engines' loops.
+// Takes a functor's branches on its mode out of the engines' loops.
 #pragma once
 #include "common/pointwise.h"
 #include "cpu/vec.h"
@@ -7,13 +7,13 @@ namespace bt::cpu::BT_ISA {
 
 inline constexpr int kAnyMode = -1;
 
-// A formula's kUsualModes has a bit for each value of mode[0] that gets a loop of its own. Float16, float64 and x86's
+// A functor's kUsualModes has a bit for each value of mode[0] that gets a loop of its own. Float16, float64 and x86's
 // baseline are too rare to be worth the build time.
-template <typename Formula, typename T>
+template <typename Functor, typename T>
 constexpr int usual_modes() {
 #if defined(BT_X86_VECTORS) || defined(BT_NEON)
-  if constexpr (requires { Formula::kUsualModes; } && (std::is_same_v<T, float> || std::is_same_v<T, bf16>))
-    return Formula::kUsualModes;
+  if constexpr (requires { Functor::kUsualModes; } && (std::is_same_v<T, float> || std::is_same_v<T, bf16>))
+    return Functor::kUsualModes;
 #endif
   return 0;
 }
@@ -33,7 +33,10 @@ BT_FN void with_mode(const int* mode, Body&& body) {
 template <int kMode, typename A, typename Params>
 BT_FN Arguments<Vec<A>> vector_arguments(const Params& p) {
   Arguments<Vec<A>> args = arguments_of<Vec<A>, A>(p);
-  if (kMode != kAnyMode) args.mode[0] = kMode, args.mode[1] = 0;
+  if (kMode != kAnyMode) {
+    args.mode[0] = kMode;
+    args.mode[1] = 0;
+  }
   return args;
 }
 

@@ -3,15 +3,18 @@
 
 namespace bt::cpu::BT_ISA {
 
-// Two vectors, where the order of lanes does not matter.
+// Loads and stores two vectors at once, for code to which the order of the lanes does not matter.
 BT_FN void load_pairs(const float* p, Vec<float>& first, Vec<float>& second) {
-  first = load(p), second = load(p + kLanes<float>);
+  first = load(p);
+  second = load(p + kLanes<float>);
 }
 BT_FN void store_pairs(float* p, Vec<float> first, Vec<float> second) {
-  store(p, first), store(p + kLanes<float>, second);
+  store(p, first);
+  store(p + kLanes<float>, second);
 }
 
-// Bfloat16 then needs no shuffle: a word is two elements.
+// For bfloat16 they are the even and the odd elements, which are the low and the high halves of 32-bit words. That
+// needs no shuffle.
 BT_FN void load_pairs(const bf16* p, Vec<float>& even, Vec<float>& odd) {
   const Vec<int32_t> words = Vec<int32_t>::loadu(p);
   even = at::vec::cast<float>(words << Vec<int32_t>(16));
@@ -22,8 +25,8 @@ BT_FN void load_pairs(const bf16* p, Vec<float>& even, Vec<float>& odd) {
 BT_FN bool are_numbers(Vec<float> a, Vec<float> b) { return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 BT_FN void store_words(bf16* p, __m256i words) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), words); }
 
-// Sixteen numbers are rounded at once: the kept halves go up where the dropped ones pass the middle, or meet it beside
-// an odd bit.
+// Rounds sixteen floats to bfloat16, to nearest even. `kept` is their upper halves, and goes up by one where the lower
+// half is above 0x8000, or equal to it and `kept` is odd.
 BT_FN __m256i rounded_halves(__m256i kept, __m256i dropped) {
   const __m256i from_middle = (dropped | (kept & _mm256_set1_epi16(1))) ^ _mm256_set1_epi16(-0x8000);
   return _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(from_middle, _mm256_setzero_si256()));

@@ -1,5 +1,5 @@
-// Cuts a pointwise call into tiles. An operand that a formula's loop can take as it lies is handed over; the others
-// pass through buffers that fit in L1.
+// Cuts a pointwise call into tiles. An operand that already has the loop's dtype and a unit step is used in place; the
+// others are converted through buffers that fit in L1.
 #include "cpu/convert.h"
 #include "cpu/pointwise_loops.h"
 #include "cpu/threads.h"
@@ -7,11 +7,11 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
-// One thread's share of a call. The formula computes in A.
+// One thread's share of a call. The functor computes in A.
 template <typename A>
-class Walker {
+class TileWorker {
  public:
-  Walker(const PointwiseParams& p, const DenseLoops& loops) : p_(p), loops_(loops) {
+  TileWorker(const PointwiseParams& p, const PointwiseLoops& loops) : p_(p), loops_(loops) {
     // Rows too short for vectors are joined, so an input is then uniform only if it is so across rows too.
     joined_ = p.size[0] < kShortest && p.dims > 1;
     storage_ = p.out[0].dtype;
@@ -20,16 +20,16 @@ class Walker {
       const PointwiseOperand& t = p.in[k];
       tile_.uniform[k] = loops.inputs > 1 && t.stride[0] == 0 && (!joined_ || t.stride[1] == 0);
       direct &= tile_.uniform[k] || (t.dtype == storage_ && t.stride[0] == 1);
-      turned_ |= t.stride[0] > 1 && t.stride[1] == 1;
+      transposed_ |= t.stride[0] > 1 && t.stride[1] == 1;
     }
     for (int k = 0; k < loops.outputs; ++k) direct &= p.out[k].dtype == storage_ && p.out[k].stride[0] == 1;
     direct &= (storage_ == kF16 || storage_ == kBF16 ? kF32 : storage_) == DTypeOf<A>::value;
     if (!direct) storage_ = DTypeOf<A>::value;
     only_moves_ = loops.only_moves && !direct && p.in[0].dtype != kAbsent;
     // A transposed input is read in squares, each of whose cache lines is used whole, or several if it has few rows.
-    const i64 squares = turned_ ? greater<i64>(kPiece / kSquare / p.size[1], 1) : kPiece / kSquare;
-    most_columns_ = direct ? p.size[0] : lesser(p.size[0], squares * kSquare);
-    most_rows_ = direct ? kPiece : kPiece / most_columns_;
+    const i64 squares = transposed_ ? max<i64>(kPiece / kSquare / p.size[1], 1) : kPiece / kSquare;
+    max_columns_ = direct ? p.size[0] : min(p.size[0], squares * kSquare);
+    max_rows_ = direct ? kPiece : kPiece / max_columns_;
   }
 
   // Elements `begin` to `end`, in the order of the params' dimensions.
@@ -42,14 +42,13 @@ class Walker {
       return Block{advance(data, t.dtype, at), t.dtype, t.stride[1], t.stride[0]};
     };
     while (begin < end) {
-      const i64 columns = lesser(p_.size[0] - index[0], end - begin);
-      const i64 rows =
-          columns == p_.size[0] && p_.dims > 1 ? lesser(p_.size[1] - index[1], (end - begin) / columns) : 1;
+      const i64 columns = min(p_.size[0] - index[0], end - begin);
+      const i64 rows = columns == p_.size[0] && p_.dims > 1 ? min(p_.size[1] - index[1], (end - begin) / columns) : 1;
       for (int k = 0; k < loops_.inputs; ++k) from_[k] = corner(in[k], p_.in[k]);
       for (int k = 0; k < loops_.outputs; ++k) to_[k] = corner(out[k], p_.out[k]);
-      for (i64 row = 0; row < rows; row += most_rows_) {
-        for (i64 column = 0; column < columns; column += most_columns_)
-          run_tile(row, column, lesser(most_rows_, rows - row), lesser(most_columns_, columns - column));
+      for (i64 row = 0; row < rows; row += max_rows_) {
+        for (i64 column = 0; column < columns; column += max_columns_)
+          run_tile(row, column, min(max_rows_, rows - row), min(max_columns_, columns - column));
       }
       begin += rows * columns;
       index[0] = 0;
@@ -63,12 +62,12 @@ class Walker {
 
   struct Buffer {
     alignas(64) A values[kPiece + 64 / sizeof(A)];
-    // What it holds. A broadcast input is met again and again.
+    // Where the values came from, so that a broadcast input is converted only once.
     const void* source;
     i64 rows = 0, columns = 0;
   };
 
-  bool lies_ready(const Block& block, i64 rows, i64 columns) const {
+  bool usable_in_place(const Block& block, i64 rows, i64 columns) const {
     return block.dtype == storage_ && block.step == 1 && (!joined_ || rows == 1 || block.stride == columns);
   }
 
@@ -97,8 +96,8 @@ class Walker {
   }
 
   void run_tile(i64 row, i64 column, i64 rows, i64 columns) {
-    // The processor does not foresee the writes to so many rows.
-    if (turned_ && rows > 4) prefetch_rows(to_[0].at(row, column + 2 * columns), rows, columns);
+    // The hardware prefetcher cannot follow the writes to so many rows.
+    if (transposed_ && rows > 4) prefetch_rows(to_[0].at(row, column + 2 * columns), rows, columns);
     if (only_moves_) return move_tile(from_[0].at(row, column), to_[0].at(row, column), rows, columns);
     for (int k = 0; k < loops_.inputs; ++k) {
       const Block from = from_[k].at(row, column);
@@ -106,7 +105,7 @@ class Walker {
       if (tile_.uniform[k]) {
         tile_.in[k] = stage(k, from.transposed(), 1, repeats ? 1 : rows);
         tile_.in_pitch[k] = !repeats;
-      } else if (lies_ready(from, rows, columns)) {
+      } else if (usable_in_place(from, rows, columns)) {
         tile_.in[k] = from.data;
         tile_.in_pitch[k] = from.stride;
       } else {
@@ -115,9 +114,9 @@ class Walker {
       }
     }
     for (int k = 0; k < loops_.outputs; ++k) {
-      const bool ready = lies_ready(to_[k], rows, columns);
-      tile_.out[k] = ready ? const_cast<void*>(to_[k].at(row, column).data) : outputs_[k];
-      tile_.out_pitch[k] = ready ? to_[k].stride : columns;
+      const bool in_place = usable_in_place(to_[k], rows, columns);
+      tile_.out[k] = in_place ? const_cast<void*>(to_[k].at(row, column).data) : outputs_[k];
+      tile_.out_pitch[k] = in_place ? to_[k].stride : columns;
     }
     tile_.rows = joined_ ? 1 : rows;
     tile_.columns = joined_ ? rows * columns : columns;
@@ -128,10 +127,10 @@ class Walker {
   }
 
   const PointwiseParams& p_;
-  const DenseLoops& loops_;
+  const PointwiseLoops& loops_;
   DType storage_;  // of the loop that is used
-  bool joined_, only_moves_, turned_ = false;
-  i64 most_rows_, most_columns_;
+  bool joined_, only_moves_, transposed_ = false;
+  i64 max_rows_, max_columns_;
   Block from_[kPointwiseInputs], to_[kPointwiseOutputs];
   Tile tile_;
   Buffer inputs_[kPointwiseInputs];
@@ -140,17 +139,17 @@ class Walker {
 
 }  // namespace
 
-void walk_tiles(const PointwiseParams& p, const DenseLoops& loops, const void* const* in, void* const* out) {
-  // Threads part between cache lines.
+void pointwise_tiles(const PointwiseParams& p, const PointwiseLoops& loops, const void* const* in, void* const* out) {
+  // A thread's share is a multiple of this many elements, so that no two write to one cache line.
   constexpr i64 kUnit = 64;
   const i64 count = p.rows * p.size[0];
   parallel_for(ceil_div(count, kUnit), kUnit, [&](i64 first, i64 last) {
-    const i64 begin = first * kUnit, end = lesser(last * kUnit, count);
+    const i64 begin = first * kUnit, end = min(last * kUnit, count);
     switch (p.arithmetic) {
-      case kF32: return Walker<float>(p, loops).walk(in, out, begin, end);
-      case kF64: return Walker<double>(p, loops).walk(in, out, begin, end);
-      case kI32: return Walker<int>(p, loops).walk(in, out, begin, end);
-      default: return Walker<i64>(p, loops).walk(in, out, begin, end);
+      case kF32: return TileWorker<float>(p, loops).walk(in, out, begin, end);
+      case kF64: return TileWorker<double>(p, loops).walk(in, out, begin, end);
+      case kI32: return TileWorker<int>(p, loops).walk(in, out, begin, end);
+      default: return TileWorker<i64>(p, loops).walk(in, out, begin, end);
     }
   });
 }

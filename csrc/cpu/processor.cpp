@@ -55,9 +55,9 @@ Processor& in_use() {
 
 const Processor& processor() { return in_use(); }
 
-bool vendor_has_onednn() { return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn(); }
+bool aten_has_onednn() { return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn(); }
 
-bool vendor_has_bfloat16() { return processor().bf16_dot && vendor_has_onednn(); }
+bool aten_has_bfloat16() { return processor().bf16_dot && aten_has_onednn(); }
 
 void count_launch() { ++launches; }
 

@@ -9,7 +9,7 @@ template <Product kProduct, typename A>
 BT_FN Vec<A> multiply_add(Vec<A> a, Vec<A> b, Vec<A> sum) {
 #if defined(CPU_CAPABILITY_AVX512)
   if constexpr (kProduct == Product::bf16_pairs) {
-    // In assembly, so that the rest of the AVX-512 build does not require the extension.
+    // const Tensor& assembly, so that the rest of the AVX-512 build does not require the extension.
     __m512 total = sum;
     asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(__m512(a)), "v"(__m512(b)));
     return total;
@@ -60,9 +60,9 @@ void multiply_tiles(const Multiply<A>& job) {
   }
 }
 
-// kRows rows of a against four rows of b, whose results lie `apart`.
+// kRows rows of a against four rows of b, whose results lie `spacing`.
 template <int kRows, Product kProduct, typename T, typename A>
-BT_FN void dot_tile(const Dots<A>& job, const A* a, const T* const* b, A* c, i64 apart) {
+BT_FN void dot_tile(const Dots<A>& job, const A* a, const T* const* b, A* c, i64 spacing) {
   const i64 a_pitch = job.a_pitch, prefetch = job.prefetch;
   Vec<A> sum[kRows * 4];
   BT_UNROLLED
@@ -78,20 +78,20 @@ BT_FN void dot_tile(const Dots<A>& job, const A* a, const T* const* b, A* c, i64
       for (int r = 0; r < kRows; ++r) sum[r * 4 + j] = multiply_add<kProduct>(left[r], right, sum[r * 4 + j]);
     }
   };
-  constexpr int kLine = 64 / sizeof(T);
+  constexpr int kCacheLine = 64 / sizeof(T);
   i64 k = 0;
-  for (; k + kLine <= job.depth; k += kLine) {
+  for (; k + kCacheLine <= job.depth; k += kCacheLine) {
     BT_UNROLLED
     for (int j = 0; j < 4; ++j) __builtin_prefetch(reinterpret_cast<const char*>(b[j] + k) + prefetch);
     BT_UNROLLED
-    for (int i = 0; i < kLine; i += kLanes<A>) step(k + i, Full{});
+    for (int i = 0; i < kCacheLine; i += kLanes<A>) step(k + i, Full{});
   }
-  for (; k < job.depth; k += kLanes<A>) step(k, int(lesser<i64>(kLanes<A>, job.depth - k)));
+  for (; k < job.depth; k += kLanes<A>) step(k, int(min<i64>(kLanes<A>, job.depth - k)));
   BT_UNROLLED
   for (int r = 0; r < kRows; ++r) {
     A totals[4];
     sum_lanes4(sum + r * 4, totals);
-    for (int j = 0; j < 4; ++j) c[r * job.c_pitch + j * apart] = totals[j];
+    for (int j = 0; j < 4; ++j) c[r * job.c_pitch + j * spacing] = totals[j];
   }
 }
 
@@ -99,11 +99,11 @@ template <Product kProduct, typename T, typename A>
 void dot_tiles(const Dots<A>& job) {
   const i64 height = ceil_div(job.m, ceil_div(job.m, kDotRows));
   for_four_streams(static_cast<const T*>(job.b.data), job.b.stride, job.n,
-                   [&](const T* const* b, i64 column, i64 apart) BT_INLINE {
+                   [&](const T* const* b, i64 column, i64 spacing) BT_INLINE {
                      for (i64 row = 0; row < job.m; row += height) {
-                       with_constant<kDotRows>(lesser(height, job.m - row), [&](auto rows) BT_INLINE {
+                       with_constant<kDotRows>(min(height, job.m - row), [&](auto rows) BT_INLINE {
                          dot_tile<rows.value, kProduct>(job, job.a + row * job.a_pitch, b,
-                                                        job.c + row * job.c_pitch + column, apart);
+                                                        job.c + row * job.c_pitch + column, spacing);
                        });
                      }
                    });

@@ -20,7 +20,7 @@ BT_FN Wide times(Wide words, u32 constant) {
 #endif
 }
 
-// A round waits for the one before, so several vectors go through them side by side.
+// Each round depends on the one before, so several vectors are interleaved to hide the latency.
 BT_FN void vector_blocks(u64 key, u64 counter, const u64* blocks, u32* words, i64 pitch) {
   Wide c[kChains][4];
   BT_UNROLLED

@@ -1,4 +1,4 @@
-// What a formula gives the CPU line engine.
+// What a functor gives the CPU reduction engine.
 #pragma once
 #include "common/reduction.h"
 #include "cpu/kernel.h"
@@ -6,33 +6,34 @@
 namespace bt {
 namespace cpu {
 
-// Whole lines, or chunks, in the loop's dtype. Its rows are the lines, or if lanes run across them, the positions.
-// A uniform input has one value a row. Those, the constants and the results are of the arithmetic type, dense, and
-// padded to whole vectors.
-struct LineTile {
-  i64 lines, length, position;
-  const void* in[kLineInputs];
-  void* out[kLineOutputs];
-  i64 in_pitch[kLineInputs], out_pitch[kLineOutputs];
-  bool uniform[kLineInputs];
-  const void* given[kLineConstants];
-  void* result[kLineResults];
-  void* kept;  // room for a line
+// Whole slices, or chunks of them, in the loop's dtype. The tile's rows are the slices, or if lanes run across slices,
+// the positions. A uniform input has one value a row. Uniform inputs, slice inputs and results are of the arithmetic
+// type, dense, and padded to whole vectors.
+struct ReductionTile {
+  i64 slices, length, position;
+  const void* in[kReductionInputs];
+  void* out[kReductionOutputs];
+  i64 in_pitch[kReductionInputs], out_pitch[kReductionOutputs];
+  bool uniform[kReductionInputs];
+  const void* slice_in[kReductionSliceInputs];
+  void* result[kReductionResults];
+  void* cached;  // room for a slice
 };
 
-inline constexpr i64 kMostTileLines = 1024;
+inline constexpr i64 kMaxTileSlices = 1024;
 
-using LineLoop = void(const LineParams&, const LineTile&);
+using ReductionLoop = void(const ReductionParams&, const ReductionTile&);
 
-struct LineLoops {
-  int inputs, constants, outputs, results, style;
-  LineLoop *along[3], *across[3];  // for float, double and bfloat16
+struct ReductionLoops {
+  int inputs, slice_inputs, outputs, results, options;
+  ReductionLoop *along[3], *across[3];  // for float, double and bfloat16
   bool reads_bf16;
 };
 
 }  // namespace cpu
 
-// Threads, strides, broadcasting and dtypes, around those loops. `data` has each kind of operand in turn.
-BT_CPU_KERNEL(walk_lines, const LineParams& p, const LineLoops& loops, void* const* data)
+// Threads, strides, broadcasting and dtypes, around those loops. `data` has the inputs, slice inputs, outputs and
+// results, in that order.
+BT_CPU_KERNEL(reduction_tiles, const ReductionParams& p, const ReductionLoops& loops, void* const* data)
 
 }  // namespace bt

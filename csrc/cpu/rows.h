@@ -39,14 +39,14 @@ struct Max {
 // Combines term(i, count) over [0, n), with `count` as in for_lanes. A term may also store.
 template <typename Reduction, typename A, typename Term>
 BT_FN A reduce_row(i64 n, Term&& term) {
-  // Four chains hide the latency; starting them afresh for each stretch keeps a long sum accurate.
-  constexpr i64 lanes = kLanes<A>, kStretch = 256 * lanes;
+  // Four accumulators hide the latency. They restart for each block of 256 vectors, which keeps a long sum accurate.
+  constexpr i64 lanes = kLanes<A>, kBlock = 256 * lanes;
   const Vec<A> identity(Reduction::template identity<A>());
   Vec<A> total = identity;
   i64 i = 0;
   while (i + 4 * lanes <= n) {
     Vec<A> chain[4] = {identity, identity, identity, identity};
-    for (const i64 end = lesser(n, i + kStretch); i + 4 * lanes <= end; i += 4 * lanes) {
+    for (const i64 end = min(n, i + kBlock); i + 4 * lanes <= end; i += 4 * lanes) {
       BT_UNROLLED
       for (int j = 0; j < 4; ++j) chain[j] = Reduction::combine(chain[j], term(i + j * lanes, Full{}));
     }

@@ -1,5 +1,6 @@
-// Lets tasks of parallel_tasks() add to the same memory in a fixed order. Each works down through numbered stages, and
-// may wait for an earlier task to be past one. Tasks are handed out in order, so the earliest always runs.
+// Lets tasks of parallel_tasks() add to the same memory in a fixed order. Each task goes through numbered stages, from
+// high to low, and may wait until an earlier task has passed a stage. Tasks are handed out in order, so the earliest
+// can always run.
 #pragma once
 #include <sched.h>
 
@@ -7,17 +8,17 @@
 
 namespace bt::cpu {
 
-class Turns {
+class TaskOrder {
  public:
-  BT_FN explicit Turns(i64 tasks) : passed_(tasks) {
+  BT_FN explicit TaskOrder(i64 tasks) : passed_(tasks) {
     for (i64 task = 0; task < tasks; ++task) passed_[task] = INT64_MAX;
   }
-  BT_FN ~Turns() = default;
+  BT_FN ~TaskOrder() = default;
 
   // When this ends, by an exception too, its task is past every stage.
   class Task {
    public:
-    BT_FN Task(const Turns& turns, i64 task) : passed_(turns.passed_), task_(task) {}
+    BT_FN Task(const TaskOrder& turns, i64 task) : passed_(turns.passed_), task_(task) {}
     BT_FN ~Task() { pass(INT64_MIN); }
 
     BT_FN void pass(i64 stage) const { __atomic_store_n(passed_ + task_, stage, __ATOMIC_RELEASE); }

@@ -21,11 +21,11 @@
 namespace bt::cpu {
 namespace {
 
-i64 grain_for(i64 cost) { return ceil_div(kGrain, greater<i64>(cost, 1)); }
+i64 grain_for(i64 cost) { return ceil_div(kGrain, max<i64>(cost, 1)); }
 
 // A thread's scratch buffers, by nesting depth.
 struct Arena {
-  static constexpr i64 kLargestKept = 4 << 20;
+  static constexpr i64 kMaxKept = 4 << 20;
 
   struct Buffer {
     std::unique_ptr<void, decltype(&c10::free_cpu)> data{nullptr, c10::free_cpu};
@@ -61,7 +61,7 @@ int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads()
 
 void parallel_for(i64 n, i64 cost, c10::function_ref<void(i64, i64)> body) {
   if (!flush_is_wanted) return at::parallel_for(0, n, grain_for(cost), body);
-  // A thread that the pool starts now would keep its maker's mode for good.
+  // A new thread inherits this mode from the one that starts it, so it must be off while the pool may grow.
   const SubnormalMode for_new_threads(false);
   at::parallel_for(0, n, grain_for(cost), [&](i64 begin, i64 end) {
     const SubnormalMode for_the_body(true);
@@ -96,7 +96,7 @@ ScratchBytes::ScratchBytes(i64 bytes) {
 ScratchBytes::~ScratchBytes() {
   Arena& arena = thread_arena;
   Arena::Buffer& buffer = arena.buffers[--arena.depth];
-  if (buffer.bytes > Arena::kLargestKept) buffer = {};
+  if (buffer.bytes > Arena::kMaxKept) buffer = {};
 }
 
 }  // namespace bt::cpu

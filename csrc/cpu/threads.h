@@ -18,7 +18,8 @@ void parallel_for(i64 n, i64 cost, c10::function_ref<void(i64 begin, i64 end)> b
 // Hands out tasks 0 to n - 1 in order, each to the next free thread. For uneven work: put the longest first.
 void parallel_tasks(i64 n, i64 cost, c10::function_ref<void(i64 task)> body);
 
-// While one lives, subnormal numbers are zero in the work that this thread hands to those two.
+// While an instance exists, subnormal numbers are flushed to zero in the work that this thread gives to parallel_for
+// and parallel_tasks.
 //
 // An Intel processor takes over a hundred cycles for a product that meets one. They are ordinary wherever a kernel
 // multiplies by exp(x): a softmax weight is nearly subnormal once a score is 86 above the rest. Arm has no such

@@ -36,31 +36,32 @@ BT_FN i64 next_above(const A* x, i64 i, i64 n, A bound) {
   return i;
 }
 
-// How many places keep_best() needs.
-BT_FN i64 room_for_best(i64 n, i64 k) { return lesser(n, 2 * k + 32); }
+// How many places select_top_k() needs.
+BT_FN i64 top_k_capacity(i64 n, i64 k) { return min(n, 2 * k + 32); }
 
-// Leaves the k best, of which there is at least one, first in `best`. A running threshold lets almost every vector be
-// skipped.
+// Leaves the k largest, for k of at least 1, at the start of `best`, in no order. Values that do not beat the k-th
+// largest so far are skipped a vector at a time.
 template <typename A>
-inline void keep_best(const A* x, i64 n, i64 k, Ranked<A>* best) {
-  const i64 room = room_for_best(n, k);
-  i64 held = 0, i = 0;
-  for (; i < room; ++i) best[held++] = {x[i], i};
+inline void select_top_k(const A* x, i64 n, i64 k, Ranked<A>* best) {
+  const i64 capacity = top_k_capacity(n, k);
+  i64 count_kept = 0, i = 0;
+  for (; i < capacity; ++i) best[count_kept++] = {x[i], i};
   while (true) {
-    std::nth_element(best, best + k - 1, best + held, ranks_before);
+    std::nth_element(best, best + k - 1, best + count_kept, ranks_before);
     const A bound = best[k - 1].value;
-    for (held = k; held < room && bound == bound && (i = next_above(x, i, n, bound)) < n; ++i) best[held++] = {x[i], i};
-    if (held == k) return;
+    for (count_kept = k; count_kept < capacity && bound == bound && (i = next_above(x, i, n, bound)) < n; ++i)
+      best[count_kept++] = {x[i], i};
+    if (count_kept == k) return;
   }
 }
 
-// The best of a row that is not empty. Only the stretch that holds it is read again.
+// The index of the largest value of a row that is not empty. Only the block that holds it is read a second time.
 template <typename A>
-inline i64 first_best(const A* x, i64 n) {
-  constexpr i64 kStretch = 2048;
+inline i64 argmax(const A* x, i64 n) {
+  constexpr i64 kBlock = 2048;
   Ranked<A> best = {-kInfinity<A>, 0};
-  for (i64 first = 0; first < n && best.value == best.value; first += kStretch) {
-    const A top = reduce_row<Max, A>(lesser(kStretch, n - first),
+  for (i64 first = 0; first < n && best.value == best.value; first += kBlock) {
+    const A top = reduce_row<Max, A>(min(kBlock, n - first),
                                      [=](i64 i, auto count) BT_INLINE { return load(x + first + i, count); });
     if (!(top <= best.value)) best = {top, first};
   }

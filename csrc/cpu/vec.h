@@ -1,4 +1,4 @@
-// at::vec for kernels: loads that widen, and stores that round. Every intrinsic here has a portable twin beside it.
+// at::vec for kernels: loads that widen, and stores that round. Every intrinsic here has a portable fallback.
 #pragma once
 #include <cstring>
 #include <limits>
@@ -68,7 +68,11 @@ BT_FN void with_readable_type(DType dtype, Body&& body) {
 // Calls body(A{}) with the type that a floating dtype is computed in.
 template <typename Body>
 BT_FN void with_arithmetic_type(DType dtype, Body&& body) {
-  dtype == kF64 ? body(double{}) : body(float{});
+  if (dtype == kF64) {
+    body(double{});
+  } else {
+    body(float{});
+  }
 }
 
 BT_FN const void* advance(const void* data, DType dtype, i64 elements) {
@@ -190,13 +194,13 @@ BT_FN Vec<float> load(const int8_t* p, Full = {}) {
 #endif
 }
 
-// Of fewer than 2 kMost bytes, in moves of fixed sizes. A call of memcpy would spill every vector register.
-template <int kMost, int kLeast>
+// Copies fewer than 2 kMax bytes, in moves of fixed sizes. A call of memcpy would spill every vector register.
+template <int kMax, int kMin>
 BT_FN void copy_few(void* to, const void* from, int bytes) {
-  if (bytes & kMost) std::memcpy(to, from, kMost);
-  if constexpr (kMost > kLeast) {
-    const int done = bytes & kMost;
-    copy_few<kMost / 2, kLeast>(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes);
+  if (bytes & kMax) std::memcpy(to, from, kMax);
+  if constexpr (kMax > kMin) {
+    const int done = bytes & kMax;
+    copy_few<kMax / 2, kMin>(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes);
   }
 }
 
@@ -238,7 +242,7 @@ inline void store(T* p, Vec<Acc<T>> v, int count) {
 }
 
 // Calls body(i, Full{}) for each whole vector of [0, n), then body(i, count) for what is left. The tail runs
-// the same arithmetic, so a value never depends on where it lies in its row.
+// the same arithmetic, so a value never depends on in place in its row.
 template <typename A, typename Body>
 BT_FN void for_lanes(i64 n, Body&& body) {
   i64 i = 0;
@@ -253,7 +257,7 @@ BT_FN void fill(A* p, i64 n, A value) {
 
 // The larger of each pair of lanes. What a NaN gives differs between instruction sets.
 template <typename A>
-BT_FN Vec<A> larger(Vec<A> a, Vec<A> b) {
+BT_FN Vec<A> max_per_lane(Vec<A> a, Vec<A> b) {
   return at::vec::clamp_min(a, b);
 }
 

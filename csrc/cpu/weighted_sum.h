@@ -4,13 +4,13 @@
 
 namespace bt::cpu::BT_ISA {
 
-// A weighted sum of dense runs of one buffer, which ends at `end`.
+// A weighted sum of several runs of consecutive elements. All are in one buffer, which is not read past `end`.
 template <typename T>
-class Blend {
+class WeightedSum {
  public:
   using A = Acc<T>;
 
-  Blend(i64 most_terms, const T* end) : terms_(most_terms), end_(end) {}
+  WeightedSum(i64 max_terms, const T* end) : terms_(max_terms), end_(end) {}
 
   BT_FN void clear() { count_ = 0; }
   // In rising order of offset.
@@ -33,10 +33,10 @@ class Blend {
       BT_UNROLLED
       for (int v = 0; v < kVectors; ++v) store(to + i + v * kLanes<A>, sums[v]);
     };
-    constexpr int kMost = kRegisters >= 16 ? 8 : 4;
+    constexpr int kMax = kRegisters >= 16 ? 8 : 4;
     const i64 whole = end_ - from - last[-1].offset >= round_up(n, kLanes<A>) ? round_up(n, kLanes<A>) : n;
     i64 i = 0;
-    for (; i + kMost * kLanes<A> <= whole; i += kMost * kLanes<A>) sum.template operator()<kMost>(i, Full{});
+    for (; i + kMax * kLanes<A> <= whole; i += kMax * kLanes<A>) sum.template operator()<kMax>(i, Full{});
     for (; i + 2 * kLanes<A> <= whole; i += 2 * kLanes<A>) sum.template operator()<2>(i, Full{});
     for (; i + kLanes<A> <= whole; i += kLanes<A>) sum.template operator()<1>(i, Full{});
     if (i < n) sum.template operator()<1>(i, int(n - i));

@@ -16,7 +16,7 @@ BT_FN u64 shuffle_xor(u64 v, int mask) {
 BT_FN float shuffle(float v, int lane) { return math::from_bits(shuffle_bits(math::bits_of(v), lane)); }
 
 // Floats as integers in the same order, with -0 as 0, and NaN above all.
-BT_FN u32 rank_of(float value) {
+BT_FN u32 sortable_bits(float value) {
   const u32 bits = value == 0.0f ? 0u : math::bits_of(value);
   return value != value ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
@@ -28,11 +28,11 @@ struct Sum {
   }
 };
 
-// Keep NaN away from it: lanes would disagree.
+// Its operands must not be NaN, or the lanes would get different results.
 struct Max {
   template <typename V>
   static BT_FN V combine(V a, V b) {
-    return greater(a, b);
+    return max(a, b);
   }
 };
 

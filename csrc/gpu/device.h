@@ -37,9 +37,10 @@ BT_CONST int kWarp = 32;
 BT_FN int lane_of(Place at) { return at.rank & (kWarp - 1); }
 BT_FN int warp_of(Place at) { return at.rank >> 5; }
 
-// Takes the fastest-moving index off a flat one.
-BT_FN i64 peel(BT_LOCAL i64& flat, i64 size) {
-  const i64 rest = quotient(flat, size), index = flat - rest * size;
+// Returns flat % size, and leaves flat / size in `flat`. Repeated, it splits a flat index into coordinates, the fastest
+// first.
+BT_FN i64 pop_index(BT_LOCAL i64& flat, i64 size) {
+  const i64 rest = fast_div(flat, size), index = flat - rest * size;
   flat = rest;
   return index;
 }

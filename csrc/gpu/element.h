@@ -10,7 +10,7 @@ template <typename A, typename T>
 BT_FN A read_stored(BT_GLOBAL const void* data, i64 at) {
   BT_GLOBAL const T* element = (BT_GLOBAL const T*)data + at;
   touch(element, sizeof(T));
-  return stored_to(A(), T(*element));
+  return from_storage(A(), T(*element));
 }
 
 template <typename A>
@@ -33,7 +33,7 @@ template <typename T, typename A>
 BT_FN void write_stored(BT_GLOBAL void* data, i64 at, A value) {
   BT_GLOBAL T* element = (BT_GLOBAL T*)data + at;
   touch(element, sizeof(T));
-  *element = stored_as(T(), value);
+  *element = to_storage(T(), value);
 }
 
 template <typename A>

@@ -40,7 +40,7 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
   const int kPitch = GemmShared<T>::kPitch, kWidePitch = Pitch<T, kGemmColumns>::value;
   // Neighbouring blocks share their rows of the right operand, which is the larger one in a model.
   i64 flat = at.block;
-  const i64 top = peel(flat, ceil_div(m, kGemmRows)) * kGemmRows, first = flat * kGemmColumns;
+  const i64 top = pop_index(flat, ceil_div(m, kGemmRows)) * kGemmRows, first = flat * kGemmColumns;
   const int row = at.rank / 4, k = at.rank % 4 * kPack;  // what this thread stages
   const int warp_row = warp_of(at) / 2 * 32, warp_column = warp_of(at) % 2 * 32;
 
@@ -48,12 +48,12 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
   BT_UNROLL
   for (int i = 0; i < 4; ++i) Mma::zero(sums[i / 2][i % 2]);
 
-  // Each turn fetches one slab while it multiplies the one before.
+  // Each iteration loads the next slab of the depth while it multiplies the one before.
   for (i64 slab = 0; slab < depth + kGemmSlab; slab += kGemmSlab) {
-    const Raw upper = Problem::fetch_left(problem, top + row, slab + k);
-    const Raw lower = Problem::fetch_left(problem, top + 64 + row, slab + k);
-    const Raw right = kDepthFirst ? Problem::fetch_right(problem, slab + at.rank / 8, first + at.rank % 8 * kPack)
-                                  : Problem::fetch_right(problem, first + row, slab + k);
+    const RawPack upper = Problem::fetch_left(problem, top + row, slab + k);
+    const RawPack lower = Problem::fetch_left(problem, top + 64 + row, slab + k);
+    const RawPack right = kDepthFirst ? Problem::fetch_right(problem, slab + at.rank / 8, first + at.rank % 8 * kPack)
+                                      : Problem::fetch_right(problem, first + row, slab + k);
     for (int d = 0; d < kGemmSlab && slab > 0; d += kTile) {
       typename Mma::Left a[2];
       typename RightTile<T, kDepthFirst>::type b[2];
@@ -81,7 +81,7 @@ BT_FN void gemm(Place at, BT_SHARED GemmShared<T>& shared, BT_LOCAL const Proble
   for (int i = 0; i < 4; ++i) {
     Problem::finish(problem, top + warp_row + i / 2 * kTile + lane_of(at) / 2,
                     first + warp_column + i % 2 * kTile + lane_of(at) % 2 * kPack,
-                    take<T>(at, sums[i / 2][i % 2], scratch));
+                    sum_to_lanes<T>(at, sums[i / 2][i % 2], scratch));
   }
 }
 

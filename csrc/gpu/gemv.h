@@ -20,17 +20,18 @@ struct GemvShared {
 // A lane takes kRun consecutive packs at a time: one for dense rows, more where they share the cost of decoding.
 template <int kRows, int kRun, typename Problem>
 BT_FN void gemv(Place at, BT_SHARED GemvShared<kRows>& shared, BT_LOCAL const Problem& problem, i64 m, i64 depth) {
-  const int kColumns = 2, kAhead = kRun > 1 ? kRun : 2, kApart = kRun > 1 ? kPack : kWarp * kPack;
+  const int kColumns = 2, kAhead = kRun > 1 ? kRun : 2, kSpacing = kRun > 1 ? kPack : kWarp * kPack;
   i64 flat = at.block;
-  const i64 top = peel(flat, ceil_div(m, kRows)) * kRows, first = flat * kPack, column = first + warp_of(at) * kColumns;
+  const i64 top = pop_index(flat, ceil_div(m, kRows)) * kRows, first = flat * kPack,
+            column = first + warp_of(at) * kColumns;
 
   float sums[kRows][kColumns] = {};
-  for (i64 turn = lane_of(at); turn * kRun * kPack < depth; turn += kWarp * kAhead / kRun) {
-    const i64 k = turn * kRun * kPack;
-    Raw raw[kAhead][kColumns];
+  for (i64 step = lane_of(at); step * kRun * kPack < depth; step += kWarp * kAhead / kRun) {
+    const i64 k = step * kRun * kPack;
+    RawPack raw[kAhead][kColumns];
     BT_UNROLL
     for (int i = 0; i < kAhead * kColumns; ++i) {
-      raw[i % kAhead][i / kAhead] = Problem::fetch_right(problem, column + i / kAhead, k + i % kAhead * kApart);
+      raw[i % kAhead][i / kAhead] = Problem::fetch_right(problem, column + i / kAhead, k + i % kAhead * kSpacing);
     }
     BT_UNROLL
     for (int ahead = 0; ahead < kAhead; ++ahead) {
@@ -39,7 +40,8 @@ BT_FN void gemv(Place at, BT_SHARED GemvShared<kRows>& shared, BT_LOCAL const Pr
       for (int c = 0; c < kColumns; ++c) w[c] = unpack(raw[ahead][c], Problem::right_dtype(problem));
       BT_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Pack v = unpack(Problem::fetch_left(problem, top + r, k + ahead * kApart), Problem::left_dtype(problem));
+        const Pack v =
+            unpack(Problem::fetch_left(problem, top + r, k + ahead * kSpacing), Problem::left_dtype(problem));
         BT_UNROLL
         for (int i = 0; i < kPack * kColumns; ++i)
           sums[r][i % kColumns] += v.v[i / kColumns] * w[i % kColumns].v[i / kColumns];

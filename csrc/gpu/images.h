@@ -18,8 +18,8 @@ BT_FN i64 pixel_packs(BT_CONSTANT Images& t) {
 BT_FN i64 pixel_blocks(BT_CONSTANT Images& t) { return ceil_div(pixel_packs(t), kFlatThreads); }
 
 BT_FN Pixel nth_pixel(BT_CONSTANT Images& t, i64 flat) {
-  const i64 channel = t.inner > 1 ? peel(flat, ceil_div(t.inner, kPack)) * kPack : 0;
-  const i64 x = peel(flat, t.width), y = peel(flat, t.height);
+  const i64 channel = t.inner > 1 ? pop_index(flat, ceil_div(t.inner, kPack)) * kPack : 0;
+  const i64 x = pop_index(flat, t.width), y = pop_index(flat, t.height);
   return {t.inner > 1 ? flat : flat * kPack, y, x, channel};
 }
 
@@ -28,7 +28,7 @@ BT_FN Pixel own_pixel(Place at, BT_CONSTANT Images& t) { return nth_pixel(t, at.
 // The same channels, at (y, x) of images that have the same planes and layout.
 BT_FN Span channels_at(BT_CONSTANT Images& t, Pixel own, i64 y, i64 x) {
   const i64 first = pixel_offset(t, own.plane, y, x) + own.channel;
-  if (t.inner > 1) return {first, 1, t.inner - own.channel, t.dtype, t.wide};
+  if (t.inner > 1) return {first, 1, t.inner - own.channel, t.dtype, t.vectorizable};
   return {first, t.height * t.width, t.planes - own.plane, t.dtype, 0};
 }
 

@@ -13,14 +13,14 @@ struct Pack {
   float v[kPack];
 };
 
-// A pack as stored. Nothing waits for a fetch until it is unpacked, so issue several first.
-struct Raw {
+// A pack in its stored dtype. A thread does not wait for a load until it unpacks it, so issue several loads first.
+struct RawPack {
   u32 word[kPack];
 };
 
 BT_FN Pack splat(float value) { return {{value, value, value, value, value, value, value, value}}; }
 
-BT_FN Pack unpack(Raw raw, DType dtype) {
+BT_FN Pack unpack(RawPack raw, DType dtype) {
   Pack pack;
   if (dtype == kF32) {
     BT_UNROLL
@@ -36,8 +36,8 @@ BT_FN Pack unpack(Raw raw, DType dtype) {
   return pack;
 }
 
-BT_FN Raw round_to(DType dtype, Pack pack) {
-  Raw raw = {};
+BT_FN RawPack round_to(DType dtype, Pack pack) {
+  RawPack raw = {};
   if (dtype == kF32) {
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) raw.word[i] = math::bits_of(pack.v[i]);
@@ -51,13 +51,13 @@ BT_FN Raw round_to(DType dtype, Pack pack) {
   return raw;
 }
 
-BT_FN Raw convert(Raw raw, DType from, DType to) {
+BT_FN RawPack convert(RawPack raw, DType from, DType to) {
   if (from == to) return raw;
   return round_to(to, unpack(raw, from));
 }
 
 // Words 4 part to 4 part + 3.
-BT_FN Words words_of(Raw raw, int part) {
+BT_FN Words words_of(RawPack raw, int part) {
   Words words;
   words.x = raw.word[4 * part];
   words.y = raw.word[4 * part + 1];
@@ -70,25 +70,25 @@ BT_FN Words words_of(Raw raw, int part) {
 struct Span {
   i64 first, step, count;
   DType dtype;
-  int wide;
+  int vectorizable;
 };
 
 // From `column` on, in the row that starts at element `row` and has `width` columns.
 BT_FN Span span(BT_CONSTANT Operand& t, i64 row, i64 column, i64 width) {
-  return {row + column * t.step, t.step, width - column, t.dtype, t.wide};
+  return {row + column * t.step, t.step, width - column, t.dtype, t.vectorizable};
 }
 
 // The same, for a tensor whose dtype is known to be T's.
 template <typename T>
 BT_FN Span span_of(BT_CONSTANT Operand& t, i64 row, i64 column, i64 width) {
-  return {row + column * t.step, t.step, width - column, DTypeOf<T>::value, t.wide};
+  return {row + column * t.step, t.step, width - column, DTypeOf<T>::value, t.vectorizable};
 }
 
-BT_FN bool is_wide(Span s) { return s.wide && s.count >= kPack && (s.first & (s.dtype == kF32 ? 3 : 7)) == 0; }
+BT_FN bool is_wide(Span s) { return s.vectorizable && s.count >= kPack && (s.first & (s.dtype == kF32 ? 3 : 7)) == 0; }
 
 // What the span lacks reads as zero.
-BT_FN Raw fetch(BT_GLOBAL const void* data, Span s) {
-  Raw raw = {};
+BT_FN RawPack load_raw(BT_GLOBAL const void* data, Span s) {
+  RawPack raw = {};
   if (is_wide(s)) {
     BT_GLOBAL const Words* from = (BT_GLOBAL const Words*)((BT_GLOBAL const u8*)data + s.first * size_of(s.dtype));
     BT_UNROLL
@@ -117,7 +117,7 @@ BT_FN Raw fetch(BT_GLOBAL const void* data, Span s) {
   return raw;
 }
 
-BT_FN void put(BT_GLOBAL void* data, Span s, Raw raw) {
+BT_FN void store_raw(BT_GLOBAL void* data, Span s, RawPack raw) {
   if (s.count <= 0) return;
   BT_GLOBAL u8* to = (BT_GLOBAL u8*)data + s.first * size_of(s.dtype);
   if (is_wide(s)) {
@@ -141,11 +141,11 @@ BT_FN void put(BT_GLOBAL void* data, Span s, Raw raw) {
   }
 }
 
-BT_FN Pack load(BT_GLOBAL const void* data, Span s) { return unpack(fetch(data, s), s.dtype); }
-BT_FN void store(BT_GLOBAL void* data, Span s, Pack pack) { put(data, s, round_to(s.dtype, pack)); }
+BT_FN Pack load(BT_GLOBAL const void* data, Span s) { return unpack(load_raw(data, s), s.dtype); }
+BT_FN void store(BT_GLOBAL void* data, Span s, Pack pack) { store_raw(data, s, round_to(s.dtype, pack)); }
 
 BT_FN void copy(BT_GLOBAL const void* from, Span source, BT_GLOBAL void* to, Span target) {
-  put(to, target, convert(fetch(from, source), source.dtype, target.dtype));
+  store_raw(to, target, convert(load_raw(from, source), source.dtype, target.dtype));
 }
 
 // For kernels that give each thread one pack of a [rows, width] grid, neighbours in a row to neighbours in a
@@ -160,7 +160,7 @@ struct Cell {
 
 BT_FN Cell flat_cell(Place at, i64 width) {
   i64 flat = at.block * kFlatThreads + at.rank;
-  const i64 pack = peel(flat, ceil_div(width, kPack));
+  const i64 pack = pop_index(flat, ceil_div(width, kPack));
   return {flat, pack * kPack};
 }
 

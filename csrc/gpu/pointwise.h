@@ -1,4 +1,4 @@
-// The GPU pointwise engine: one kernel per formula, for all floating dtypes and layouts, with a pack per thread.
+// The GPU pointwise engine: one kernel per functor, for all floating dtypes and layouts, with a pack per thread.
 #pragma once
 #include "common/pointwise.h"
 #include "gpu/memory.h"
@@ -6,14 +6,14 @@
 namespace bt {
 namespace gpu {
 
-template <typename Formula>
+template <typename Functor>
 struct Pointwise {
   typedef PointwiseParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads, kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
+  BT_CONST int kThreads = kFlatThreads, kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
 
   static BT_FN Span start(BT_CONSTANT PointwiseOperand& t, i64 column, i64 width) {
-    return {t.first + column * t.stride[0], t.stride[0], width - column, t.dtype, t.wide};
+    return {t.first + column * t.stride[0], t.stride[0], width - column, t.dtype, t.vectorizable};
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
@@ -30,18 +30,18 @@ struct Pointwise {
     BT_UNROLL
     for (int k = 0; k < kOutputs; ++k) to[k] = start(p.out[k], cell.column, p.size[0]);
     for (int d = 1; d < p.dims; ++d) {
-      const i64 index = d + 1 < p.dims ? peel(cell.row, p.size[d]) : cell.row;
+      const i64 index = d + 1 < p.dims ? pop_index(cell.row, p.size[d]) : cell.row;
       BT_UNROLL
       for (int k = 0; k < kInputs; ++k) from[k].first += index * p.in[k].stride[d];
       BT_UNROLL
       for (int k = 0; k < kOutputs; ++k) to[k].first += index * p.out[k].stride[d];
     }
 
-    Raw raw[kInputs] = {};
+    RawPack raw[kInputs] = {};
     Pack inputs[kInputs], outputs[kOutputs];
     BT_UNROLL
     for (int k = 0; k < kInputs; ++k) {
-      if (from[k].dtype != kAbsent) raw[k] = fetch(in[k], from[k]);
+      if (from[k].dtype != kAbsent) raw[k] = load_raw(in[k], from[k]);
     }
     BT_UNROLL
     for (int k = 0; k < kInputs; ++k) {
@@ -54,7 +54,7 @@ struct Pointwise {
       float x[kInputs], y[kOutputs];
       BT_UNROLL
       for (int k = 0; k < kInputs; ++k) x[k] = inputs[k].v[i];
-      Formula::apply(x, y, args);
+      apply_functor<Functor>(x, y, args);
       BT_UNROLL
       for (int k = 0; k < kOutputs; ++k) outputs[k].v[i] = y[k];
     }
@@ -66,7 +66,7 @@ struct Pointwise {
 }  // namespace gpu
 }  // namespace bt
 
-#define BT_POINTWISE(Formula)   \
+#define BT_POINTWISE(Functor)   \
   namespace gpu {               \
-  BT_KERNEL(Pointwise<Formula>) \
+  BT_KERNEL(Pointwise<Functor>) \
   }

@@ -11,12 +11,12 @@ BT_CONST int kElementsEach = 4;
 
 BT_FN i64 mixed_blocks(i64 elements) { return ceil_div(elements, kFlatThreads * kElementsEach); }
 
-// The formula computes in A.
-template <typename Formula, typename A>
+// The functor computes in A.
+template <typename Functor, typename A>
 struct PointwiseMixed {
   typedef PointwiseParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads, kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
+  BT_CONST int kThreads = kFlatThreads, kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
                         BT_GLOBAL const void* in1, BT_GLOBAL const void* in2, BT_GLOBAL const void* in3,
@@ -32,7 +32,7 @@ struct PointwiseMixed {
       i64 flat = first + i * kThreads, from[kInputs] = {};
       if (flat >= count) break;
       for (int d = 0; d < p.dims; ++d) {
-        const i64 index = d + 1 < p.dims ? peel(flat, p.size[d]) : flat;
+        const i64 index = d + 1 < p.dims ? pop_index(flat, p.size[d]) : flat;
         BT_UNROLL
         for (int k = 0; k < kInputs; ++k) from[k] += index * p.in[k].stride[d];
         BT_UNROLL
@@ -48,7 +48,7 @@ struct PointwiseMixed {
     for (int i = 0; i < kElementsEach; ++i) {
       if (first + i * kThreads >= count) break;
       A y[kOutputs];
-      Formula::apply(x[i], y, args);
+      apply_functor<Functor>(x[i], y, args);
       BT_UNROLL
       for (int k = 0; k < kOutputs; ++k) write_element(out[k], p.out[k].dtype, p.out[k].first + to[i][k], y[k]);
     }
@@ -58,17 +58,17 @@ struct PointwiseMixed {
 }  // namespace gpu
 }  // namespace bt
 
-#define BT_POINTWISE_MIXED(Formula) \
-  BT_POINTWISE(Formula)             \
-  BT_POINTWISE_MIXED_ONLY(Formula)
+#define BT_POINTWISE_MIXED(Functor) \
+  BT_POINTWISE(Functor)             \
+  BT_POINTWISE_MIXED_ONLY(Functor)
 
-#define BT_POINTWISE_MIXED_ONLY(Formula)    \
+#define BT_POINTWISE_MIXED_ONLY(Functor)    \
   namespace gpu {                           \
-  BT_KERNEL(PointwiseMixed<Formula, float>) \
+  BT_KERNEL(PointwiseMixed<Functor, float>) \
   }
 
-#define BT_POINTWISE_INTEGERS(Formula)    \
+#define BT_POINTWISE_INTEGERS(Functor)    \
   namespace gpu {                         \
-  BT_KERNEL(PointwiseMixed<Formula, int>) \
-  BT_KERNEL(PointwiseMixed<Formula, i64>) \
+  BT_KERNEL(PointwiseMixed<Functor, int>) \
+  BT_KERNEL(PointwiseMixed<Functor, i64>) \
   }

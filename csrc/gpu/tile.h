@@ -95,7 +95,7 @@ struct Pitch {
 
 // Writes a fetched pack to shared memory as T, at a column that is a multiple of eight.
 template <typename T>
-BT_FN void stage(BT_SHARED T* to, Raw raw, DType dtype) {
+BT_FN void stage(BT_SHARED T* to, RawPack raw, DType dtype) {
   raw = convert(raw, dtype, DTypeOf<T>::value);
   BT_UNROLL
   for (int part = 0; part < int(sizeof(T)) / 2; ++part) ((BT_SHARED Words*)to)[part] = words_of(raw, part);
@@ -103,7 +103,7 @@ BT_FN void stage(BT_SHARED T* to, Raw raw, DType dtype) {
 
 // Hands a sum to the lanes: lane i gets row i / 2, from column 8 (i % 2). `scratch` is as for a RowScale.
 template <typename T>
-BT_FN Pack take(Place at, BT_LOCAL const typename Tile<T>::Sum& sum, BT_SHARED float* scratch) {
+BT_FN Pack sum_to_lanes(Place at, BT_LOCAL const typename Tile<T>::Sum& sum, BT_SHARED float* scratch) {
   Tile<T>::store(at, sum, scratch, kTile);
   warp_barrier();
   Pack pack;

@@ -1,35 +1,31 @@
-// The formulas that several families use.
+// The pointwise functors that several families use.
 #pragma once
 #include "host/pointwise_functor.h"
 
 namespace bt {
 
-// The engines do the moving and the converting.
+// A copy. The engine converts the dtype and the layout.
 struct Move {
-  BT_CONST int kInputs = 1, kOutputs = 1, kMoves = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    out[0] = in[0];
-  }
+  BT_CONST bool kMoves = true;
+  BT_INPUTS(x)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = in.x; }
 };
 BT_POINTWISE_MIXED(Move)
 
 // a + alpha b.
 struct Add {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::fma(in[1], args.scalar[0], in[0]);
-  }
+  BT_INPUTS(a, b)
+  BT_SCALARS(alpha)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = math::fma(in.b, scalar.alpha, in.a); }
 };
 BT_POINTWISE_MIXED(Add)
 
 struct Multiply {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    out[0] = in[0] * in[1];
-  }
+  BT_INPUTS(a, b)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = in.a * in.b; }
 };
 BT_POINTWISE_MIXED(Multiply)
 

@@ -74,7 +74,7 @@ void Check::indices(const char* name, const Tensor& t) const {
        t.scalar_type());
 }
 
-void Check::counts(const char* name, const Tensor& t, const SymInt& batch) const {
+void Check::per_sequence(const char* name, const Tensor& t, const SymInt& batch) const {
   if (!t.defined() || t.dim() > 0 || !t.is_cpu()) device(name, t);
   that(t.scalar_type() == at::kInt || t.scalar_type() == at::kLong, name, "must be int32 or int64, got ",
        t.scalar_type());
@@ -85,7 +85,7 @@ void Check::rank(const char* name, const Tensor& t, i64 rank, const char* form) 
   that(t.dim() == rank, name, "must be ", form, ", got shape ", t.sym_sizes());
 }
 
-void Check::has_rows(const char* name, const Tensor& t) const {
+void Check::has_last_dim(const char* name, const Tensor& t) const {
   that(t.dim() > 0, name, "must have at least one dimension, got shape ", t.sym_sizes());
 }
 
@@ -112,14 +112,14 @@ void Check::rng(const Tensor& t) const {
   shape("rng", t, {2});
 }
 
-void Check::twin(const char* name, const Tensor& t, const Tensor& other) const {
+void Check::same_dtype_and_shape(const char* name, const Tensor& t, const Tensor& other) const {
   dtype(name, t, other.scalar_type());
   shape(name, t, other.sym_sizes());
 }
 
 Shape Check::broadcast(const char* name, c10::SymIntArrayRef shape, const char* other_name,
                        c10::SymIntArrayRef other) const {
-  Shape result(greater(shape.size(), other.size()));
+  Shape result(max(shape.size(), other.size()));
   for (size_t back = 1; back <= result.size(); ++back) {
     const SymInt first = back <= shape.size() ? shape[shape.size() - back] : 1;
     const SymInt second = back <= other.size() ? other[other.size() - back] : 1;
@@ -131,7 +131,7 @@ Shape Check::broadcast(const char* name, c10::SymIntArrayRef shape, const char* 
   return result;
 }
 
-void Check::real(const char* name, at::ScalarType dtype, bool by_value) const {
+void Check::real_dtype(const char* name, at::ScalarType dtype, bool by_value) const {
   const bool integer = dtype == at::kBool || dtype == at::kByte || dtype == at::kChar || dtype == at::kShort ||
                        dtype == at::kInt || dtype == at::kLong;
   that(integer || dtype == at::kFloat || dtype == at::kDouble || is_half(dtype), name,
@@ -140,7 +140,7 @@ void Check::real(const char* name, at::ScalarType dtype, bool by_value) const {
        "must be float32, float16 or bfloat16 on a GPU, got ", dtype);
 }
 
-void Check::narrow(const char* name, at::ScalarType dtype) const {
+void Check::float32_or_half(const char* name, at::ScalarType dtype) const {
   that(dtype == at::kFloat || is_half(dtype), name, "must be float32, float16 or bfloat16, got ", dtype);
 }
 
@@ -152,7 +152,7 @@ void Check::at_least(const char* name, double value, double low) const {
   that(std::isfinite(value) && value >= low, name, "must be finite and at least ", low, ", got ", value);
 }
 
-void Check::fraction(const char* name, double value) const {
+void Check::probability(const char* name, double value) const {
   that(value >= 0 && value <= 1, name, "must be between 0 and 1, got ", value);
 }
 
@@ -164,7 +164,7 @@ Activation Check::activation(const char* name, std::string_view value) const {
   fail(name, "must be none, relu, gelu, gelu_exact, silu or quick_gelu, got '", value, "'");
 }
 
-std::optional<i64> Check::outside(const Tensor& indices, i64 low, i64 high) const {
+std::optional<i64> Check::first_out_of_range(const Tensor& indices, i64 low, i64 high) const {
   const bool by_value = indices.dim() == 0 && indices.is_cpu();
   if (fake() || !(on_cpu() || by_value) || indices.numel() == 0) return std::nullopt;
   const Tensor dense = indices.contiguous();
@@ -177,8 +177,8 @@ std::optional<i64> Check::outside(const Tensor& indices, i64 low, i64 high) cons
   return std::nullopt;
 }
 
-void Check::names_rows(const char* name, const Tensor& indices, i64 rows) const {
-  if (const auto bad = outside(indices, 0, rows - 1))
+void Check::row_indices(const char* name, const Tensor& indices, i64 rows) const {
+  if (const auto bad = first_out_of_range(indices, 0, rows - 1))
     fail(name, "must name rows of the table, got ", *bad, " for ", rows, " rows");
 }
 
@@ -187,11 +187,11 @@ void Check::writable(const char* name, const Tensor& t) const {
        t.sym_strides());
 }
 
-void Check::apart(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
+void Check::no_overlap(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
   that(fake() || !overlap(t, other), name, "is written, so it must not share memory with ", other_name);
 }
 
-void Check::apart_or_same(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
+void Check::no_partial_overlap(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const {
   that(fake() || !t.is_alias_of(other) || same_elements(t, other) || !overlap(t, other), name,
        "is written, so it must be the same view as ", other_name, " or share no memory with it");
 }

@@ -13,7 +13,7 @@
 
 namespace bt {
 
-// Who computes a call. A fake call stops once its outputs are allocated.
+// Where a call runs. A fake call, which only traces shapes, stops once its outputs are allocated.
 enum class Target { fake, cpu, gpu };
 
 // Part of a message, formatted only on failure.
@@ -37,9 +37,9 @@ inline bool holds(bool condition) { return condition; }
 
 class Check {
  public:
-  // `main` is the op's main activations: floating, and the measure of the other arguments' device and dtype.
+  // `main` is the op's main floating input. The other arguments' devices and dtypes are checked against its.
   Check(const char* op, const char* name, const Tensor& main);
-  // For an op that has none: `first` gives the device, and float32 stands in for the dtype.
+  // For an op with no floating input: `first` gives the device, and the dtype is taken to be float32.
   struct NoActivations {};
   Check(const char* op, const char* name, const Tensor& first, NoActivations);
 
@@ -64,12 +64,12 @@ class Check {
                 const Tensor& t) const;  // the main dtype, or one of the two is float32 and the other half
   void dtype(const char* name, const Tensor& t, at::ScalarType dtype) const;
   void indices(const char* name, const Tensor& t) const;
-  void counts(const char* name, const Tensor& t,
-              const SymInt& batch) const;  // indices [batch] or [], that one maybe on the CPU
+  void per_sequence(const char* name, const Tensor& t,
+                    const SymInt& batch) const;  // int32 or int64, of shape [batch] or []; a 0-d one may be on the CPU
 
   // `form` names the dimensions, as in "[B, L, H, D]".
   void rank(const char* name, const Tensor& t, i64 rank, const char* form) const;
-  void has_rows(const char* name, const Tensor& t) const;
+  void has_last_dim(const char* name, const Tensor& t) const;
   void shape(const char* name, const Tensor& t, c10::SymIntArrayRef shape) const;
 
   // floating() and shape(), if the tensor is given.
@@ -82,31 +82,31 @@ class Check {
   void rng(const Tensor& t) const;
 
   // dtype() and shape(), both as `other` has them.
-  void twin(const char* name, const Tensor& t, const Tensor& other) const;
+  void same_dtype_and_shape(const char* name, const Tensor& t, const Tensor& other) const;
 
   // The shape that two shapes broadcast to.
   Shape broadcast(const char* name, c10::SymIntArrayRef shape, const char* other_name, c10::SymIntArrayRef other) const;
 
-  // Any dtype that the pointwise engines read and write. Float64 is not one on a GPU, unless it travels by value.
-  void real(const char* name, at::ScalarType dtype, bool by_value = false) const;
+  // Any dtype that the pointwise engines read and write. A GPU takes float64 only for a number that is passed by value.
+  void real_dtype(const char* name, at::ScalarType dtype, bool by_value = false) const;
 
   // For ops that have no float64 form.
-  void narrow(const char* name, at::ScalarType dtype) const;
+  void float32_or_half(const char* name, at::ScalarType dtype) const;
 
   void finite(const char* name, double value) const;
   void at_least(const char* name, double value, double low) const;  // and finite
-  void fraction(const char* name, double value) const;
+  void probability(const char* name, double value) const;
   Activation activation(const char* name, std::string_view value) const;
 
-  // The first index outside [low, high]. Only CPU kernels' are read: a GPU kernel reports its own, late.
-  std::optional<i64> outside(const Tensor& indices, i64 low, i64 high) const;
-  void names_rows(const char* name, const Tensor& indices, i64 rows) const;
+  // The first index outside [low, high]. GPU tensors are not read: a GPU kernel reports a bad index itself, later.
+  std::optional<i64> first_out_of_range(const Tensor& indices, i64 low, i64 high) const;
+  void row_indices(const char* name, const Tensor& indices, i64 rows) const;
 
   // For an argument that is written: no two of its elements, and none of it and of `other`, share memory.
   void writable(const char* name, const Tensor& t) const;
-  void apart(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
+  void no_overlap(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
   // For a pointwise op, which may write each element where it read it.
-  void apart_or_same(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
+  void no_partial_overlap(const char* name, const Tensor& t, const char* other_name, const Tensor& other) const;
 
  private:
   [[noreturn]] void raise(const char* name, std::initializer_list<Text> parts) const;

@@ -44,7 +44,7 @@ void gate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)
   if (wants_gradient && op.hasKernelForDispatchKey(c10::DispatchKey::Autograd)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
-  // With no formula, only an op that writes nothing and returns integers may go on.
+  // The op has no backward. If a gradient is wanted, it may go on only if it writes nothing and returns integers.
   if (!wants_gradient || !op.schema().is_mutable()) {
     const at::AutoDispatchBelowAutograd guard;
     op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
@@ -103,7 +103,7 @@ void install_gate(torch::Library& m, const char* name, bool mutates) {
   if (!mutates) return;
   m.impl(name, torch::dispatch(Key::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
   m.impl(name, torch::dispatch(Key::Negative, torch::CppFunction::makeFromBoxedFunction<resolve_negatives>()));
-  // No op writes a complex tensor, or takes one beside what it writes: the host function refuses it by name.
+  // No op that writes takes a complex tensor. Falling through lets the host function refuse one with a clear message.
   m.impl(name, torch::dispatch(Key::Conjugate, torch::CppFunction::makeFallthrough()));
 }
 

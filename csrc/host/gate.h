@@ -1,5 +1,6 @@
-// The autograd gate. A Python formula costs several microseconds a call even when no gradient is wanted, so a
-// C++ kernel on the per-backend autograd keys stands in front of it, and calls it only when one is.
+// The autograd gate. A backward in Python costs several microseconds a call to register, even when no gradient is
+// wanted. So a C++ kernel on the per-backend autograd keys stands in front of it, and calls it only when an input
+// requires a gradient.
 #pragma once
 #include <torch/library.h>
 

@@ -44,7 +44,13 @@ void launch(i64 blocks, const typename K::Params& p, const Tensors&... tensors) 
 // Calls body(T{}) with the storage type of a dtype that GPUs take.
 template <typename Body>
 void with_storage_type(DType dtype, Body&& body) {
-  dtype == kF32 ? body(float{}) : dtype == kF16 ? body(f16{}) : body(bf16{});
+  if (dtype == kF32) {
+    body(float{});
+  } else if (dtype == kF16) {
+    body(f16{});
+  } else {
+    body(bf16{});
+  }
 }
 
 }  // namespace bt::gpu

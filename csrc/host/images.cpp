@@ -5,24 +5,24 @@
 
 namespace bt {
 
-i64 extent(const Check& check, const char* name, i64 value, i64 least) {
-  check_extent(check, name, value, least);
+i64 extent(const Check& check, const char* name, i64 value, i64 minimum) {
+  check_extent(check, name, value, minimum);
   return value;
 }
 
-Extents extents(const Check& check, const char* name, at::IntArrayRef values, size_t count, i64 least) {
+Extents extents(const Check& check, const char* name, at::IntArrayRef values, size_t count, i64 minimum) {
   if (count == 1) check.that(values.size() == 1, name, "must be one integer, got ", values.size());
   check.that(values.size() == count || values.size() == 1, name, "must be one integer or ", count, ", got ",
              values.size());
   Extents all;
-  for (size_t i = 0; i < count; ++i) all.push_back(extent(check, name, values[values.size() > 1 ? i : 0], least));
+  for (size_t i = 0; i < count; ++i) all.push_back(extent(check, name, values[values.size() > 1 ? i : 0], minimum));
   return all;
 }
 
-void check_extent(const Check& check, const char* name, const SymInt& value, i64 least) {
-  check.that(value.sym_ge(least), name, "must be at least ", least, ", got ", value);
+void check_extent(const Check& check, const char* name, const SymInt& value, i64 minimum) {
+  check.that(value.sym_ge(minimum), name, "must be at least ", minimum, ", got ", value);
   const std::optional<int64_t> known = value.maybe_as_int();
-  check.that(known.value_or(0) <= kLargestExtent, name, "must be at most ", kLargestExtent, ", got ", value);
+  check.that(known.value_or(0) <= kMaxExtent, name, "must be at most ", kMaxExtent, ", got ", value);
 }
 
 void check_images(const Check& check, const char* name, const Tensor& x, i64 axes) {
@@ -44,14 +44,14 @@ bool is_dense(const Tensor& t, bool channels_last) {
   return true;
 }
 
-void move(const Check& check, const Tensor& to, const Tensor& from) {
+void copy_into(const Check& check, const Tensor& to, const Tensor& from) {
   pointwise<Move>(check, to.sizes(), {to}, {from});
 }
 
 Tensor dense_images(const Check& check, const Tensor& t, bool channels_last, at::ScalarType dtype) {
   if (t.scalar_type() == dtype && is_dense(t, channels_last)) return t;
   const Tensor copy = allocate_images(t, t.sym_sizes(), dtype, channels_last);
-  move(check, copy, t);
+  copy_into(check, copy, t);
   return copy;
 }
 

@@ -7,16 +7,16 @@
 namespace bt {
 
 // No size, stride or padding that is an argument may pass this, so that the product of two cannot overflow.
-inline constexpr i64 kLargestExtent = i64(1) << 30;
+inline constexpr i64 kMaxExtent = i64(1) << 30;
 
-i64 extent(const Check& check, const char* name, i64 value, i64 least);
+i64 extent(const Check& check, const char* name, i64 value, i64 minimum);
 
 // An `int[count]` argument. The dispatcher lets a list of any length through; one value stands for all.
 using Extents = c10::SmallVector<int64_t, 4>;
-Extents extents(const Check& check, const char* name, at::IntArrayRef values, size_t count, i64 least);
+Extents extents(const Check& check, const char* name, at::IntArrayRef values, size_t count, i64 minimum);
 
 // The same checks for a size that may be symbolic.
-void check_extent(const Check& check, const char* name, const SymInt& value, i64 least);
+void check_extent(const Check& check, const char* name, const SymInt& value, i64 minimum);
 
 // `x` is [N, C, H, W], or with one axis [N, C, L].
 void check_images(const Check& check, const char* name, const Tensor& x, i64 axes = 2);
@@ -28,7 +28,7 @@ Tensor allocate_images(const Tensor& like, c10::SymIntArrayRef shape, at::Scalar
 bool is_dense(const Tensor& t, bool channels_last);
 
 // to = from, for any strides and floating dtypes. It transposes in tiles, which ATen's copy does not.
-void move(const Check& check, const Tensor& to, const Tensor& from);
+void copy_into(const Check& check, const Tensor& to, const Tensor& from);
 
 // t itself, if it already has that layout and dtype.
 Tensor dense_images(const Check& check, const Tensor& t, bool channels_last, at::ScalarType dtype);

@@ -6,8 +6,9 @@
 
 namespace bt {
 
-// Whether a result of this rank should have dimension 1 innermost. The first input that shows an order decides: it
-// has that rank, 3 to 5, and steps through both channels and positions. It need not be dense.
+// Whether a result of this rank should be channels-last, with dimension 1 innermost. The first input whose layout is
+// unambiguous decides: one of that rank (3 to 5), with more than one channel and more than one position. It need not be
+// dense.
 bool wants_channels_last(i64 rank, std::initializer_list<const Tensor*> inputs);
 
 // Of a dense tensor with dimension 1 innermost.

@@ -11,7 +11,8 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-// The dispatcher lets None through for any tensor, and the checks of optional ones would take it for absent.
+// The dispatcher lets None through for a required tensor. The checks for optional tensors would take it for an absent
+// one.
 void refuse_none(const c10::FunctionSchema& schema, Arguments values) {
   for (size_t i = 0; i < values.size(); ++i) {
     if (!values[i].isTensor() || values[i].toTensor().defined()) continue;
@@ -21,10 +22,10 @@ void refuse_none(const c10::FunctionSchema& schema, Arguments values) {
   }
 }
 
-// Every real call passes through here on its way to the host function.
-class Served final : public c10::OperatorKernel {
+// The kernel that is registered for a device. Every call that is not fake passes through it to the host function.
+class BackendKernel final : public c10::OperatorKernel {
  public:
-  Served(c10::KernelFunction host, c10::DeviceType device) : host_(std::move(host)), device_(device) {}
+  BackendKernel(c10::KernelFunction host, c10::DeviceType device) : host_(std::move(host)), device_(device) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
@@ -59,11 +60,11 @@ void define_op(torch::Library& m, const char* text, std::vector<at::Tag> tags, t
   m.def(std::move(schema), std::as_const(tags));
 
   m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, std::move(fake)));
-  serve_back_ends(m, name.c_str(), host);
+  register_for_back_ends(m, name.c_str(), host);
   install_gate(m, name.c_str(), mutates);
 }
 
-void serve_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host) {
+void register_for_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host) {
   constexpr c10::DispatchKey kBuilt[] = {
       c10::DispatchKey::CPU,
 #if defined(BT_WITH_CUDA)
@@ -74,7 +75,7 @@ void serve_back_ends(torch::Library& m, const char* name, const c10::KernelFunct
 #endif
   };
   for (const c10::DispatchKey key : kBuilt) {
-    auto kernel = std::make_unique<Served>(host, c10::dispatchKeyToDeviceType(key));
+    auto kernel = std::make_unique<BackendKernel>(host, c10::dispatchKeyToDeviceType(key));
     m.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
   }
 }

@@ -10,7 +10,7 @@ void define_op(torch::Library& m, const char* schema, std::vector<at::Tag> tags,
                c10::KernelFunction host);
 
 // Registers a host function for each back end of this build.
-void serve_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host);
+void register_for_back_ends(torch::Library& m, const char* name, const c10::KernelFunction& host);
 
 // The host function checks, allocates and launches. Stopping before the launch, it is also the fake kernel.
 template <typename Function>

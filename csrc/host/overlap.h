@@ -1,5 +1,5 @@
-// Whether tensors share bytes. ATen gives up on views that are not dense, such as the two halves of a fused
-// cache; this answers exactly, and says yes only for strides so tangled that the search runs out.
+// Whether tensors share bytes. ATen's check gives up on views that are not dense, such as the two halves of a fused
+// cache. This one is exact, except that it answers yes when a search of 2^20 steps has not settled it.
 #pragma once
 #include <ATen/core/Tensor.h>
 

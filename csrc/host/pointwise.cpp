@@ -17,7 +17,7 @@ DType arithmetic_for(at::ScalarType dtype) {
   return dtype == at::kDouble ? kF64 : at::isFloatingType(dtype) ? kF32 : dtype == at::kLong ? kI64 : kI32;
 }
 
-struct Walk {
+struct Launcher {
   const Check& check;
   const PointwiseKernels& kernels;
   PointwiseParams params = {};
@@ -27,8 +27,7 @@ struct Walk {
 
   PointwiseOperand& operand(int k) { return k < kFirstOutput ? params.in[k] : params.out[k - kFirstOutput]; }
 
-  // Orders the dimensions as the first output lies in memory, and merges those that every operand walks as
-  // one.
+  // Sorts the dimensions by the first output's strides, and merges neighbours that are contiguous in every operand.
   void plan(at::IntArrayRef shape) {
     decltype(dims) all;
     for (i64 back = 1; back <= i64(shape.size()); ++back) {
@@ -52,7 +51,7 @@ struct Walk {
     if (dims.empty()) dims.push_back({1, {}});
     if (check.on_cpu()) pair_transposed();
 
-    params.dims = lesser<int>(dims.size(), kPointwiseDims);
+    params.dims = min<int>(dims.size(), kPointwiseDims);
     params.rows = 1;
     for (int d = 0; d < params.dims; ++d) {
       params.size[d] = dims[d].size;
@@ -60,11 +59,12 @@ struct Walk {
       for (int k = 0; k < kSlots; ++k) operand(k).stride[d] = dims[d].stride[k];
     }
     for (int k = 0; k < kSlots; ++k) {
-      if (tensors[k]) operand(k).wide = !check.on_cpu() && dims[0].stride[k] == 1 && misalignment(*tensors[k]) == 0;
+      if (tensors[k])
+        operand(k).vectorizable = !check.on_cpu() && dims[0].stride[k] == 1 && misalignment(*tensors[k]) == 0;
     }
   }
 
-  // Tiles span the first two dimensions: the second should be that along which a transposed input is dense.
+  // A CPU tile spans the first two dimensions. If an input is transposed, its unit-stride dimension becomes the second.
   void pair_transposed() {
     for (int k = 0; k < kFirstOutput; ++k) {
       const auto dense = std::find_if(dims.begin(), dims.end(), [&](const Dimension& d) { return d.stride[k] == 1; });
@@ -92,7 +92,7 @@ struct Walk {
                                 : params.arithmetic == kF32 ? kernels.mixed
                                 : params.arithmetic == kI32 ? kernels.int32
                                                             : kernels.int64;
-    TORCH_INTERNAL_ASSERT(kernel, "a pointwise formula met a dtype that it was not listed for");
+    TORCH_INTERNAL_ASSERT(kernel, "a pointwise functor met a dtype that it was not listed for");
     const i64 blocks =
         packed ? gpu::flat_blocks(params.rows, params.size[0]) : gpu::mixed_blocks(params.rows * params.size[0]);
     gpu::submit({*kernel, blocks, &params, tensors});
@@ -100,12 +100,12 @@ struct Walk {
 
   void launch() {
     if (!check.on_cpu()) return launch_on_gpu();
-    TORCH_INTERNAL_ASSERT(kernels.cpu.by_dtype[params.arithmetic], "a pointwise formula has no loop for its dtype");
+    TORCH_INTERNAL_ASSERT(kernels.cpu.by_dtype[params.arithmetic], "a pointwise functor has no loop for its dtype");
     const void* in[kPointwiseInputs];
     void* out[kPointwiseOutputs];
     for (int k = 0; k < kPointwiseInputs; ++k) in[k] = cpu::address<const void>(tensors[k]);
     for (int k = 0; k < kPointwiseOutputs; ++k) out[k] = cpu::address<void>(tensors[kFirstOutput + k]);
-    cpu::walk_tiles.run(params, kernels.cpu, in, out);
+    cpu::pointwise_tiles.run(params, kernels.cpu, in, out);
   }
 };
 
@@ -115,28 +115,28 @@ Constant::Constant(const at::Scalar& value) : Constant(value.toDouble()) {
   if (!value.isFloatingPoint()) number.integer = value.type() == at::kUInt64 ? i64(value.toUInt64()) : value.toLong();
 }
 
-void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape, c10::ArrayRef<Slot> out,
-                   c10::ArrayRef<Slot> in, const Settings& settings) {
+void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape,
+                   c10::ArrayRef<PointwiseArg> out, c10::ArrayRef<PointwiseArg> in, const FunctorSettings& settings) {
   if (c10::multiply_integers(shape) == 0) return;
-  Walk walk{check, kernels};
-  const auto bind = [&](int k, const Slot& slot) {
+  Launcher launcher{check, kernels};
+  const auto bind = [&](int k, const PointwiseArg& slot) {
     const Tensor* t = slot.tensor;
     if (!t || (k < kFirstOutput && !check.on_cpu() && t->dim() == 0 && t->is_cpu())) {
-      walk.operand(k).number = Constant(t ? number_in(*t) : slot.number).number;
+      launcher.operand(k).number = Constant(t ? number_in(*t) : slot.number).number;
       return;
     }
-    walk.tensors[k] = t;
-    walk.floating &= t->is_floating_point();
-    walk.operand(k).dtype = element_type(t->scalar_type());
-    walk.operand(k).first = slot.column ? slot.column * t->stride(-1) : 0;
+    launcher.tensors[k] = t;
+    launcher.floating &= t->is_floating_point();
+    launcher.operand(k).dtype = element_type(t->scalar_type());
+    launcher.operand(k).first = slot.column ? slot.column * t->stride(-1) : 0;
   };
   for (size_t k = 0; k < in.size(); ++k) bind(k, in[k]);
   for (size_t k = 0; k < out.size(); ++k) bind(kFirstOutput + k, out[k]);
-  for (int i = 0; i < kPointwiseScalars; ++i) walk.params.scalar[i] = settings.scalar[i].number;
-  walk.params.arithmetic = arithmetic_for(settings.computes_as.value_or(out[0].tensor->scalar_type()));
-  std::copy_n(settings.mode, 2, walk.params.mode);
-  walk.plan(shape);
-  walk.run(walk.dims.size());
+  for (int i = 0; i < kPointwiseScalars; ++i) launcher.params.scalar[i] = settings.scalar[i].number;
+  launcher.params.arithmetic = arithmetic_for(settings.computes_as.value_or(out[0].tensor->scalar_type()));
+  std::copy_n(settings.mode, 2, launcher.params.mode);
+  launcher.plan(shape);
+  launcher.run(launcher.dims.size());
 }
 
 }  // namespace bt

@@ -1,4 +1,4 @@
-// Runs a pointwise formula on any back end.
+// Runs a pointwise functor on any back end.
 #pragma once
 #include "cpu/pointwise_loops.h"
 #include "gpu/pointwise_mixed.h"
@@ -6,11 +6,11 @@
 
 namespace bt {
 
-// An operand, from some column on. It broadcasts to the shape that is walked, and its rows may be longer. An input
-// may be a number, or on any device a 0-d CPU tensor.
-struct Slot {
-  Slot(const Tensor& tensor, i64 column = 0) : tensor(&tensor), column(column) {}
-  Slot(at::Scalar number) : number(std::move(number)) {}
+// An operand of a pointwise call. A tensor broadcasts to the call's shape; its rows may be longer, and are then read
+// from `column` on. An input may also be a number, or on any device a 0-d CPU tensor.
+struct PointwiseArg {
+  PointwiseArg(const Tensor& tensor, i64 column = 0) : tensor(&tensor), column(column) {}
+  PointwiseArg(at::Scalar number) : number(std::move(number)) {}
 
   const Tensor* tensor = nullptr;
   i64 column = 0;
@@ -26,24 +26,24 @@ struct Constant {
   Number number = {};
 };
 
-struct Settings {
-  // What a formula receives as Arguments.
+struct FunctorSettings {
+  // The functor's BT_SCALARS and BT_MODES, in their order.
   Constant scalar[kPointwiseScalars] = {};
   int mode[2] = {};
-  // The formula computes in float32, float64, int32 or int64, whichever suits this dtype, or else the first output's.
+  // The functor computes in float32, float64, int32 or int64, whichever suits this dtype, or else the first output's.
   std::optional<at::ScalarType> computes_as = std::nullopt;
 };
 
-// Those that a formula was not listed for are null.
+// Those that a functor was not listed for are null.
 struct PointwiseKernels {
-  const cpu::DenseLoops& cpu;
+  const cpu::PointwiseLoops& cpu;
   const gpu::Kernel *packed, *mixed, *int32, *int64;
 };
 
-void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape, c10::ArrayRef<Slot> out,
-                   c10::ArrayRef<Slot> in, const Settings& settings);
+void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape,
+                   c10::ArrayRef<PointwiseArg> out, c10::ArrayRef<PointwiseArg> in, const FunctorSettings& settings);
 
-BT_FOR_EACH_BUILD(template <typename Formula> const DenseLoops& dense_loops())
+BT_FOR_EACH_BUILD(template <typename Functor> const PointwiseLoops& pointwise_loops())
 
 template <typename K>
 const gpu::Kernel* if_listed() {
@@ -51,13 +51,13 @@ const gpu::Kernel* if_listed() {
   return nullptr;
 }
 
-template <typename Formula>
-void pointwise(const Check& check, at::IntArrayRef shape, const Slot (&out)[Formula::kOutputs],
-               const Slot (&in)[Formula::kInputs], const Settings& settings = {}) {
-  constexpr cpu::Builds<const cpu::DenseLoops&()> builds = BT_BUILDS_OF(dense_loops<Formula>);
+template <typename Functor>
+void pointwise(const Check& check, at::IntArrayRef shape, const PointwiseArg (&out)[Arity<Functor>::kOutputs],
+               const PointwiseArg (&in)[Arity<Functor>::kInputs], const FunctorSettings& settings = {}) {
+  constexpr cpu::Builds<const cpu::PointwiseLoops&()> builds = BT_BUILDS_OF(pointwise_loops<Functor>);
   const PointwiseKernels kernels = {
-      builds.best()(), if_listed<gpu::Pointwise<Formula>>(), if_listed<gpu::PointwiseMixed<Formula, float>>(),
-      if_listed<gpu::PointwiseMixed<Formula, int>>(), if_listed<gpu::PointwiseMixed<Formula, i64>>()};
+      builds.best()(), if_listed<gpu::Pointwise<Functor>>(), if_listed<gpu::PointwiseMixed<Functor, float>>(),
+      if_listed<gpu::PointwiseMixed<Functor, int>>(), if_listed<gpu::PointwiseMixed<Functor, i64>>()};
   run_pointwise(check, kernels, shape, out, in, settings);
 }
 

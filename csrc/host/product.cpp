@@ -24,7 +24,11 @@ void product_by_aten(const Tensor& a, const Tensor& b, const Epilogue& e, Tensor
   const bool gemm_does_it_all = y.scalar_type() == dtype && !given(e.scales) && e.activation == kIdentity &&
                                 (!given(e.bias) || e.bias->scalar_type() == dtype);
   if (gemm_does_it_all) {
-    given(e.bias) ? at::addmm_out(y, *e.bias, a, b) : at::mm_out(y, a, b);
+    if (given(e.bias)) {
+      at::addmm_out(y, *e.bias, a, b);
+    } else {
+      at::mm_out(y, a, b);
+    }
     return;
   }
   const gpu::EpilogueParams p = {y.size(0),          y.size(1),

@@ -8,44 +8,45 @@ namespace bt {
 namespace {
 
 // Each kind of operand in turn, as the kernels take them.
-constexpr int kGiven = kLineInputs, kOut = kGiven + kLineConstants, kResult = kOut + kLineOutputs,
-              kSlots = kResult + kLineResults;
+constexpr int kFirstSliceInput = kReductionInputs, kFirstOutput = kFirstSliceInput + kReductionSliceInputs,
+              kFirstResult = kFirstOutput + kReductionOutputs, kSlots = kFirstResult + kReductionResults;
 
 struct Dimension {
   i64 size;
   i64 stride[kSlots];
 };
 
-struct Walk {
+struct Launcher {
   const Check& check;
-  const LineKernels& kernels;
-  LineParams params = {};
+  const ReductionKernels& kernels;
+  ReductionParams params = {};
   const Tensor* tensors[kSlots] = {};
-  c10::SmallVector<Dimension, kLineDims> dims = {};
+  c10::SmallVector<Dimension, kReductionDims> dims = {};
   bool grouped = false;
 
-  LineOperand& operand(int k) {
-    return k < kGiven    ? params.in[k]
-           : k < kOut    ? params.given[k - kGiven]
-           : k < kResult ? params.out[k - kOut]
-                         : params.result[k - kResult];
+  ReductionOperand& operand(int k) {
+    return k < kFirstSliceInput ? params.in[k]
+           : k < kFirstOutput   ? params.slice_in[k - kFirstSliceInput]
+           : k < kFirstResult   ? params.out[k - kFirstOutput]
+                                : params.result[k - kFirstResult];
   }
 
-  void bind(int first, LineSlots slots) {
-    for (const LineSlot& slot : slots) {
+  void bind(int first, ReductionArgs slots) {
+    for (const ReductionArg& slot : slots) {
       tensors[first] = slot.tensor;
-      LineOperand& t = operand(first++);
+      ReductionOperand& t = operand(first++);
       t.dtype = slot.tensor ? element_type(slot.tensor->scalar_type()) : kAbsent;
-      t.number = Constant(slot.number).number, t.group = slot.group;
+      t.number = Constant(slot.number).number;
+      t.group = slot.group;
       grouped |= slot.group > 1;
     }
   }
 
-  // Counted from the line, which is 0.
+  // Operand k's stride in the dimension that is `back` from the last of the call's shape, or 0 if it broadcasts there.
   i64 stride_of(int k, i64 back, bool chunked) const {
-    const bool per_line = (k >= kGiven && k < kOut) || (k >= kResult && !chunked);
+    const bool per_slice = (k >= kFirstSliceInput && k < kFirstOutput) || (k >= kFirstResult && !chunked);
     const Tensor* t = tensors[k];
-    const i64 d = t ? t->dim() - 1 - back + per_line : -1;
+    const i64 d = t ? t->dim() - 1 - back + per_slice : -1;
     return d >= 0 && d < t->dim() && t->size(d) != 1 ? t->stride(d) : 0;
   }
 
@@ -67,20 +68,20 @@ struct Walk {
         dims.push_back(dim);
       }
     }
-    dims.resize(greater<size_t>(dims.size(), kLineDims), {1, {}});
-    for (int d = 0; d < kLineDims; ++d) params.size[d] = dims[d].size;
+    dims.resize(max<size_t>(dims.size(), kReductionDims), {1, {}});
+    for (int d = 0; d < kReductionDims; ++d) params.size[d] = dims[d].size;
     for (int k = 0; k < kSlots; ++k) {
       if (!tensors[k]) continue;
-      LineOperand& t = operand(k);
-      for (int d = 0; d < kLineDims; ++d) t.stride[d] = dims[d].stride[k];
+      ReductionOperand& t = operand(k);
+      for (int d = 0; d < kReductionDims; ++d) t.stride[d] = dims[d].stride[k];
       t.step = stride_of(k, 0, chunked);
-      t.wide = (params.across ? t.stride[0] : t.step) == 1 && misalignment(*tensors[k]) == 0;
+      t.vectorizable = (params.across ? t.stride[0] : t.step) == 1 && misalignment(*tensors[k]) == 0;
     }
   }
 
   // Dimensions beyond those that the params hold are walked here, with a launch for each index.
   void run(size_t count) {
-    if (count == kLineDims) return launch();
+    if (count == kReductionDims) return launch();
     const Dimension& dim = dims[count - 1];
     for (i64 i = 0; i < dim.size; ++i) {
       run(count - 1);
@@ -90,81 +91,98 @@ struct Walk {
   }
 
   void launch() {
-    TORCH_INTERNAL_ASSERT(!params.across || kernels.across, "a line formula was not listed both ways");
+    TORCH_INTERNAL_ASSERT(!params.across || kernels.across, "a reduction functor was not listed both ways");
     if (!check.on_cpu()) {
-      const i64 count = gpu::line_count(params);
+      const i64 count = gpu::slice_count(params);
       return gpu::submit({params.across ? *kernels.across : *kernels.along,
                           params.across ? count : gpu::row_blocks(count, params.chunk), &params, tensors});
     }
     void* data[kSlots];
     for (int k = 0; k < kSlots; ++k)
-      data[k] = k < kOut ? const_cast<void*>(cpu::address<const void>(tensors[k])) : cpu::address<void>(tensors[k]);
-    cpu::walk_lines.run(params, kernels.cpu, data);
+      data[k] =
+          k < kFirstOutput ? const_cast<void*>(cpu::address<const void>(tensors[k])) : cpu::address<void>(tensors[k]);
+    cpu::reduction_tiles.run(params, kernels.cpu, data);
   }
 };
 
-bool has_double(LineSlots slots) {
+bool has_double(ReductionArgs slots) {
   return std::ranges::any_of(
-      slots, [](const LineSlot& slot) { return slot.tensor && slot.tensor->scalar_type() == at::kDouble; });
+      slots, [](const ReductionArg& slot) { return slot.tensor && slot.tensor->scalar_type() == at::kDouble; });
 }
 
 }  // namespace
 
-void run_lines(const Check& check, const LineKernels& kernels, at::IntArrayRef shape, const LineCall& call) {
+void run_reduction(const Check& check, const ReductionKernels& kernels, at::IntArrayRef shape,
+                   const ReductionCall& call) {
   if (c10::multiply_integers(shape.slice(0, shape.size() - 1)) == 0) return;
-  Walk walk{check, kernels};
-  LineParams& p = walk.params;
-  for (int k = 0; k < kSlots; ++k) walk.operand(k).group = 1;
-  walk.bind(0, call.in), walk.bind(kGiven, call.given), walk.bind(kOut, call.out), walk.bind(kResult, call.result);
-  if (std::all_of(walk.tensors + kOut, walk.tensors + kSlots, std::logical_not())) return;
+  Launcher launcher{check, kernels};
+  ReductionParams& p = launcher.params;
+  for (int k = 0; k < kSlots; ++k) launcher.operand(k).group = 1;
+  launcher.bind(0, call.in);
+  launcher.bind(kFirstSliceInput, call.slice_in);
+  launcher.bind(kFirstOutput, call.out);
+  launcher.bind(kFirstResult, call.result);
+  if (std::all_of(launcher.tensors + kFirstOutput, launcher.tensors + kSlots, std::logical_not())) return;
   p.length = shape.back();
-  p.chunk = call.chunk ? lesser(call.chunk, p.length) : p.length;
+  p.chunk = call.chunk ? min(call.chunk, p.length) : p.length;
   p.chunks = call.chunk ? chunk_count(p.length, call.chunk) : 1;
   for (int i = 0; i < kPointwiseScalars; ++i) p.scalar[i] = call.settings.scalar[i].number;
   std::copy_n(call.settings.mode, 2, p.mode);
   p.arithmetic = has_double(call.in) ? kF64 : kF32;
   p.across = call.across;
-  walk.plan(shape, call.chunk > 0);
-  walk.run(walk.dims.size());
+  launcher.plan(shape, call.chunk > 0);
+  launcher.run(launcher.dims.size());
 }
 
-void sum_lines(const Check& check, const LineKernels& kernels, at::IntArrayRef shape, const LineCall& call) {
+void run_chunked_sum(const Check& check, const ReductionKernels& kernels, at::IntArrayRef shape,
+                     const ReductionCall& call) {
   const i64 chunk = chunk_length(check, call.across);
-  if (shape.back() <= chunk || c10::multiply_integers(shape) == 0) return run_lines(check, kernels, shape, call);
+  if (shape.back() <= chunk || c10::multiply_integers(shape) == 0) return run_reduction(check, kernels, shape, call);
   TORCH_INTERNAL_ASSERT(call.result.size() <= 2);
-  // The sums of neighbouring lines lie as the lines do.
+  // When lanes run across slices, the partial sums are transposed, so that neighbouring slices' sums are neighbours
+  // too.
   std::vector<int64_t> sizes = shape.vec();
   sizes.back() = chunk_count(shape.back(), chunk);
-  const bool turned = call.across && sizes.size() > 1;
-  if (turned) std::swap(sizes.back(), sizes[sizes.size() - 2]);
+  const bool transposed = call.across && sizes.size() > 1;
+  if (transposed) std::swap(sizes.back(), sizes[sizes.size() - 2]);
   Tensor partials[2];
   for (size_t k = 0; k < call.result.size(); ++k) {
     if (const Tensor* wanted = call.result.begin()[k].tensor) {
       partials[k] = allocate(*wanted, c10::fromIntArrayRefKnownNonNegative(sizes),
                              has_double(call.in) ? at::kDouble : at::kFloat);
-      if (turned) partials[k] = partials[k].mT();
+      if (transposed) partials[k] = partials[k].mT();
     }
   }
-  run_lines(check, kernels, shape,
-            {call.in, call.given, call.out, {partials[0], partials[1]}, call.settings, call.across, chunk});
+  run_reduction(check, kernels, shape,
+                {.in = call.in,
+                 .slice_in = call.slice_in,
+                 .out = call.out,
+                 .result = {partials[0], partials[1]},
+                 .settings = call.settings,
+                 .across = call.across,
+                 .chunk = chunk});
   for (size_t k = 0; k < call.result.size(); ++k) {
     if (!partials[k].defined()) continue;
     const Tensor& out = *call.result.begin()[k].tensor;
-    // Float32 does not hold every count.
-    out.is_floating_point() ? total(check, partials[k], out, call.across)
-                            : void(out.copy_(partials[k].sum(-1, false, at::kLong)));
+    // Counts are added as integers, since float32 is exact only up to 2^24.
+    if (out.is_floating_point()) {
+      sum_last_dim(check, partials[k], out, call.across);
+    } else {
+      out.copy_(partials[k].sum(-1, false, at::kLong));
+    }
   }
 }
 
 i64 chunk_length(const Check& check, bool across) { return across ? (check.on_cpu() ? 128 : 256) : 8192; }
 
-void total(const Check& check, const Tensor& x, const Tensor& out, bool across) {
-  sum_lines(check, lines_of<Total>(), x.sizes(), {.in = {x}, .result = {out}, .settings = {{1.0}}, .across = across});
+void sum_last_dim(const Check& check, const Tensor& x, const Tensor& out, bool across) {
+  run_chunked_sum(check, reduction_kernels<ScaledSum>(), x.sizes(),
+                  {.in = {x}, .result = {out}, .settings = {.scalar = {1.0}}, .across = across});
 }
 
 i64 chunks_for(const Check& check, i64 rows, i64 width) {
-  const i64 most = check.on_cpu() ? 64 : ceil_div<i64>(1024, ceil_div(greater<i64>(width, 1), gpu::kStrip));
-  return std::clamp<i64>(rows / (check.on_cpu() ? 16 : 32), 1, most);
+  const i64 maximum = check.on_cpu() ? 64 : ceil_div<i64>(1024, ceil_div(max<i64>(width, 1), gpu::kStrip));
+  return std::clamp<i64>(rows / (check.on_cpu() ? 16 : 32), 1, maximum);
 }
 
 }  // namespace bt

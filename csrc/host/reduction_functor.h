@@ -1,4 +1,4 @@
-// Included by every *_lines.h: gives BT_LINES its meaning for the back end being compiled.
+// Included by every *_reduction.h: gives BT_REDUCTION its meaning for the back end being compiled.
 #pragma once
 #if defined(BT_ISA)
 #include "cpu/reduction.h"

@@ -10,14 +10,14 @@
 namespace bt {
 namespace {
 
-enum class Route { automatic, own, vendor };
+enum class Route { automatic, own, aten };
 std::atomic<Route> route = Route::automatic;
 
 constinit std::atomic<CapabilityOf*> capabilities[c10::COMPILE_TIME_MAX_DEVICE_TYPES] = {};
 
 void force_route(std::string_view name) {
   TORCH_CHECK(name == "automatic" || name == "own" || name == "vendor", "no route is named ", name);
-  route = name == "own" ? Route::own : name == "vendor" ? Route::vendor : Route::automatic;
+  route = name == "own" ? Route::own : name == "vendor" ? Route::aten : Route::automatic;
 }
 
 std::string instruction_set() {
@@ -41,7 +41,7 @@ std::string take_fallback_cause() { return std::exchange(fallback_cause(), ""); 
 
 }  // namespace
 
-bool use_vendor(bool faster) { return route == Route::automatic ? faster : route == Route::vendor; }
+bool use_aten(bool faster) { return route == Route::automatic ? faster : route == Route::aten; }
 
 int cuda_capability(const at::Tensor& t) {
   CapabilityOf* source = capabilities[int(t.device().type())];
@@ -58,7 +58,7 @@ std::string& fallback_cause() {
 TORCH_LIBRARY(_brotensor, m) {
   m.def("force_route(str name) -> ()", force_route);
   m.def("forced_route() -> str", [] {
-    return std::string(route == Route::own ? "own" : route == Route::vendor ? "vendor" : "automatic");
+    return std::string(route == Route::own ? "own" : route == Route::aten ? "vendor" : "automatic");
   });
   m.def("cuda_capability(Tensor t) -> int", [](const at::Tensor& t) { return int64_t(cuda_capability(t)); });
   m.def("instruction_set() -> str", instruction_set);

@@ -8,13 +8,13 @@
 
 namespace bt {
 
-// Whether to hand dense work to ATen's vendor library. Tests force each answer; otherwise it is `faster`.
-bool use_vendor(bool faster);
+// Whether to hand the work to ATen. That is `faster`, unless a test has forced the route.
+bool use_aten(bool faster);
 
 // The compute capability of the card that holds a tensor, such as 90, or 0 if that is no CUDA card. It says which of
 // ATen's kernels there are.
 int cuda_capability(const at::Tensor& t);
-// The CUDA back end answers for its devices. The emulator does for the CPU, while tests stand in for those kernels.
+// Installs the source of that answer for a device type: the CUDA back end, or in tests the emulator, for the CPU.
 using CapabilityOf = int(c10::DeviceIndex);
 BT_EXPORT void set_cuda_capability(c10::DeviceType device, CapabilityOf* source);
 

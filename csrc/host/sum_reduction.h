@@ -3,15 +3,18 @@
 
 namespace bt {
 
-// The sum, times the scalar.
-struct Total {
-  BT_CONST int kInputs = 1, kConstants = 0, kOutputs = 0, kResults = 1, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 1; }
-  BT_VISIT { e.term[0] = e.in[0]; }
-  BT_SETTLE {
-    if (pass == 1) line.result[0] = line.total[0] * args.scalar[0];
+// factor sum(x).
+struct ScaledSum {
+  BT_INPUTS(x)
+  BT_SCALARS(factor)
+  BT_SUMS(x)
+  BT_SUMS_PER_PASS(1)
+  BT_RESULTS(sum)
+  BT_EACH_ELEMENT { term.x = in.x; }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) result.sum = total.x * scalar.factor;
   }
 };
-BT_LINES_BOTH_WAYS(Total)
+BT_REDUCTION_BOTH_WAYS(ScaledSum)
 
 }  // namespace bt

@@ -12,7 +12,7 @@ Operand last_dimension(const Tensor& t) {
   Operand operand = {};
   operand.step = t.dim() > 0 && t.size(-1) > 1 ? t.stride(-1) : 1;
   operand.dtype = dtype_of(t);
-  operand.wide = operand.step == 1 && misalignment(t) == 0;
+  operand.vectorizable = operand.step == 1 && misalignment(t) == 0;
   return operand;
 }
 
@@ -86,12 +86,12 @@ Operand describe(const Tensor& t) {
   return operand;
 }
 
-Laid with_unit_step(const Tensor& t) {
+TensorOperand with_unit_step(const Tensor& t) {
   const Operand operand = describe(t);
-  return operand.step == 1 || t.numel() == 0 ? Laid{t, operand} : with_unit_step(t.contiguous());
+  return operand.step == 1 || t.numel() == 0 ? TensorOperand{t, operand} : with_unit_step(t.contiguous());
 }
 
-Laid as_rows(const Tensor& t, bool any_step) {
+TensorOperand as_rows(const Tensor& t, bool any_step) {
   Operand operand = last_dimension(t);
   const std::optional<i64> stride = row_stride(t);
   if (!stride || (operand.step != 1 && !any_step && t.numel() > 0)) return as_rows(t.contiguous());
@@ -101,14 +101,14 @@ Laid as_rows(const Tensor& t, bool any_step) {
 
 i64 row_count(const Tensor& t) { return c10::multiply_integers(t.sizes().begin(), t.sizes().end() - 1); }
 
-double comparable(double value, const Tensor& x) {
+double round_for_comparison(double value, const Tensor& x) {
   if (x.scalar_type() == at::kHalf) return float(at::Half(float(value)));
   return x.scalar_type() == at::kBFloat16 ? float(at::BFloat16(float(value))) : value;
 }
 
 at::Scalar number_in(const Tensor& t) { return at::cpu::_local_scalar_dense(t); }
 
-Counts::Counts(const Tensor& t) {
+PerSequenceTensor::PerSequenceTensor(const Tensor& t) {
   if (t.dim() == 0 && t.is_cpu()) {
     counts = {read_index(t.const_data_ptr(), dtype_of(t), 0), 0, kAbsent};
   } else {

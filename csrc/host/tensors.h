@@ -15,7 +15,7 @@ using OptionalTensor = std::optional<Tensor>;
 using Shape = c10::SmallVector<SymInt, 6>;
 
 DType element_type(at::ScalarType dtype);
-DType dtype_of(const Tensor& t);  // in which bytes have no sign
+DType dtype_of(const Tensor& t);  // as element_type(), but kI8 for uint8 too
 
 // How many bytes past a 16-byte boundary t starts.
 i64 misalignment(const Tensor& t);
@@ -31,7 +31,7 @@ inline bool given(const OptionalTensor& t) { return t && t->defined(); }
 Shape leading_shape(const Tensor& t);
 Shape with_last(const Tensor& t, SymInt size);
 
-// A large CPU tensor gets new pages each time, and faulting in small ones takes longer than most kernels.
+// Asks for huge pages for a new CPU tensor of 32 MB or more. Faulting in small ones takes longer than most kernels.
 Tensor with_huge_pages(Tensor fresh);
 
 // An uninitialised, contiguous tensor on like's device.
@@ -42,30 +42,30 @@ inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape) {
 inline Tensor allocate(const Tensor& like) { return allocate(like, like.sym_sizes()); }
 
 // Stands in for an output that was not asked for.
-inline Tensor nothing(const Tensor& like) { return allocate(like, {0}); }
+inline Tensor empty_placeholder(const Tensor& like) { return allocate(like, {0}); }
 
-// A tensor of up to four dimensions, as it lies.
+// The strides and dtype of a tensor of up to four dimensions.
 Operand describe(const Tensor& t);
 inline Operand describe(const OptionalTensor& t) { return given(t) ? describe(*t) : Operand{}; }
 
 // A tensor with its Operand, copied only if it did not have the layout that was asked for.
-struct Laid {
+struct TensorOperand {
   Tensor tensor;
   Operand operand = {};
 };
 
 // The last stride is 1.
-Laid with_unit_step(const Tensor& t);
+TensorOperand with_unit_step(const Tensor& t);
 
 // As [rows, last dimension]. The last stride is 1 unless `any_step`.
-Laid as_rows(const Tensor& t, bool any_step = false);
-inline Laid as_rows(const OptionalTensor& t) { return given(t) ? as_rows(*t) : Laid{}; }
+TensorOperand as_rows(const Tensor& t, bool any_step = false);
+inline TensorOperand as_rows(const OptionalTensor& t) { return given(t) ? as_rows(*t) : TensorOperand{}; }
 i64 row_count(const Tensor& t);
 
-// A tensor of shape [B] or [].
-struct Counts {
-  Counts() = default;  // zero for every sequence
-  explicit Counts(const Tensor& t);
+// An integer for each sequence, from a tensor of shape [B], or one for all of them, from a 0-d tensor.
+struct PerSequenceTensor {
+  PerSequenceTensor() = default;  // zero for every sequence
+  explicit PerSequenceTensor(const Tensor& t);
 
   Tensor tensor;  // undefined if the value travels in `counts`
   PerSequence counts = {};
@@ -74,7 +74,7 @@ struct Counts {
 inline Real real(double value) { return {__builtin_bit_cast(u64, value), float(value)}; }
 
 // torch rounds a number to a half tensor's dtype before it compares them.
-double comparable(double value, const Tensor& x);
+double round_for_comparison(double value, const Tensor& x);
 
 // The one element of a CPU tensor, read without the dispatcher.
 at::Scalar number_in(const Tensor& t);
@@ -82,8 +82,8 @@ at::Scalar number_in(const Tensor& t);
 // What a launch accepts for a pointer. Null stands for a tensor that is absent or empty.
 inline const Tensor* present(const Tensor& t) { return t.defined() && t.numel() > 0 ? &t : nullptr; }
 inline const Tensor* present(const OptionalTensor& t) { return t ? present(*t) : nullptr; }
-inline const Tensor* present(const Laid& t) { return present(t.tensor); }
-inline const Tensor* present(const Counts& t) { return present(t.tensor); }
+inline const Tensor* present(const TensorOperand& t) { return present(t.tensor); }
+inline const Tensor* present(const PerSequenceTensor& t) { return present(t.tensor); }
 
 namespace cpu {
 

@@ -155,7 +155,7 @@ def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
 
 
 def test_no_kernel_has_too_many_instantiations():
-    counts = Counter(name.partition("<")[0] for name in KERNELS if not name.startswith(("Pointwise", "LinePasses")))
+    counts = Counter(name.partition("<")[0] for name in KERNELS if not name.startswith(("Pointwise", "Reduction")))
     assert max(counts.values()) <= 40
 
 

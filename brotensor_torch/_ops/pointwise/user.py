@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..._build import cache, jit
-from ..._build.formulas import ARITHMETIC, Expression, Formulas
+from ..._build.user_source import ARITHMETIC, Expression, UserSource
 from ..._runtime.composed import install_gate
 from ..._runtime.dtensor import enrol
 from ..._runtime.fallback import fallback
@@ -101,12 +101,12 @@ def _check(config: BinaryOpConfig) -> None:
             refuse("tensor_method", "be a name that torch.Tensor does not have")
 
 
-def _formulas(config: BinaryOpConfig) -> Formulas:
+def _formulas(config: BinaryOpConfig) -> UserSource:
     cpu = Expression("cpu", config.cpu)
     gpu = Expression("gpu", config.gpu) if config.gpu else cpu
     integer = Expression("cpu_int32", config.cpu_int32) if config.cpu_int32 else None
     dtypes = tuple(dtype for dtype in ARITHMETIC if dtype in config.dtypes)
-    return Formulas(config.op, dtypes, cpu, integer or cpu, gpu, integer or gpu)
+    return UserSource(config.op, dtypes, cpu, integer or cpu, gpu, integer or gpu)
 
 
 def _load(config: BinaryOpConfig, unit: jit.Unit, load: Callable[[str], None]) -> None:

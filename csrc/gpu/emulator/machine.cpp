@@ -15,7 +15,7 @@
 namespace bt::gpu {
 namespace {
 
-constexpr int kMostThreads = 256, kLanes = 32;
+constexpr int kMaxThreads = 256, kLanes = 32;
 constexpr size_t kStackBytes = (128 << 10) + 320;  // not a power of two, or all stacks would share cache sets
 
 enum class Wait { start, shuffle, warp, block, end };
@@ -36,7 +36,7 @@ struct Machine {
   std::vector<void*> addresses;
   i64 block;
   int rank;
-  Thread threads[kMostThreads];
+  Thread threads[kMaxThreads];
   void* scheduler;
   std::unique_ptr<char[]> stacks;
   std::vector<char*> free_stacks;  // a kernel that never waits uses one, as a plain loop would
@@ -61,7 +61,7 @@ void suspend(Wait wait, int line) {
 }
 
 [[noreturn]] void fail(const std::string& what) {
-  if (machine.stacks) unpoison(machine.stacks.get(), kMostThreads * kStackBytes);  // of the frames that never return
+  if (machine.stacks) unpoison(machine.stacks.get(), kMaxThreads * kStackBytes);  // of the frames that never return
   throw std::runtime_error(std::string("emulator: ") + machine.grid->kernel + ", block " +
                            std::to_string(machine.block) + ": " + what);
 }
@@ -189,9 +189,9 @@ void emulator::run(const Grid& grid) {
   unpoison(machine.shared, machine.kernel->shared_bytes);
   machine.addresses.clear();
   for (const Buffer& buffer : grid.buffers) machine.addresses.push_back(buffer.address);
-  if (!machine.stacks) machine.stacks.reset(new char[kMostThreads * kStackBytes]);
+  if (!machine.stacks) machine.stacks.reset(new char[kMaxThreads * kStackBytes]);
   machine.free_stacks.clear();
-  for (int i = 0; i < kMostThreads; ++i) machine.free_stacks.push_back(machine.stacks.get() + i * kStackBytes);
+  for (int i = 0; i < kMaxThreads; ++i) machine.free_stacks.push_back(machine.stacks.get() + i * kStackBytes);
 
   for (i64 i = 0; i < grid.blocks; ++i) {
     machine.block = grid.first_block + (machine.reversed ? grid.blocks - 1 - i : i);

@@ -11,7 +11,7 @@ void write_inlined(std::string_view text, std::set<std::string_view>& seen, std:
   constexpr std::string_view kInclude = "#include \"";
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(lesser(line.size() + 1, text.size()));
+    text.remove_prefix(min(line.size() + 1, text.size()));
     if (line.starts_with(kInclude)) {
       const std::string_view path = line.substr(kInclude.size(), line.rfind('"') - kInclude.size());
       if (seen.insert(path).second) write_inlined(embedded_header(path), seen, out);

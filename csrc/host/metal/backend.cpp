@@ -25,7 +25,7 @@ template <typename Function>
 constexpr bool kHasErrorLog = requires(Function& f) { f.setErrorBufferIndex(0u); };
 
 // A grid counts its threads in 32 bits.
-constexpr i64 kMostThreads = i64(1) << 30;
+constexpr i64 kMaxThreads = i64(1) << 30;
 
 struct Compiled {
   std::unique_ptr<DynamicMetalShaderLibrary> library;
@@ -40,9 +40,9 @@ Compiled compile(const Kernel& kernel) {
         std::make_unique<DynamicMetalShaderLibrary>(metal_source(kernel, kHasErrorLog<MetalKernelFunction>));
     result.function = result.library->getKernelFunction("entry");
     const auto width = result.function->getThreadExecutionWidth(),
-               most = result.function->getMaxThreadsPerThreadgroup();
+               maximum = result.function->getMaxThreadsPerThreadgroup();
     TORCH_CHECK(width == 32, "this GPU's SIMD groups have ", width, " threads, not 32");
-    TORCH_CHECK(most >= uint64_t(kernel.threads), "this GPU runs it with at most ", most, " threads, not ",
+    TORCH_CHECK(maximum >= uint64_t(kernel.threads), "this GPU runs it with at most ", maximum, " threads, not ",
                 kernel.threads);
   } catch (const c10::Error& error) {
     result.failure = std::string("Metal could not build ") + kernel.name + ": " + error.what_without_backtrace();
@@ -76,10 +76,10 @@ void launch_on_metal(const Launch& launch) {
   if (!found->second.failure.empty()) throw KernelUnavailable(found->second.failure);
 
   MetalKernelFunction& function = *found->second.function;
-  const i64 most = kMostThreads / launch.kernel.threads;
+  const i64 maximum = kMaxThreads / launch.kernel.threads;
   function.runCommandBlock([&] {
-    for (i64 first = 0; first < launch.blocks; first += most)
-      encode(function, launch, first, lesser(most, launch.blocks - first));
+    for (i64 first = 0; first < launch.blocks; first += maximum)
+      encode(function, launch, first, min(maximum, launch.blocks - first));
   });
 }
 

@@ -35,7 +35,7 @@ bool is_expressible(const Request& r, const AttentionParams& p) {
       !given(r.alibi_slopes) && !r.on_grid() && r.softcap == 0 && r.dropout_p == 0 && p.scale.value > 0;
   const bool one_dtype = p.k.dtype == p.q.dtype && (!given(r.bias) || p.bias.dtype == p.q.dtype);
   const bool sizes_fit = p.head_size % 8 == 0 && p.value_size % 8 == 0 && p.batch > 0 && p.queries > 0 && p.keys > 0 &&
-                         greater(p.batch, r.q.size(-2)) <= UINT16_MAX;
+                         max(p.batch, r.q.size(-2)) <= UINT16_MAX;
   return plain_scores && one_dtype && sizes_fit && !given(r.lengths);
 }
 
@@ -44,7 +44,7 @@ bool is_expressible(const Request& r, const AttentionParams& p) {
 at::SDPBackend sdpa_choice(const Request& r, const AttentionParams& p, i64 kv_heads,
                            const std::optional<at::DimVector>& mask_shape, Purpose purpose) {
   const at::AutoDispatchBelowADInplaceOrView plain_views;
-  const Tensor row = allocate(r.q, {greater<i64>(p.keys, kLargestHead)});
+  const Tensor row = allocate(r.q, {max<i64>(p.keys, kMaxHead)});
   const auto dummy = [&](at::IntArrayRef shape, bool wants_gradient) {
     return row.as_strided(shape, {0, 0, 0, 1}).set_requires_grad(wants_gradient);
   };
@@ -65,7 +65,7 @@ at::SDPBackend sdpa_choice(const Request& r, const AttentionParams& p, i64 kv_he
 AtenKernel choose_on_cpu(const Request& r, const AttentionParams& p, Purpose purpose) {
   const bool plain = !given(r.mask) && !given(r.bias) && !r.packed() && !has_band(p);
   if (!plain || size_of(p.q.dtype) != 2 || p.head_size != p.value_size || p.head_size > 128) return AtenKernel::none;
-  if (!use_vendor(p.q.dtype == kBF16 && cpu::processor().amx && p.queries >= 64)) return AtenKernel::none;
+  if (!use_aten(p.q.dtype == kBF16 && cpu::processor().amx && p.queries >= 64)) return AtenKernel::none;
   const bool available = sdpa_choice(r, p, p.kv_heads, {}, purpose) == at::SDPBackend::flash_attention;
   return available ? AtenKernel::cpu_flash : AtenKernel::none;
 }
@@ -79,31 +79,31 @@ bool can_use_flash(const Request& r, const AttentionParams& p, Purpose purpose) 
 
 // Memory must stay linear in the length. So an additive mask, or its gradient, is no larger than a tensor that the
 // caller gave, or than this many elements.
-constexpr i64 kMostScores = 1 << 27;
+constexpr i64 kMaxScores = 1 << 27;
 
 bool is_small_enough(const Request& r, const AttentionParams& p, const at::DimVector& mask_shape, bool bias_grad) {
   const i64 scores = bias_grad ? p.batch * r.q.size(-2) * p.queries * p.keys : c10::multiply_integers(mask_shape);
   const auto stored = [](const OptionalTensor& t) {
-    return given(t) ? lesser<i64>(t->numel(), t->storage().nbytes() / t->element_size()) : 0;
+    return given(t) ? min<i64>(t->numel(), t->storage().nbytes() / t->element_size()) : 0;
   };
-  return scores <= greater(kMostScores, greater(stored(r.mask), stored(r.bias)));
+  return scores <= max(kMaxScores, max(stored(r.mask), stored(r.bias)));
 }
 
 // With an additive mask ATen computes every score and does not split the keys, and K and V are copied on the way.
 bool ours_is_faster_with_a_mask(const AttentionParams& p, Purpose purpose) {
-  const bool few_rows = !purpose.training && p.queries * p.group <= kMostRowsToSplit && p.keys >= 8 * p.queries;
+  const bool few_rows = !purpose.training && p.queries * p.group <= kMaxRowsToSplit && p.keys >= 8 * p.queries;
   const bool narrow_window = 8 * (p.left + p.right + 1) < p.keys;
   return few_rows || narrow_window;
 }
 
 AtenKernel choose_on_cuda(const Request& r, const AttentionParams& p, Purpose purpose) {
-  if (!use_vendor(true)) return AtenKernel::none;
+  if (!use_aten(true)) return AtenKernel::none;
   if ((r.packed() || has_band(p)) && can_use_flash(r, p, purpose)) return AtenKernel::flash;
   if (r.packed()) return AtenKernel::none;
 
   const std::optional<at::DimVector> mask_shape = additive_shape(r, p, purpose.bias_grad);
   if (mask_shape && !is_small_enough(r, p, *mask_shape, purpose.bias_grad)) return AtenKernel::none;
-  if (mask_shape && !use_vendor(!ours_is_faster_with_a_mask(p, purpose))) return AtenKernel::none;
+  if (mask_shape && !use_aten(!ours_is_faster_with_a_mask(p, purpose))) return AtenKernel::none;
   at::SDPBackend choice = sdpa_choice(r, p, p.kv_heads, mask_shape, purpose);
   if (choice == at::SDPBackend::flash_attention && flash_means_the_same(r, p)) return AtenKernel::flash;
   if (choice == at::SDPBackend::cudnn_attention && !purpose.bias_grad) return AtenKernel::cudnn;
@@ -131,17 +131,17 @@ void attend_by_aten(AtenKernel kernel, const Request& r, const AttentionParams& 
   if (to.remainder.defined()) to.remainder.zero_();
   if (!to.statistics.defined()) return;
   // A weight is exp(score - lse) times 1, or in a row that sees no key, times 0.
-  const Tensor lse = found.lse.transpose(-1, -2), blind = lse.isinf();
-  to.statistics.select(-1, 0).copy_(lse).masked_fill_(blind, 0);
-  to.statistics.select(-1, 1).copy_(blind.logical_not());
+  const Tensor lse = found.lse.transpose(-1, -2), sees_no_key = lse.isinf();
+  to.statistics.select(-1, 0).copy_(lse).masked_fill_(sees_no_key, 0);
+  to.statistics.select(-1, 1).copy_(sees_no_key.logical_not());
 }
 
 void attend_backward_by_aten(AtenKernel kernel, const Request& r, const AttentionParams& p, const Tensor& grad,
                              const Results& saved, Gradients& to) {
   const at::AutoDispatchBelowADInplaceOrView plain_views;
   // Where a row sees no key, every score is hidden, and any finite number gives weights of 0.
-  const Tensor peak = saved.statistics.select(-1, 0), inverse = saved.statistics.select(-1, 1);
-  const Tensor lse = peak.sub(inverse.log()).masked_fill_(inverse.eq(0), 0).transpose(-1, -2).contiguous();
+  const Tensor max_score = saved.statistics.select(-1, 0), inverse = saved.statistics.select(-1, 1);
+  const Tensor lse = max_score.sub(inverse.log()).masked_fill_(inverse.eq(0), 0).transpose(-1, -2).contiguous();
   const Tensor out = saved.remainder.defined() ? saved.out.add(saved.remainder) : saved.out;
   const Forward forward = {aligned(out.contiguous()), lse};
   const Tensor dense_grad = aligned(grad.contiguous());

@@ -35,7 +35,7 @@ Tensor aligned(const Tensor& t);
 
 // Whether the call has a causal limit or a window that SDPA's `is_causal` cannot say.
 bool has_band(const AttentionParams& p);
-// Whether `is_causal` holds, perhaps beside a window on the left.
+// Whether `is_causal` holds, perhaps with a window on the left.
 bool is_causal(const AttentionParams& p);
 
 // aten_flash.cpp: windows and packed sequences.

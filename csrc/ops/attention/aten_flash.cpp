@@ -1,4 +1,4 @@
-// Calls ATen's FlashAttention. It takes our layout, and also stands the last query at the last key.
+// Calls ATen's FlashAttention. It takes our layout, and also aligns the last query with the last key.
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/arange.h>
@@ -17,7 +17,7 @@ struct FlashCall {
 
   Tensor q, k, v;
   Tensor query_offsets, key_offsets;  // int32, checked, and undefined for a dense call
-  i64 most_queries, most_keys;
+  i64 max_queries, max_keys;
   i64 left, right;       // -1 for no limit
   i64 skipped_keys = 0;  // at the start of a dense call's
 };
@@ -40,21 +40,21 @@ FlashCall::FlashCall(const Request& r, const AttentionParams& p)
     : q(aligned(r.q)),
       k(aligned(r.k)),
       v(aligned(r.v)),
-      most_queries(p.queries),
-      most_keys(p.keys),
+      max_queries(p.queries),
+      max_keys(p.keys),
       left(p.left == kNoLimit ? -1 : p.left),
       right(p.right == kNoLimit ? -1 : p.right) {
   if (!r.packed()) {
-    skipped_keys = greater<i64>(p.keys - p.queries - p.left, 0);
+    skipped_keys = max<i64>(p.keys - p.queries - p.left, 0);
     k = k.slice(1, skipped_keys);
     v = v.slice(1, skipped_keys);
-    most_keys -= skipped_keys;
+    max_keys -= skipped_keys;
     return;
   }
-  // Told of one query at most, the kernel assumes that no sequence is empty. It takes a window that is as long as the
-  // keys for no window, which is wrong where there are more queries.
-  most_queries = greater<i64>(p.queries, 2);
-  most_keys = greater(p.keys, most_queries);
+  // Two quirks of the kernel. With max_seqlen_q = 1 it assumes that no sequence is empty. And it takes a window as long
+  // as the keys to mean no window, which is wrong where there are more queries than keys.
+  max_queries = max<i64>(p.queries, 2);
+  max_keys = max(p.keys, max_queries);
   const Tensor checked = allocate(q, {2, p.batch + 1}, at::kInt);
   gpu::launch<gpu::CheckOffsets>(1, p, *r.cu_seqlens_q, *r.cu_seqlens_k, checked);
   query_offsets = checked[0];
@@ -78,7 +78,7 @@ Tensor zero_outside(const Tensor& rows, const Tensor& offsets) {
 
 bool flash_means_the_same(const Request& r, const AttentionParams& p) {
   if (given(r.mask) || given(r.bias) || size_of(p.q.dtype) != 2 || p.head_size != p.value_size) return false;
-  if (r.packed()) return greater(p.packed_queries, p.packed_keys) <= INT32_MAX;
+  if (r.packed()) return max(p.packed_queries, p.packed_keys) <= INT32_MAX;
   // It confuses a window on the right of Lk keys with none. They differ for a query that stands before the first key.
   const bool unlimited = p.left == kNoLimit && p.right == kNoLimit;
   return p.queries <= p.keys || p.right < p.keys || unlimited;
@@ -88,8 +88,8 @@ Forward flash_forward(const Request& r, const AttentionParams& p) {
   const FlashCall c(r, p);
   const auto if_packed = [&](const Tensor& t) { return r.packed() ? OptionalTensor(t) : std::nullopt; };
   const auto results =
-      at::_flash_attention_forward(c.q, c.k, c.v, if_packed(c.query_offsets), if_packed(c.key_offsets), c.most_queries,
-                                   c.most_keys, 0, /*is_causal=*/false, false, r.scale, c.left, c.right);
+      at::_flash_attention_forward(c.q, c.k, c.v, if_packed(c.query_offsets), if_packed(c.key_offsets), c.max_queries,
+                                   c.max_keys, 0, /*is_causal=*/false, false, r.scale, c.left, c.right);
   const Tensor &out = std::get<0>(results), &lse = std::get<1>(results);
   if (!r.packed()) return {out, lse};
   return {zero_outside(out, c.query_offsets), zero_outside(lse.t(), c.query_offsets).t()};
@@ -101,7 +101,7 @@ void flash_backward(const Request& r, const AttentionParams& p, const Tensor& gr
   const Tensor no_seed = allocate(c.q, {2}, at::kUInt64);
   std::tie(to.q, to.k, to.v) =
       at::_flash_attention_backward(grad, c.q, c.k, c.v, saved.out, saved.lse, c.query_offsets, c.key_offsets,
-                                    c.most_queries, c.most_keys, 0, false, no_seed, no_seed, r.scale, c.left, c.right);
+                                    c.max_queries, c.max_keys, 0, false, no_seed, no_seed, r.scale, c.left, c.right);
   if (r.packed()) to.q = zero_outside(to.q, c.query_offsets);
   for (Tensor* t : {&to.k, &to.v}) {
     if (r.packed()) *t = zero_outside(*t, c.key_offsets);

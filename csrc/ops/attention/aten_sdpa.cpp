@@ -50,7 +50,7 @@ struct SdpaCall {
   SdpaCall(AtenKernel kernel, const Request& r, const AttentionParams& p, bool bias_grad);
 
   // [B or 1, H or 1, Lq or 1, 1]: the rows that see no key.
-  Tensor blind_rows() const {
+  Tensor rows_that_see_no_key() const {
     const bool causal_over_key_mask = causal && additive.size(2) == 1;
     return (causal_over_key_mask ? std::get<0>(additive.cummax(3)).transpose(2, 3) : additive.amax(3, true)).le(hidden);
   }
@@ -129,9 +129,9 @@ Forward sdpa_forward(AtenKernel kernel, const Request& r, const AttentionParams&
       at::_scaled_dot_product_cudnn_attention(c.q, c.k, c.v, if_defined(c.additive), true, 0, c.causal, false, r.scale);
   const Tensor &out = std::get<0>(results), &lse = std::get<1>(results);
   if (c.additive.defined()) {
-    const Tensor blind = c.blind_rows();
-    out.masked_fill_(blind, 0);
-    lse.masked_fill_(blind, kInfinity);
+    const Tensor sees_no_key = c.rows_that_see_no_key();
+    out.masked_fill_(sees_no_key, 0);
+    lse.masked_fill_(sees_no_key, kInfinity);
   }
   return {by_head(out), lse.squeeze(3)};
 }

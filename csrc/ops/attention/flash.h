@@ -9,7 +9,7 @@
 
 namespace bt {
 
-BT_CONST int kLargestHead = 256;
+BT_CONST int kMaxHead = 256;
 BT_CONST i64 kNoLimit = i64(1) << 48;
 
 struct AttentionParams {
@@ -22,16 +22,17 @@ struct AttentionParams {
   PerSequence query_bounds, key_bounds;
   i64 packed_queries, packed_keys;
   Real scale, softcap;
-  // A weight stays, times kept_factor, if its uniform has at least these bits. A row takes dropout_pitch uniforms.
+  // Dropout keeps a weight, times kept_factor, if its 24 random bits are at least dropout_bits. A row uses
+  // dropout_pitch random numbers.
   i64 dropout_pitch;
   Real kept_factor;
   u32 dropout_bits;
   int packed, kv_heads, group, head_size, value_size;
   // If these are set, a row of the bias has a term for each vertical distance, then one for each horizontal one.
   int grid_h, grid_w;
-  int statistics;  // whether to write each row's pair: a weight is exp(score - first) times second
-  // Whether there is a tensor like `out` for what rounding took from it. The backward subtracts grad . out from terms
-  // of its own size, which would magnify that loss.
+  int statistics;  // whether to write each row's (max, 1 / sum): a weight is exp(score - max) / sum
+  // Whether there is a tensor like `out` that holds its rounding error. The backward subtracts grad . out from terms of
+  // about the same size, and that cancellation would magnify the error.
   int remainder;
   int splits;  // how many GPU blocks share one sequence's keys
 };
@@ -73,17 +74,17 @@ BT_FN Head head_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, i64 b, i6
   return {b, first, bound, i64(queries), i64(keys), int(index)};
 }
 
-// It may be empty, but is never reversed.
+// begin <= end always holds.
 struct Range {
   i64 begin, end;
 };
 
 BT_FN Range clipped(i64 begin, i64 end, i64 size) {
-  begin = lesser(greater(begin, i64(0)), size);
-  return {begin, lesser(greater(end, begin), size)};
+  begin = min(max(begin, i64(0)), size);
+  return {begin, min(max(end, begin), size)};
 }
 
-// The last query stands at the last key.
+// A query's position among the keys. The last query is aligned with the last key.
 BT_FN i64 position_of(BT_CONSTANT AttentionParams& p, Head h, int row) { return row / p.group + h.keys - h.queries; }
 
 // The keys that any of rows first to last may see, before the mask.
@@ -138,7 +139,8 @@ BT_FN int horizontal_term(BT_CONSTANT AttentionParams& p, int row, int x) {
   return 2 * p.grid_h - 1 + row / p.group % p.grid_w - x + p.grid_w - 1;
 }
 
-// For few rows, where the mask is the same for all of a sequence's and there is no dropout or grid, and for many.
+// attend_split is for few rows, as in decoding, with one mask for all of a sequence's rows and no dropout or grid.
+// attend_tiled is for the rest.
 BT_CPU_KERNEL(attend_split, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out)
 BT_CPU_KERNEL(attend_tiled, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder)
 BT_CPU_KERNEL(attend_backward, const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* out,

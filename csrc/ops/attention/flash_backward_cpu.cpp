@@ -2,9 +2,9 @@
 //
 //   dV = (P F)' G     dS = P (F G V' - G.out)     dQ = scale dS K     dK = scale dS' Q     dBias = dS
 //
-// A task owns a panel of one head's keys, whose gradients stay in cache while the blocks of rows that see it go by.
-// Tasks that add to the same part of dQ or dBias take turns in a fixed order, so any number of threads gives the same
-// bits, and one long head still keeps them all busy.
+// A task owns a panel of one head's keys, whose gradients stay in cache while it goes through the blocks of rows that
+// see them. Tasks that add to the same part of dQ or dBias do so in a fixed order. So any number of threads gives the
+// same bits, and one long head still keeps them all busy.
 #include "cpu/lanes.h"
 #include "cpu/task_order.h"
 #include "ops/attention/scores_cpu.h"
@@ -41,11 +41,11 @@ class Panel {
   void visit(RowBlock<A>& rows) {
     bool begun = false;
     for (i64 tile = 0; tile < count; tile += kKeys) {
-      Sight sight;
-      rows.look(first + tile, int(lesser<i64>(kKeys, count - tile)), sight);
-      if (sight.count == 0) continue;
+      Visibility visible;
+      rows.find_visible(first + tile, int(min<i64>(kKeys, count - tile)), visible);
+      if (visible.count == 0) continue;
       if (!std::exchange(begun, true)) begin(rows);
-      step(rows, tile + sight.skipped, sight);
+      step(rows, tile + visible.skipped, visible);
     }
     if (begun) end(rows);
   }
@@ -67,7 +67,8 @@ class Panel {
     for (A* array : {shift, inverse, mean}) fill<A>(array, kRows, 0);
     for (int i = 0; i < rows.count; ++i) {
       const A* pair = static_cast<const A*>(to.statistics) + 2 * row_number(p, h, rows.first + i);
-      shift[i] = pair[0], inverse[i] = pair[1];
+      shift[i] = pair[0];
+      inverse[i] = pair[1];
     }
     add_to_means(rows, to.out);
     if (p.remainder) add_to_means(rows, to.remainder);
@@ -87,14 +88,14 @@ class Panel {
     }
   }
 
-  // For the keys in sight, which start at the panel's j.
-  void step(const RowBlock<A>& rows, i64 j, const Sight& sight) {
-    const int n = sight.count;
-    A *weights = tiles, *grad_scores = tiles + kTile, *steepness = tiles + 2 * kTile, *factors = tiles + 3 * kTile;
-    rows.score(qk, (qk.paired() ? paired_k : k) + j * qk.pitch, first + j, sight, weights, steepness);
+  // For the visible keys of one tile, which start at the panel's key j.
+  void step(const RowBlock<A>& rows, i64 j, const Visibility& visible) {
+    const int n = visible.count;
+    A *weights = tiles, *grad_scores = tiles + kTile, *softcap_slope = tiles + 2 * kTile, *factors = tiles + 3 * kTile;
+    rows.score(qk, (qk.paired() ? paired_k : k) + j * qk.pitch, first + j, visible, weights, softcap_slope);
     gv.multiply(v + j * gv.pitch, n, grad_lanes, rows.count, grad_scores);
     const bool drops = p.dropout_bits > 0;
-    if (drops) rows.draw(first + j, n, factors);
+    if (drops) rows.dropout_factors(first + j, n, factors);
     for (int i = 0; i < rows.lanes; i += kLanes<A>) {
       const V row_shift = load(shift + i), row_inverse = load(inverse + i), row_mean = load(mean + i);
       for (int at = i; at < n * kRows; at += kRows) {
@@ -110,30 +111,30 @@ class Panel {
     if (p.softcap.value > 0) {
       rows.for_scores(n, [=](i64 at, int) BT_INLINE {
         const V value = load(grad_scores + at);
-        store(grad_scores + at, math::select(value == V(0), V(0), value * load(steepness + at)));
+        store(grad_scores + at, math::select(value == V(0), V(0), value * load(softcap_slope + at)));
       });
     }
     multiply<A>({n, qk.size, rows.count, grad_scores, kRows, 1, q, qk.pitch, grad_k + j * qk.pitch, qk.pitch, true});
 
     const A* keys = k + j * qk.pitch;
-    if (sight.any != (u64(1) << n) - 1) {
+    if (visible.any != (u64(1) << n) - 1) {
       std::memcpy(seen_k, keys, n * qk.pitch * sizeof(A));
-      zero_unseen<A>(seen_k, qk.pitch, n, sight.any);
+      zero_unseen<A>(seen_k, qk.pitch, n, visible.any);
       keys = seen_k;
     }
     multiply<A>({rows.count, qk.size, n, grad_scores, 1, kRows, keys, qk.pitch, grad_q, qk.pitch, true});
   }
 
-  void add_to_bias(const RowBlock<A>& rows, i64 first_key, int n, const A* grad_scores, A* spare) {
+  void add_to_bias(const RowBlock<A>& rows, i64 first_key, int n, const A* grad_scores, A* staging) {
     if (p.grid_w > 0) {
       return rows.for_grid(first_key, n, [&](int j, i64 vertical, i64 horizontal) BT_INLINE {
         add_to<A>(grad_terms + vertical, grad_scores + j * kRows, rows.lanes);
         add_to<A>(grad_terms + horizontal, grad_scores + j * kRows, rows.lanes);
       });
     }
-    read_block<A>({grad_scores, DTypeOf<A>::value, 1, kRows}, rows.count, n, spare, kKeys);
+    read_block<A>({grad_scores, DTypeOf<A>::value, 1, kRows}, rows.count, n, staging, kKeys);
     for (int i = 0; i < rows.count; ++i)
-      add_to(static_cast<A*>(to.grad_bias) + score_offset(p, g.bias, h, rows.first + i, first_key), spare + i * kKeys,
+      add_to(static_cast<A*>(to.grad_bias) + score_offset(p, g.bias, h, rows.first + i, first_key), staging + i * kKeys,
              n);
   }
 
@@ -161,7 +162,7 @@ class Panel {
   const Scratch<A> k{count * qk.pitch}, paired_k{qk.paired() * count * qk.pitch}, v{count * gv.pitch};
   const Scratch<A> grad_k{count * qk.pitch}, grad_v{count * gv.pitch};
   // A block of rows'.
-  const Scratch<A> row_memory{RowBlock<A>::room(p, qk)}, q{kRows * qk.pitch}, grad_q{kRows * qk.pitch};
+  const Scratch<A> row_memory{RowBlock<A>::memory_size(p, qk)}, q{kRows * qk.pitch}, grad_q{kRows * qk.pitch};
   const Scratch<A> grad{kRows * gv.pitch}, grad_lanes{kRows * gv.pitch}, grad_terms{(p.grid_h + p.grid_w) * kRows};
   alignas(64) A shift[kRows], inverse[kRows], mean[kRows];
   // A tile's.
@@ -185,13 +186,13 @@ void attend_backward(const AttentionGradientParams& g, BT_ATTENTION_INPUTS, cons
   const AttentionInputs in = BT_GATHER_INPUTS;
   const Buffers buffers = {out, statistics, remainder, grad, grad_q, grad_k, grad_v, grad_bias};
   // K, V and their gradients take about 400 KB.
-  const i64 width = kKeys * greater(2, lesser(1024 / (p.head_size + p.value_size), 8));
+  const i64 width = kKeys * max(2, min(1024 / (p.head_size + p.value_size), 8));
   const i64 heads = p.batch * p.kv_heads, tasks = ceil_div(p.keys, width) * heads;
-  const Turns turns(tasks);
+  const TaskOrder order(tasks);
 
   // All heads' first panels go first: they are the longest under a causal mask, and they never wait for dQ.
-  parallel_tasks(tasks, p.queries * p.group * lesser(p.keys, width), [&](i64 task) {
-    const Turns::Task turn(turns, task);
+  parallel_tasks(tasks, p.queries * p.group * min(p.keys, width), [&](i64 task) {
+    const TaskOrder::Task ordered(order, task);
     const Head h = head_of(p, in, task % heads / p.kv_heads, task % p.kv_heads);
     const Range keys = clipped(task / heads * width, (task / heads + 1) * width, h.keys);
     if (keys.begin == keys.end) return;
@@ -202,10 +203,10 @@ void attend_backward(const AttentionGradientParams& g, BT_ATTENTION_INPUTS, cons
       // From the last rows: with a window, the panel before this one begins where this one ends.
       for (i64 block = ceil_div(seeing.end, kRows) - 1; block >= seeing.begin / kRows; --block) {
         RowBlock<A> rows(p, in, h, block * kRows);
-        if (rows.reach.begin < keys.begin) turn.wait_for(task - heads, block);
-        if (back > 0) turn.wait_for(task - back, block);
+        if (rows.reach.begin < keys.begin) ordered.wait_for(task - heads, block);
+        if (back > 0) ordered.wait_for(task - back, block);
         panel.visit(rows);
-        turn.pass(block);
+        ordered.pass(block);
       }
       panel.write();
     });

@@ -1,18 +1,20 @@
-// The formulas are in backward_cpu.cpp. One kernel owns rows and sums dQ, and its mirror image owns keys and sums dK
-// and dV. Each recomputes the weights, so that no two blocks add to one place, unless they share a bias.
+// The equations are in flash_backward_cpu.cpp. One kernel owns rows and sums dQ, and another owns keys and sums dK and
+// dV. Each recomputes the weights, so that no two blocks add to one place, unless they share a bias.
 #pragma once
 #include "ops/attention/scores.h"
 
 namespace bt {
 namespace gpu {
 
+BT_CONST int kRowMax = 0, kRowInverseSum = 1, kRowMean = 2;
+
 template <typename T>
-struct GradientRoom {
+struct GradientShared {
   typedef Panels<T, 128> P;
-  typename P::Own scoring, weighing;  // q and the output's gradient, or k and v
-  typename P::Room room;
+  typename P::Resident for_scores, for_grad_weights;  // q and the output's gradient, or k and v
+  typename P::Workspace workspace;
   u64 slots[kPanelThreads / kWarp];
-  float rows[3][kVisitors];  // each visiting row's statistics and mean
+  float rows[3][kStreamedLines];  // for each streamed row: its maximum, the reciprocal of its sum, and grad . out
 };
 
 // dS for one cell. Where the weight is 0, its gradient may be NaN.
@@ -36,7 +38,7 @@ BT_FN Cells uncapped(BT_CONSTANT AttentionParams& p, Cells grads, Cells capped_s
 template <typename T, int kFeatures>
 struct AttendGradientOfQueries {
   typedef AttentionGradientParams Params;
-  typedef GradientRoom<T> Shared;
+  typedef GradientShared<T> Shared;
   typedef typename Shared::P P;
   BT_CONST int kThreads = kPanelThreads;
 
@@ -49,11 +51,11 @@ struct AttendGradientOfQueries {
   static BT_FN void add_to_bias(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& g, RowWork w, i64 key,
                                 Cells cells, BT_GLOBAL float* grad_bias) {
     BT_CONSTANT AttentionParams& p = g.call;
-    BT_SHARED const float* tile = shared.room.scores[warp_of(at)];
+    BT_SHARED const float* tile = shared.workspace.scores[warp_of(at)];
     BT_UNROLL
-    for (int j = 0; j < kTile; ++j) P::spare_cells(at, shared.room)[j] = cells.v[j];
+    for (int j = 0; j < kTile; ++j) P::scratch_cells(at, shared.workspace)[j] = cells.v[j];
     warp_barrier();
-    for (int i = 0; i < (p.grid_w == 0 ? kTile : kVisitors); ++i) {
+    for (int i = 0; i < (p.grid_w == 0 ? kTile : kStreamedLines); ++i) {
       const int line = p.grid_w == 0 ? i : lane_of(at) / 2, row = w.first + warp_of(at) * kTile + line;
       const int j = p.grid_w == 0 ? lane_of(at) : i;
       const float value = tile[line * P::kScorePitch + j];
@@ -73,15 +75,15 @@ struct AttendGradientOfQueries {
     const AttentionInputs in = BT_GATHER_INPUTS;
     const RowWork w = row_work(at, p, in, p.head_size, kFeatures);
     if (w.count <= 0) return;
-    const int row = w.first + own_line(at);
-    const bool exists = own_line(at) < w.count;
+    const int row = w.first + resident_line(at);
+    const bool exists = resident_line(at) < w.count;
     const Lines queries = row_lines(p, w.h, q, p.q, p.head_size, w.first);
     const Lines grads = row_lines(p, w.h, grad, g.grad, p.value_size, w.first);
 
     float mean = 0.0f;
     for (int column = at.rank % 2 * kPack; column < p.value_size; column += 2 * kPack) {
-      const Pack a = load(grad, span(grads, own_line(at), column));
-      const Span from = span(row_lines(p, w.h, out, p.out, p.value_size, w.first), own_line(at), column);
+      const Pack a = load(grad, span(grads, resident_line(at), column));
+      const Span from = span(row_lines(p, w.h, out, p.out, p.value_size, w.first), resident_line(at), column);
       const Pack b = load(out, from), rest = p.remainder ? load(remainder, from) : splat(0.0f);
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) mean += a.v[i] * (b.v[i] + rest.v[i]);
@@ -94,26 +96,26 @@ struct AttendGradientOfQueries {
     P::zero(sums);
 
     bool staged = false;
-    for (i64 key = w.reach.begin / 4 * 4; key < w.reach.end; key += kVisitors) {
-      const Stretch<false> s = stretch_at<false>(p, in, w.h, row, key + first_visitor(at));
-      const u64 seen = seen_visitors(at, p, shared.slots, s.visible, w.reach, key);
+    for (i64 key = w.reach.begin / 4 * 4; key < w.reach.end; key += kStreamedLines) {
+      const ScoreRun<false> s = score_run_at<false>(p, in, w.h, row, key + first_streamed(at));
+      const u64 seen = seen_streamed(at, p, shared.slots, s.visible, w.reach, key);
       if (!seen) continue;
       const Lines keys = key_lines(w.h, k, p.k, p.head_size, key, seen);
-      Cells cells =
-          P::dots(at, shared.room, shared.weighing, grads, staged, key_lines(w.h, v, p.v, p.value_size, key, seen));
-      const Cells before = capped(p, P::dots(at, shared.room, shared.scoring, queries, staged, keys));
+      Cells cells = P::dots(at, shared.workspace, shared.for_grad_weights, grads, staged,
+                            key_lines(w.h, v, p.v, p.value_size, key, seen));
+      const Cells before = capped(p, P::dots(at, shared.workspace, shared.for_scores, queries, staged, keys));
       staged = true;
-      const Cells scores = biased(p, in, w.h, s, before, P::spare_cells(at, shared.room));
-      if (p.dropout_bits > 0) cells = dropped(p, undropped(p, in, w.h, s), cells);
+      const Cells scores = biased(p, in, w.h, s, before, P::scratch_cells(at, shared.workspace));
+      if (p.dropout_bits > 0) cells = apply_dropout(p, dropout_mask(p, in, w.h, s), cells);
       BT_UNROLL
       for (int j = 0; j < kTile; ++j) {
         const float weight = s.visible >> j & 1 ? math::exp(scores.v[j] - shift) * inverse : 0.0f;
         cells.v[j] = score_gradient(weight, cells.v[j], mean);
       }
       if (g.bias.dtype != kAbsent && w.first_feature == 0) add_to_bias(at, shared, g, w, key, cells, grad_bias);
-      P::add_weighted(at, shared.room, sums, uncapped(p, cells, before), keys, w.first_feature);
+      P::add_weighted(at, shared.workspace, sums, uncapped(p, cells, before), keys, w.first_feature);
     }
-    P::write(at, shared.room, sums, p.scale.value, grad_q, g.q, row_offset(p, g.q, w.h, row), w.first_feature,
+    P::write(at, shared.workspace, sums, p.scale.value, grad_q, g.q, row_offset(p, g.q, w.h, row), w.first_feature,
              exists ? p.head_size : 0);
   }
 };
@@ -121,13 +123,11 @@ struct AttendGradientOfQueries {
 template <typename T, int kFeatures>
 struct AttendGradientOfKeys {
   typedef AttentionGradientParams Params;
-  typedef GradientRoom<T> Shared;
+  typedef GradientShared<T> Shared;
   typedef typename Shared::P P;
   BT_CONST int kThreads = kPanelThreads;
 
-  static BT_FN int parts(BT_CONSTANT AttentionParams& p) {
-    return ceil_div(greater(p.head_size, p.value_size), kFeatures);
-  }
+  static BT_FN int parts(BT_CONSTANT AttentionParams& p) { return ceil_div(max(p.head_size, p.value_size), kFeatures); }
   static BT_FN i64 blocks(BT_CONSTANT AttentionParams& p) {
     return p.batch * p.kv_heads * line_blocks(p.keys) * parts(p);
   }
@@ -138,48 +138,51 @@ struct AttendGradientOfKeys {
     BT_CONSTANT AttentionParams& p = g.call;
     const AttentionInputs in = BT_GATHER_INPUTS;
     i64 b = at.block;
-    const int first_feature = int(peel(b, parts(p))) * kFeatures;
-    const i64 first = peel(b, line_blocks(p.keys)) * kOwnLines, index = peel(b, p.kv_heads), key = first + own_line(at);
+    const int first_feature = int(pop_index(b, parts(p))) * kFeatures;
+    const i64 first = pop_index(b, line_blocks(p.keys)) * kResidentLines, index = pop_index(b, p.kv_heads),
+              key = first + resident_line(at);
     const Head h = checked_head(at, p, in, b, index);
     if (first >= h.keys) return;
     const Lines keys = key_lines(h, k, p.k, p.head_size, first, first_bits(h.keys - first));
     const Lines values = key_lines(h, v, p.v, p.value_size, first, keys.present);
-    const Range reach = seeing_rows(p, h, first, lesser(first + kOwnLines, h.keys) - 1);
+    const Range reach = seeing_rows(p, h, first, min(first + kResidentLines, h.keys) - 1);
     typename P::template Sums<kFeatures> key_sums, value_sums;
     P::zero(key_sums);
     P::zero(value_sums);
 
     bool staged = false;
-    for (int row = int(reach.begin); row < reach.end; row += kVisitors) {
-      const Stretch<true> s = stretch_at<true>(p, in, h, row + first_visitor(at), key);
-      if (!seen_visitors(at, p, shared.slots, s.visible, reach, row)) continue;
+    for (int row = int(reach.begin); row < reach.end; row += kStreamedLines) {
+      const ScoreRun<true> s = score_run_at<true>(p, in, h, row + first_streamed(at), key);
+      if (!seen_streamed(at, p, shared.slots, s.visible, reach, row)) continue;
       const Lines queries = row_lines(p, h, q, p.q, p.head_size, row);
       const Lines grads = row_lines(p, h, grad, g.grad, p.value_size, row);
-      Cells cells = P::dots(at, shared.room, shared.weighing, values, staged, grads);
+      Cells cells = P::dots(at, shared.workspace, shared.for_grad_weights, values, staged, grads);
       // Each product has barriers, which come between this and its readers.
       if (warp_of(at) < 3 && row + lane_of(at) < reach.end) {
         const i64 number = row_number(p, h, row + lane_of(at));
         shared.rows[warp_of(at)][lane_of(at)] = warp_of(at) < 2 ? statistics[2 * number + warp_of(at)] : means[number];
       }
-      const Cells before = capped(p, P::dots(at, shared.room, shared.scoring, keys, staged, queries));
+      const Cells before = capped(p, P::dots(at, shared.workspace, shared.for_scores, keys, staged, queries));
       staged = true;
-      Cells weights = biased(p, in, h, s, before, P::spare_cells(at, shared.room));
-      const u32 kept = p.dropout_bits > 0 ? undropped(p, in, h, s) : ~0u;
-      cells = dropped(p, kept, cells);
+      Cells weights = biased(p, in, h, s, before, P::scratch_cells(at, shared.workspace));
+      const u32 kept = p.dropout_bits > 0 ? dropout_mask(p, in, h, s) : ~0u;
+      cells = apply_dropout(p, kept, cells);
       BT_UNROLL
       for (int j = 0; j < kTile; ++j) {
-        const int i = first_visitor(at) + j;
-        weights.v[j] = s.visible >> j & 1 ? math::exp(weights.v[j] - shared.rows[0][i]) * shared.rows[1][i] : 0.0f;
-        cells.v[j] = score_gradient(weights.v[j], cells.v[j], shared.rows[2][i]);
+        const int i = first_streamed(at) + j;
+        weights.v[j] = s.visible >> j & 1
+                           ? math::exp(weights.v[j] - shared.rows[kRowMax][i]) * shared.rows[kRowInverseSum][i]
+                           : 0.0f;
+        cells.v[j] = score_gradient(weights.v[j], cells.v[j], shared.rows[kRowMean][i]);
       }
       cells = uncapped(p, cells, before);
-      P::add_weighted(at, shared.room, value_sums, dropped(p, kept, weights), grads, first_feature);
-      P::add_weighted(at, shared.room, key_sums, cells, queries, first_feature);
+      P::add_weighted(at, shared.workspace, value_sums, apply_dropout(p, kept, weights), grads, first_feature);
+      P::add_weighted(at, shared.workspace, key_sums, cells, queries, first_feature);
     }
     const bool exists = key < h.keys;
-    P::write(at, shared.room, key_sums, p.scale.value, grad_k, g.k, key_offset(g.k, h, key), first_feature,
+    P::write(at, shared.workspace, key_sums, p.scale.value, grad_k, g.k, key_offset(g.k, h, key), first_feature,
              exists ? p.head_size : 0);
-    P::write(at, shared.room, value_sums, 1.0f, grad_v, g.v, key_offset(g.v, h, key), first_feature,
+    P::write(at, shared.workspace, value_sums, 1.0f, grad_v, g.v, key_offset(g.v, h, key), first_feature,
              exists ? p.value_size : 0);
   }
 };

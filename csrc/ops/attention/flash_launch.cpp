@@ -39,8 +39,8 @@ struct Extent {
   bool covers_all = false;
 };
 
-Extent extent_of(const Check& check, const char* side, const Tensor& offsets, i64 most, i64 total) {
-  if (!check.on_cpu()) return {lesser(most, total)};
+Extent extent_of(const Check& check, const char* side, const Tensor& offsets, i64 maximum, i64 total) {
+  if (!check.on_cpu()) return {min(maximum, total)};
   const auto at = [&](i64 i) { return read_index(offsets.const_data_ptr(), dtype_of(offsets), i * offsets.stride(0)); };
   const std::string name = std::string("cu_seqlens_") + side;
   i64 longest = 0;
@@ -49,9 +49,9 @@ Extent extent_of(const Check& check, const char* side, const Tensor& offsets, i6
                at(i));
     if (i == 0) continue;
     check.that(at(i) >= at(i - 1), name.c_str(), "must not decrease, got ", at(i), " after ", at(i - 1));
-    check.that(at(i) - at(i - 1) <= most, name.c_str(), "must rise by at most max_seqlen_", side, ", ", most, ", got ",
-               at(i), " after ", at(i - 1));
-    longest = greater(longest, at(i) - at(i - 1));
+    check.that(at(i) - at(i - 1) <= maximum, name.c_str(), "must rise by at most max_seqlen_", side, ", ", maximum,
+               ", got ", at(i), " after ", at(i - 1));
+    longest = max(longest, at(i) - at(i - 1));
   }
   return {longest, at(0) == 0 && at(offsets.size(0) - 1) == total};
 }
@@ -61,7 +61,7 @@ struct Call {
   Call(const Check& check, const Request& r);
 
   // Packed operands get a batch of 1.
-  Laid lay(const Tensor& t) const { return with_unit_step(r.packed() ? t.unsqueeze(0) : t); }
+  TensorOperand as_operand(const Tensor& t) const { return with_unit_step(r.packed() ? t.unsqueeze(0) : t); }
 
   template <typename Kernel, typename Params, typename... Tensors>
   void on_cpu(const Kernel& kernel, const Params& params, const Tensors&... more) const {
@@ -75,7 +75,7 @@ struct Call {
   }
 
   const Request& r;
-  const Laid q = lay(r.q), k = lay(r.k), v = lay(r.v);
+  const TensorOperand q = as_operand(r.q), k = as_operand(r.k), v = as_operand(r.v);
   Tensor query_bounds, key_bounds, rng;
   OptionalTensor bias = r.bias;
   AttentionParams p = {};
@@ -83,12 +83,18 @@ struct Call {
 };
 
 Call::Call(const Check& check, const Request& request) : r(request) {
-  p.batch = q.tensor.size(0), p.queries = q.tensor.size(1), p.keys = k.tensor.size(1);
-  p.kv_heads = int(r.k.size(-2)), p.group = int(r.q.size(-2) / r.k.size(-2));
-  p.head_size = int(r.q.size(-1)), p.value_size = int(r.v.size(-1));
+  p.batch = q.tensor.size(0);
+  p.queries = q.tensor.size(1);
+  p.keys = k.tensor.size(1);
+  p.kv_heads = int(r.k.size(-2));
+  p.group = int(r.q.size(-2) / r.k.size(-2));
+  p.head_size = int(r.q.size(-1));
+  p.value_size = int(r.v.size(-1));
   check.that(p.queries * r.q.size(-2) < INT32_MAX / 2, "q", "must have under 2^30 rows in a sequence, got shape ",
              r.q.sym_sizes());
-  p.q = q.operand, p.k = k.operand, p.v = v.operand;
+  p.q = q.operand;
+  p.k = k.operand;
+  p.v = v.operand;
   p.key_bounds = {p.keys, 0, kAbsent};
   p.dropout_pitch = round_up(p.keys, 4);
   p.splits = 1;
@@ -105,23 +111,32 @@ Call::Call(const Check& check, const Request& request) : r(request) {
   p.slopes = describe(r.alibi_slopes);
 
   if (given(r.lengths)) {
-    if (const auto bad = check.outside(*r.lengths, 0, p.keys))
+    if (const auto bad = check.first_out_of_range(*r.lengths, 0, p.keys))
       check.fail("lengths", "must fit in the cache, got ", *bad, " with a capacity of ", p.keys);
-    const Counts lengths(*r.lengths);
-    key_bounds = lengths.tensor, p.key_bounds = lengths.counts;
+    const PerSequenceTensor lengths(*r.lengths);
+    key_bounds = lengths.tensor;
+    p.key_bounds = lengths.counts;
   } else if (r.packed()) {
-    query_bounds = *r.cu_seqlens_q, key_bounds = *r.cu_seqlens_k;
-    p.query_bounds = Counts(query_bounds).counts, p.key_bounds = Counts(key_bounds).counts;
-    p.packed = true, p.packed_queries = p.queries, p.packed_keys = p.keys, p.batch = query_bounds.size(0) - 1;
-    const i64 most_keys = r.max_seqlen_k.expect_int();
+    query_bounds = *r.cu_seqlens_q;
+    key_bounds = *r.cu_seqlens_k;
+    p.query_bounds = PerSequenceTensor(query_bounds).counts;
+    p.key_bounds = PerSequenceTensor(key_bounds).counts;
+    p.packed = true;
+    p.packed_queries = p.queries;
+    p.packed_keys = p.keys;
+    p.batch = query_bounds.size(0) - 1;
+    const i64 max_keys = r.max_seqlen_k.expect_int();
     const Extent queries = extent_of(check, "q", query_bounds, r.max_seqlen_q.expect_int(), p.queries);
-    const Extent keys = extent_of(check, "k", key_bounds, most_keys, p.keys);
-    p.dropout_pitch = round_up(lesser(most_keys, p.keys), 4);
-    p.queries = queries.longest, writes_all_queries = queries.covers_all;
-    p.keys = keys.longest, writes_all_keys = keys.covers_all;
+    const Extent keys = extent_of(check, "k", key_bounds, max_keys, p.keys);
+    p.dropout_pitch = round_up(min(max_keys, p.keys), 4);
+    p.queries = queries.longest;
+    writes_all_queries = queries.covers_all;
+    p.keys = keys.longest;
+    writes_all_keys = keys.covers_all;
   } else if (r.on_grid()) {
     bias = project(r.q, both_tables(r)).transpose(1, 2);
-    p.grid_h = int(r.grid_h), p.grid_w = int(r.grid_w);
+    p.grid_h = int(r.grid_h);
+    p.grid_w = int(r.grid_w);
   }
   p.bias = describe_scores(bias);
 }
@@ -135,11 +150,11 @@ bool suits_split(const AttentionParams& p) {
 
 // Launches a kernel that has `blocks` for each split of the keys, and merges what the splits leave.
 void attend_in_splits(const Call& call, i64 blocks, const Tensor& out, const auto& launch) {
-  // Enough blocks to fill a large GPU several times, but none for fewer keys than repay its start.
-  constexpr i64 kBlocks = 512, kLeastKeys = 256, kMostSplits = 64;
+  // Enough blocks to fill a large GPU several times, but each with enough keys to be worth starting.
+  constexpr i64 kBlocks = 512, kMinKeys = 256, kMaxSplits = 64;
   AttentionParams p = call.p;
-  const i64 keys = lesser(p.keys, p.left + p.queries);
-  p.splits = int(std::clamp<i64>(lesser(ceil_div(kBlocks, blocks), ceil_div(keys, kLeastKeys)), 1, kMostSplits));
+  const i64 keys = min(p.keys, p.left + p.queries);
+  p.splits = int(std::clamp<i64>(min(ceil_div(kBlocks, blocks), ceil_div(keys, kMinKeys)), 1, kMaxSplits));
   const Tensor states = p.splits > 1 ? allocate(out, {gpu::state_offset(p, p.batch, 0, 0, 0)}, at::kFloat) : Tensor();
   launch(p, states);
   if (p.splits > 1) gpu::launch<gpu::MergeSplits>(gpu::MergeSplits::blocks(p), p, states, out);
@@ -150,7 +165,11 @@ void attend_split_on_gpu(const Call& call, const Tensor& out) {
   attend_in_splits(call, blocks, out, [&](const AttentionParams& p, const Tensor& states) {
     const auto launch = [&](auto kernel) { call.on_gpu(kernel, blocks * p.splits, p, out, states); };
     gpu::with_storage_type(p.k.dtype, [&]<typename T>(T) {
-      rows == 1 ? launch(gpu::AttendSplit<T, 1>{}) : launch(gpu::AttendSplit<T, 4>{});
+      if (rows == 1) {
+        launch(gpu::AttendSplit<T, 1>{});
+      } else {
+        launch(gpu::AttendSplit<T, 4>{});
+      }
     });
   });
 }
@@ -162,7 +181,7 @@ void attend_tiled_on_gpu(const Call& call, const Results& to) {
     call.on_gpu(Kernel{}, Kernel::blocks(p), p, states.defined() ? states : to.out, to.statistics, to.remainder);
   };
   const AttentionParams& p = call.p;
-  if (p.statistics || p.packed || p.queries * p.group > kMostRowsToSplit) return launch(p, Tensor());
+  if (p.statistics || p.packed || p.queries * p.group > kMaxRowsToSplit) return launch(p, Tensor());
   attend_in_splits(call, Kernel::blocks(p), to.out, launch);
 }
 
@@ -194,8 +213,8 @@ Tensor bias_sums(const Check& check, const Call& call) {
   return allocate(call.r.q, shape, arithmetic_type(call.r.q)).zero_();
 }
 
-// The terms are q tables', so their gradient reaches both.
-void pass_on_terms(const Request& r, const Tensor& grad_terms, const Tensor& grad_q, const Gradients& to) {
+// The relative-position terms are q tables^T. This passes their gradient on to q and to the tables.
+void rel_pos_backward(const Request& r, const Tensor& grad_terms, const Tensor& grad_q, const Gradients& to) {
   // The softmax takes no notice of a term that all keys share.
   if (r.grid_h == 1) grad_terms.select(3, 0).zero_();
   if (r.grid_w == 1) grad_terms.select(3, -1).zero_();
@@ -219,8 +238,9 @@ void attend(const Check& check, const Request& r, Results& to) {
   Call call(check, r);
   AttentionParams& p = call.p;
   if (out.numel() == 0) return zero({statistics, remainder});
-  p.out = call.lay(out).operand;
-  p.statistics = statistics.defined(), p.remainder = remainder.defined();
+  p.out = call.as_operand(out).operand;
+  p.statistics = statistics.defined();
+  p.remainder = remainder.defined();
 
   if (suits_split(p)) return check.on_cpu() ? call.on_cpu(cpu::attend_split, p, out) : attend_split_on_gpu(call, out);
   if (const AtenKernel kernel = choose_aten_kernel(check, r, p, {statistics.defined()}); kernel != AtenKernel::none)
@@ -228,8 +248,11 @@ void attend(const Check& check, const Request& r, Results& to) {
   if (!call.writes_all_queries) zero({out, statistics, remainder});
   if (check.on_cpu()) return call.on_cpu(cpu::attend_tiled, p, out, statistics, remainder);
   gpu::with_storage_type(p.q.dtype, [&]<typename T>(T) {
-    p.value_size <= 64 ? attend_tiled_on_gpu<gpu::AttendTiled<T, 64>>(call, to)
-                       : attend_tiled_on_gpu<gpu::AttendTiled<T, 128>>(call, to);
+    if (p.value_size <= 64) {
+      attend_tiled_on_gpu<gpu::AttendTiled<T, 64>>(call, to);
+    } else {
+      attend_tiled_on_gpu<gpu::AttendTiled<T, 128>>(call, to);
+    }
   });
 }
 
@@ -243,9 +266,10 @@ void attend_backward(const Check& check, const Request& r, const Tensor& given_g
   if (const AtenKernel kernel = choose_aten_kernel(check, r, call.p, {true, bias_counts}); kernel != AtenKernel::none)
     return attend_backward_by_aten(kernel, r, call.p, given_grad, saved, to);
 
-  const Laid grad = call.lay(given_grad), out = call.lay(saved.out.contiguous());
+  const TensorOperand grad = call.as_operand(given_grad), out = call.as_operand(saved.out.contiguous());
   const Tensor statistics = saved.statistics.contiguous();
-  const Laid remainder = saved.remainder.defined() ? call.lay(saved.remainder.contiguous()) : Laid{};
+  const TensorOperand remainder =
+      saved.remainder.defined() ? call.as_operand(saved.remainder.contiguous()) : TensorOperand{};
   const bool sums_q = check.on_cpu() || r.on_grid();
   const Tensor grad_q = sums_q && to.q.element_size() == 2 ? allocate(r.q, r.q.sym_sizes(), at::kFloat) : to.q;
   if (check.on_cpu() || !call.writes_all_queries) grad_q.zero_();
@@ -253,12 +277,13 @@ void attend_backward(const Check& check, const Request& r, const Tensor& given_g
   const Tensor grad_bias = bias_counts || r.on_grid() ? bias_sums(check, call) : Tensor();
   AttentionGradientParams g = {call.p,
                                grad.operand,
-                               call.lay(grad_q).operand,
-                               call.lay(to.k).operand,
-                               call.lay(to.v).operand,
+                               call.as_operand(grad_q).operand,
+                               call.as_operand(to.k).operand,
+                               call.as_operand(to.v).operand,
                                describe_scores(grad_bias)};
-  g.call.out = out.operand, g.call.remainder = saved.remainder.defined();
-  if (g.call.remainder) g.call.out.wide &= remainder.operand.wide;
+  g.call.out = out.operand;
+  g.call.remainder = saved.remainder.defined();
+  if (g.call.remainder) g.call.out.vectorizable &= remainder.operand.vectorizable;
 
   if (check.on_cpu()) {
     call.on_cpu(cpu::attend_backward, g, out, statistics, remainder, grad, grad_q, to.k, to.v, grad_bias);
@@ -271,14 +296,23 @@ void attend_backward(const Check& check, const Request& r, const Tensor& given_g
       const auto of_queries = [&](auto kernel) {
         launch(kernel, out, statistics, remainder, grad, means, grad_q, grad_bias);
       };
-      g.call.head_size <= 64 ? of_queries(gpu::AttendGradientOfQueries<T, 64>{})
-                             : of_queries(gpu::AttendGradientOfQueries<T, 128>{});
+      if (g.call.head_size <= 64) {
+        of_queries(gpu::AttendGradientOfQueries<T, 64>{});
+      } else {
+        of_queries(gpu::AttendGradientOfQueries<T, 128>{});
+      }
       launch(gpu::AttendGradientOfKeys<T, 64>{}, statistics, grad, means, to.k, to.v);
     });
   }
-  if (r.on_grid()) pass_on_terms(r, grad_bias.transpose(1, 2), grad_q, to);
+  if (r.on_grid()) rel_pos_backward(r, grad_bias.transpose(1, 2), grad_q, to);
   if (!grad_q.is_same(to.q)) to.q.copy_(grad_q);
-  if (to.bias.defined()) bias_counts ? to.bias.copy_(grad_bias.sum_to_size(to.bias.sizes())) : to.bias.zero_();
+  if (to.bias.defined()) {
+    if (bias_counts) {
+      to.bias.copy_(grad_bias.sum_to_size(to.bias.sizes()));
+    } else {
+      to.bias.zero_();
+    }
+  }
 }
 
 }  // namespace bt

@@ -24,23 +24,23 @@ void kv_cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, co
   check.shape("k", k, {k.sym_size(0), k.sym_size(1), k_cache.sym_size(2), k.sym_size(3)});
   check.floating("v", v);
   check.shape("v", v, with_last(k, v_cache.sym_size(3)));
-  check.counts("start", start, k.sym_size(0));
+  check.per_sequence("start", start, k.sym_size(0));
   if (check.fake()) return;
 
   for (const auto& [name, cache] : {std::pair{"k_cache", &k_cache}, std::pair{"v_cache", &v_cache}}) {
     check.writable(name, *cache);
-    check.apart(name, *cache, "k", k);
-    check.apart(name, *cache, "v", v);
-    check.apart(name, *cache, "start", start);
+    check.no_overlap(name, *cache, "k", k);
+    check.no_overlap(name, *cache, "v", v);
+    check.no_overlap(name, *cache, "start", start);
   }
-  check.apart("k_cache", k_cache, "v_cache", v_cache);
+  check.no_overlap("k_cache", k_cache, "v_cache", v_cache);
   const i64 length = k.size(1), capacity = k_cache.size(1);
-  if (const auto bad = check.outside(start, 0, capacity - length)) {
+  if (const auto bad = check.first_out_of_range(start, 0, capacity - length)) {
     check.fail("start", "must leave room in the cache, got ", *bad, " with ", length, " new rows and a capacity of ",
                capacity);
   }
 
-  const Counts starts(start);
+  const PerSequenceTensor starts(start);
   const AppendParams p = {k.size(0),
                           length,
                           k.size(2),
@@ -49,7 +49,7 @@ void kv_cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, co
                           {v.size(3), describe(v), describe(v_cache)},
                           starts.counts};
   if (check.on_cpu()) return cpu::launch(cpu::append, p, k, v, starts, k_cache, v_cache);
-  gpu::launch<gpu::Append>(gpu::flat_blocks(row_count(k), greater(p.k.width, p.v.width)), p, k, v, starts, k_cache,
+  gpu::launch<gpu::Append>(gpu::flat_blocks(row_count(k), max(p.k.width, p.v.width)), p, k, v, starts, k_cache,
                            v_cache);
 }
 
@@ -57,8 +57,8 @@ void check_heads(const Check& check, const Request& r, const char* k_name, const
   const SymInt heads = r.q.sym_size(-2), kv_heads = r.k.sym_size(-2), size = r.q.sym_size(-1);
   check.that(holds(kv_heads.sym_gt(0)) && holds((heads % kv_heads).sym_eq(0)), k_name,
              "must have a number of heads that divides q's ", heads, ", got ", kv_heads);
-  check.that(size.sym_ge(1) & size.sym_le(i64(kLargestHead)), "q", "must have a head size from 1 to 256, got ", size);
-  check.that(r.v.sym_size(-1).sym_le(i64(kLargestHead)), v_name, "must have a head size of at most 256, got ",
+  check.that(size.sym_ge(1) & size.sym_le(i64(kMaxHead)), "q", "must have a head size from 1 to 256, got ", size);
+  check.that(r.v.sym_size(-1).sym_le(i64(kMaxHead)), v_name, "must have a head size of at most 256, got ",
              r.v.sym_size(-1));
 }
 
@@ -94,7 +94,7 @@ Tensor flash_attention_decode(const Tensor& q, const Tensor& k_cache, const Tens
                      .alibi_slopes = alibi_slopes,
                      .lengths = lengths};
   check_heads(check, r, "k_cache", "v_cache");
-  check.counts("lengths", lengths, q.sym_size(0));
+  check.per_sequence("lengths", lengths, q.sym_size(0));
   if (given(key_mask)) {
     check.dtype("key_mask", *key_mask, at::kBool);
     check.shape("key_mask", *key_mask, {q.sym_size(0), k_cache.sym_size(1)});
@@ -170,7 +170,7 @@ void check_request(const Check& check, const Request& r) {
   check_window(check, "window_left", r.window_left);
   check_window(check, "window_right", r.window_right);
   check_scoring(check, r, r.packed() ? check_offsets(check, r) : r.q.sym_size(0));
-  check.fraction("dropout_p", r.dropout_p);
+  check.probability("dropout_p", r.dropout_p);
   check.that(r.dropout_p == 0 || given(r.rng), "rng", "must be given for a dropout_p of ", r.dropout_p, ", got None");
   if (given(r.rng)) check.rng(*r.rng);
 }
@@ -188,27 +188,26 @@ Results forward(const Request& r, bool keep_statistics = false, bool keep_remain
   return results;
 }
 
-using In = const Tensor&;
-using Maybe = const OptionalTensor&;
-
 // `deterministic` matters to the backward alone.
-Tensor flash_attention(In q, In k, In v, Maybe mask, Maybe bias, bool causal, int64_t left, int64_t right,
-                       std::optional<double> scale, double softcap, double dropout_p, Maybe rng, Maybe slopes,
-                       bool /*deterministic*/) {
+Tensor flash_attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                       const OptionalTensor& bias, bool causal, int64_t left, int64_t right,
+                       std::optional<double> scale, double softcap, double dropout_p, const OptionalTensor& rng,
+                       const OptionalTensor& slopes, bool /*deterministic*/) {
   return forward({q, k, v, mask, bias, {}, {}, 0, 0, causal, left, right, scale, softcap, dropout_p, rng, slopes}).out;
 }
 
-Tensor flash_attention_varlen(In q, In k, In v, In cu_q, In cu_k, SymInt max_q, SymInt max_k, bool causal, int64_t left,
-                              int64_t right, std::optional<double> scale, double softcap, double dropout_p, Maybe rng,
-                              Maybe slopes, bool /*deterministic*/) {
+Tensor flash_attention_varlen(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_q, const Tensor& cu_k,
+                              SymInt max_q, SymInt max_k, bool causal, int64_t left, int64_t right,
+                              std::optional<double> scale, double softcap, double dropout_p, const OptionalTensor& rng,
+                              const OptionalTensor& slopes, bool /*deterministic*/) {
   Check("flash_attention_varlen", "q", q).indices("cu_seqlens_q", cu_q);
   return forward(
              {q, k, v, {}, {}, cu_q, cu_k, max_q, max_k, causal, left, right, scale, softcap, dropout_p, rng, slopes})
       .out;
 }
 
-Tensor rel_pos_attention(In q, In k, In v, In rel_pos_h, In rel_pos_w, int64_t grid_h, int64_t grid_w,
-                         std::optional<double> scale) {
+Tensor rel_pos_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& rel_pos_h,
+                         const Tensor& rel_pos_w, int64_t grid_h, int64_t grid_w, std::optional<double> scale) {
   Check("rel_pos_attention", "q", q).floating("rel_pos_h", rel_pos_h);
   const Request r = {.q = q,
                      .k = k,
@@ -221,24 +220,26 @@ Tensor rel_pos_attention(In q, In k, In v, In rel_pos_h, In rel_pos_w, int64_t g
   return forward(r).out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> attention_forward(bool keep_remainder, In q, In k, In v, Maybe mask, Maybe bias,
-                                                     Maybe cu_q, Maybe cu_k, SymInt max_q, SymInt max_k, bool causal,
-                                                     int64_t left, int64_t right, std::optional<double> scale,
-                                                     double softcap, double dropout_p, Maybe rng, Maybe slopes,
-                                                     Maybe rel_pos_h, Maybe rel_pos_w, int64_t grid_h, int64_t grid_w,
-                                                     bool /*deterministic*/) {
+std::tuple<Tensor, Tensor, Tensor> attention_forward(
+    bool keep_remainder, const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+    const OptionalTensor& bias, const OptionalTensor& cu_q, const OptionalTensor& cu_k, SymInt max_q, SymInt max_k,
+    bool causal, int64_t left, int64_t right, std::optional<double> scale, double softcap, double dropout_p,
+    const OptionalTensor& rng, const OptionalTensor& slopes, const OptionalTensor& rel_pos_h,
+    const OptionalTensor& rel_pos_w, int64_t grid_h, int64_t grid_w, bool /*deterministic*/) {
   const Results results =
       forward({q,     k,     v,       mask,      bias, cu_q,   cu_k,      max_q,     max_k,  causal, left,
                right, scale, softcap, dropout_p, rng,  slopes, rel_pos_h, rel_pos_w, grid_h, grid_w},
               true, keep_remainder);
-  return {results.out, results.statistics, keep_remainder ? results.remainder : nothing(q)};
+  return {results.out, results.statistics, keep_remainder ? results.remainder : empty_placeholder(q)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> attention_backward(
-    In grad, In out, In statistics, Maybe remainder, bool bias_grad, In q, In k, In v, Maybe mask, Maybe bias,
-    Maybe cu_q, Maybe cu_k, SymInt max_q, SymInt max_k, bool causal, int64_t left, int64_t right,
-    std::optional<double> scale, double softcap, double dropout_p, Maybe rng, Maybe slopes, Maybe rel_pos_h,
-    Maybe rel_pos_w, int64_t grid_h, int64_t grid_w, bool deterministic) {
+    const Tensor& grad, const Tensor& out, const Tensor& statistics, const OptionalTensor& remainder, bool bias_grad,
+    const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, const OptionalTensor& bias,
+    const OptionalTensor& cu_q, const OptionalTensor& cu_k, SymInt max_q, SymInt max_k, bool causal, int64_t left,
+    int64_t right, std::optional<double> scale, double softcap, double dropout_p, const OptionalTensor& rng,
+    const OptionalTensor& slopes, const OptionalTensor& rel_pos_h, const OptionalTensor& rel_pos_w, int64_t grid_h,
+    int64_t grid_w, bool deterministic) {
   const Check check("_attention_backward", "q", q);
   const Request r = {q,      k,         v,         mask,   bias,   cu_q,         cu_k,      max_q,
                      max_k,  causal,    left,      right,  scale,  softcap,      dropout_p, rng,
@@ -246,14 +247,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> attention_backward(
   check_request(check, r);
   check.dtype("out", out, q.scalar_type());
   check.shape("out", out, with_last(q, v.sym_size(-1)));
-  check.twin("grad", grad, out);
-  if (given(remainder)) check.twin("remainder", *remainder, out);
+  check.same_dtype_and_shape("grad", grad, out);
+  if (given(remainder)) check.same_dtype_and_shape("remainder", *remainder, out);
   check.dtype("statistics", statistics, arithmetic_type(q));
   check.shape("statistics", statistics, with_last(q, 2));
-  const auto wanted = [&](Maybe t) { return bias_grad && given(t) ? allocate(*t) : Tensor(); };
+  const auto wanted = [&](const OptionalTensor& t) { return bias_grad && given(t) ? allocate(*t) : Tensor(); };
   Gradients to = {allocate(q), allocate(k), allocate(v), wanted(bias), wanted(rel_pos_h), wanted(rel_pos_w)};
   if (!check.fake()) attend_backward(check, r, grad, {out, statistics, remainder.value_or(Tensor())}, to);
-  const auto or_nothing = [&](In t) { return t.defined() ? t : nothing(q); };
+  const auto or_nothing = [&](const Tensor& t) { return t.defined() ? t : empty_placeholder(q); };
   return {to.q, to.k, to.v, or_nothing(to.bias), or_nothing(to.rel_pos_h), or_nothing(to.rel_pos_w)};
 }
 

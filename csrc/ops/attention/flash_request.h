@@ -30,7 +30,7 @@ struct Results {
 };
 
 // Up to this many rows of a key head, a GPU that decodes splits the keys among its blocks.
-inline constexpr i64 kMostRowsToSplit = 256;
+inline constexpr i64 kMaxRowsToSplit = 256;
 
 // Both functions fill the tensors of `to`, or replace them with others like them.
 void attend(const Check& check, const Request& r, Results& to);

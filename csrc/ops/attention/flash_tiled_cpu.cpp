@@ -7,7 +7,7 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
-constexpr int kMostBlocks = 4;
+constexpr int kMaxBlocks = 4;
 
 template <typename A>
 struct Outputs {
@@ -18,30 +18,30 @@ struct Outputs {
 
 // The softmax of a block of rows, so far.
 template <typename A>
-struct Running {
+struct OnlineSoftmax {
   using V = Vec<A>;
 
   RowBlock<A> rows;
   A* sums;  // [value_size, kRows]
-  alignas(64) A peak[kRows], total[kRows];
-  Sight sight;
+  alignas(64) A max_score[kRows], total[kRows];
+  Visibility visible;
 
-  Running(const RowBlock<A>& rows, A* sums) : rows(rows), sums(sums) {
+  OnlineSoftmax(const RowBlock<A>& rows, A* sums) : rows(rows), sums(sums) {
     fill<A>(sums, rows.p.value_size * kRows, 0);
-    fill<A>(peak, kRows, -kInfinity<A>);
+    fill<A>(max_score, kRows, -kInfinity<A>);
     fill<A>(total, kRows, 0);
   }
 
-  // Turns scores into weights, and brings the sums to the same peak.
-  void weigh(A* scores, int keys) {
+  // One step of the online softmax: turns scores into weights, and rescales the sums to the new maximum.
+  void softmax_step(A* scores, int keys) {
     for (int i = 0, size = rows.p.value_size; i < rows.lanes; i += kLanes<A>) {
-      const V before = load(peak + i);
+      const V before = load(max_score + i);
       V top = before, other = load(scores + (keys - 1) * kRows + i);
       for (int j = 0; j + 1 < keys; j += 2) {
-        top = larger(top, load(scores + j * kRows + i));
-        other = larger(other, load(scores + (j + 1) * kRows + i));
+        top = max_per_lane(top, load(scores + j * kRows + i));
+        other = max_per_lane(other, load(scores + (j + 1) * kRows + i));
       }
-      top = larger(top, other);
+      top = max_per_lane(top, other);
       const V shift = math::select(top == V(-kInfinity<A>), V(0), top);
       V added(0);
       for (int j = 0; j < keys; ++j) {
@@ -49,21 +49,25 @@ struct Running {
         store(scores + j * kRows + i, weights);
         added = added + weights;
       }
-      const V shrink = math::exp_of_negative(before - shift);
-      store(peak + i, top);
-      store(total + i, math::fma(load(total + i), shrink, added));
-      for (int d = 0; d < size; ++d) store(sums + d * kRows + i, load(sums + d * kRows + i) * shrink);
+      const V rescale = math::exp_of_negative(before - shift);
+      store(max_score + i, top);
+      store(total + i, math::fma(load(total + i), rescale, added));
+      for (int d = 0; d < size; ++d) store(sums + d * kRows + i, load(sums + d * kRows + i) * rescale);
     }
   }
 
   // A row that saw no key gives zeros.
-  void finish(A* spare, i64 pitch, const Outputs<A>& to) const {
+  void finish(A* staging, i64 pitch, const Outputs<A>& to) const {
     const AttentionParams& p = rows.p;
-    read_block<A>({sums, DTypeOf<A>::value, 1, kRows}, rows.count, p.value_size, spare, pitch);
+    read_block<A>({sums, DTypeOf<A>::value, 1, kRows}, rows.count, p.value_size, staging, pitch);
     for (int i = 0; i < rows.count; ++i) {
       const A inverse = total[i] == 0 ? 0 : 1 / total[i];
-      A* values = spare + i * pitch;
-      total[i] == 0 ? fill<A>(values, pitch, 0) : scale_values(values, pitch, inverse);
+      A* values = staging + i * pitch;
+      if (total[i] == 0) {
+        fill<A>(values, pitch, 0);
+      } else {
+        scale_values(values, pitch, inverse);
+      }
       const i64 at = row_offset(p, p.out, rows.h, rows.first + i);
       write_row(values, p.value_size, advance(to.out, p.out.dtype, at), p.out.dtype);
       if (p.remainder) {
@@ -75,7 +79,7 @@ struct Running {
       }
       if (!p.statistics) continue;
       A* pair = to.statistics + 2 * row_number(p, rows.h, rows.first + i);
-      pair[0] = total[i] == 0 ? 0 : peak[i];
+      pair[0] = total[i] == 0 ? 0 : max_score[i];
       pair[1] = inverse;
     }
   }
@@ -85,23 +89,23 @@ template <typename A>
 void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, i64 first_row, int count,
             const Outputs<A>& to) {
   const Features<A> qk(p.head_size, p.q.dtype, p.k.dtype);
-  const i64 v_pitch = round_up(p.value_size, kLanes<A>), room = RowBlock<A>::room(p, qk);
-  const Scratch<A> memory(count * room), sums(count * p.value_size * kRows), scores(2 * kKeys * kRows);
-  const Scratch<A> keys(kRows * greater(qk.pitch, v_pitch)), values(kKeys * v_pitch);
-  std::optional<Running<A>> blocks[kMostBlocks];
+  const i64 v_pitch = round_up(p.value_size, kLanes<A>), memory_size = RowBlock<A>::memory_size(p, qk);
+  const Scratch<A> memory(count * memory_size), sums(count * p.value_size * kRows), scores(2 * kKeys * kRows);
+  const Scratch<A> keys(kRows * max(qk.pitch, v_pitch)), values(kKeys * v_pitch);
+  std::optional<OnlineSoftmax<A>> blocks[kMaxBlocks];
   for (int n = 0; n < count; ++n) {
     blocks[n].emplace(RowBlock<A>(p, in, h, first_row + n * kRows), sums + n * p.value_size * kRows);
-    blocks[n]->rows.read(qk, memory + n * room, keys);
+    blocks[n]->rows.read(qk, memory + n * memory_size, keys);
   }
 
-  // Tiles start at multiples of kKeys, so a block's sums do not depend on the company that it has.
+  // Tiles start at multiples of kKeys, so a block's sums do not depend on which other blocks share its task.
   const i64 end = blocks[count - 1]->rows.reach.end;
   for (i64 tile = blocks[0]->rows.reach.begin / kKeys * kKeys; tile < end; tile += kKeys) {
-    const int size = int(lesser<i64>(kKeys, end - tile));
+    const int size = int(min<i64>(kKeys, end - tile));
     u64 seen = 0;
     for (int n = 0; n < count; ++n) {
-      blocks[n]->rows.look(tile, size, blocks[n]->sight);
-      seen |= blocks[n]->sight.any << blocks[n]->sight.skipped;
+      blocks[n]->rows.find_visible(tile, size, blocks[n]->visible);
+      seen |= blocks[n]->visible.any << blocks[n]->visible.skipped;
     }
     if (!seen) continue;
     qk.read_keys(key_block(in.k, p.k, h, tile), size, keys);
@@ -109,19 +113,19 @@ void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, 
     zero_unseen<A>(values, v_pitch, size, seen);
 
     for (int n = 0; n < count; ++n) {
-      Running<A>& block = *blocks[n];
-      const Sight& sight = block.sight;
-      if (sight.count == 0) continue;
-      block.rows.score(qk, keys + sight.skipped * qk.pitch, tile + sight.skipped, sight, scores, nullptr);
-      block.weigh(scores, sight.count);
+      OnlineSoftmax<A>& block = *blocks[n];
+      const Visibility& visible = block.visible;
+      if (visible.count == 0) continue;
+      block.rows.score(qk, keys + visible.skipped * qk.pitch, tile + visible.skipped, visible, scores, nullptr);
+      block.softmax_step(scores, visible.count);
       if (p.dropout_bits > 0) {
         A* factors = scores + kKeys * kRows;
-        block.rows.draw(tile + sight.skipped, sight.count, factors);
+        block.rows.dropout_factors(tile + visible.skipped, visible.count, factors);
         block.rows.for_scores(
-            sight.count, [&](i64 at, int) BT_INLINE { store(scores + at, load(scores + at) * load(factors + at)); });
+            visible.count, [&](i64 at, int) BT_INLINE { store(scores + at, load(scores + at) * load(factors + at)); });
       }
-      multiply<A>({p.value_size, block.rows.count, sight.count, values + sight.skipped * v_pitch, 1, v_pitch, scores,
-                   kRows, block.sums, kRows, true});
+      multiply<A>({p.value_size, block.rows.count, visible.count, values + visible.skipped * v_pitch, 1, v_pitch,
+                   scores, kRows, block.sums, kRows, true});
     }
   }
   for (int n = 0; n < count; ++n) blocks[n]->finish(keys, v_pitch, to);
@@ -132,17 +136,17 @@ void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, 
 void attend_tiled(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder) {
   const AttentionInputs in = BT_GATHER_INPUTS;
   const i64 heads = p.batch * p.kv_heads, blocks = ceil_div(p.queries * p.group, kRows);
-  int together = kMostBlocks;
+  int together = kMaxBlocks;
   while (together > 1 && heads * ceil_div(blocks, together) < 8 * thread_count()) together /= 2;
   const i64 tasks = ceil_div(blocks, together);
-  const i64 cost = lesser<i64>(p.queries * p.group, together * kRows) * (p.keys + kKeys);
+  const i64 cost = min<i64>(p.queries * p.group, together * kRows) * (p.keys + kKeys);
   with_arithmetic_type(p.q.dtype, [&]<typename A>(A) {
     // A head's tasks follow each other, so that its keys stay in cache. The last sees the most, and goes first.
     parallel_tasks(heads * tasks, cost, [&](i64 task) {
       const Head h = head_of(p, in, task / tasks / p.kv_heads, task / tasks % p.kv_heads);
       const i64 first = (tasks - 1 - task % tasks) * together, rest = ceil_div(h.queries * p.group, kRows) - first;
       if (rest > 0)
-        attend<A>(p, in, h, first * kRows, int(lesser<i64>(rest, together)),
+        attend<A>(p, in, h, first * kRows, int(min<i64>(rest, together)),
                   {out, static_cast<A*>(statistics), remainder});
     });
   });

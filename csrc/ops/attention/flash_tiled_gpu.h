@@ -17,8 +17,8 @@ struct AttendTiled {
   typedef Panels<T, 256> P;
   BT_CONST int kThreads = kPanelThreads;
   struct Shared {
-    typename P::Own queries;
-    typename P::Room room;
+    typename P::Resident queries;
+    typename P::Workspace workspace;
     u64 slots[kThreads / kWarp];
   };
 
@@ -29,64 +29,65 @@ struct AttendTiled {
   // A split's share of the keys in reach: whole tiles, from a multiple of four.
   static BT_FN Range share_of(BT_CONSTANT Params& p, Range reach, i64 split) {
     const i64 first = reach.begin / 4 * 4;
-    const i64 share = round_up(quotient(reach.end - first + p.splits - 1, p.splits), kVisitors);
-    return {first + split * share, lesser(first + (split + 1) * share, reach.end)};
+    const i64 share = round_up(fast_div(reach.end - first + p.splits - 1, p.splits), kStreamedLines);
+    return {first + split * share, min(first + (split + 1) * share, reach.end)};
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_ATTENTION_INPUTS,
                         BT_GLOBAL void* out, BT_GLOBAL float* statistics, BT_GLOBAL void* remainder) {
     const AttentionInputs in = BT_GATHER_INPUTS;
-    const i64 split = peel(at.block, p.splits);
+    const i64 split = pop_index(at.block, p.splits);
     const RowWork w = row_work(at, p, in, p.value_size, kFeatures);
     if (w.count <= 0) return;
-    const int row = w.first + own_line(at);
+    const int row = w.first + resident_line(at);
     const Lines queries = row_lines(p, w.h, q, p.q, p.head_size, w.first);
-    float peak = -math::infinity(), total = 0.0f;
+    float max_score = -math::infinity(), total = 0.0f;
     typename P::template Sums<kFeatures> sums;
     P::zero(sums);
 
     bool staged = false;
     const Range keys = share_of(p, w.reach, split);
-    for (i64 key = keys.begin; key < keys.end; key += kVisitors) {
-      const Stretch<false> s = stretch_at<false>(p, in, w.h, row, key + first_visitor(at));
-      const u64 seen = seen_visitors(at, p, shared.slots, s.visible, w.reach, key);
+    for (i64 key = keys.begin; key < keys.end; key += kStreamedLines) {
+      const ScoreRun<false> s = score_run_at<false>(p, in, w.h, row, key + first_streamed(at));
+      const u64 seen = seen_streamed(at, p, shared.slots, s.visible, w.reach, key);
       if (!seen) continue;
-      Cells cells =
-          P::dots(at, shared.room, shared.queries, queries, staged, key_lines(w.h, k, p.k, p.head_size, key, seen));
+      Cells cells = P::dots(at, shared.workspace, shared.queries, queries, staged,
+                            key_lines(w.h, k, p.k, p.head_size, key, seen));
       staged = true;
-      cells = biased(p, in, w.h, s, capped(p, cells), P::spare_cells(at, shared.room));
+      cells = biased(p, in, w.h, s, capped(p, cells), P::scratch_cells(at, shared.workspace));
 
-      // Weights, and the running sums brought to the same peak.
-      float top = peak;
+      // The online softmax: the weights, and the running sums rescaled to the new maximum.
+      float top = max_score;
       BT_UNROLL
-      for (int j = 0; j < kTile; ++j) top = greater(top, cells.v[j]);
+      for (int j = 0; j < kTile; ++j) top = max(top, cells.v[j]);
       top = reduce_lanes<Max>(top, 2);
-      const float shrink = weight_of(peak, top);
-      peak = top;
-      total *= shrink;
-      // The total is of the weights as the tile will hold them, so that what all values share passes exactly.
+      const float rescale = weight_of(max_score, top);
+      max_score = top;
+      total *= rescale;
+      // The total adds up the weights as rounded to T, so that they sum to exactly 1 in the product with V.
       BT_UNROLL
       for (int j = 0; j < kTile; ++j) total += cells.v[j] = as_stored(T(), weight_of(cells.v[j], top));
-      if (p.dropout_bits > 0) cells = dropped(p, undropped(p, in, w.h, s), cells);
+      if (p.dropout_bits > 0) cells = apply_dropout(p, dropout_mask(p, in, w.h, s), cells);
       warp_barrier();
       typename P::Mma::RowScale scale;
-      P::Mma::load(at, scale, shared.room.scores[warp_of(at)], shrink);
+      P::Mma::load(at, scale, shared.workspace.scores[warp_of(at)], rescale);
       BT_UNROLL
       for (int t = 0; t < kFeatures / kTile; ++t) P::Mma::scale_rows(sums.tiles[t], scale);
-      P::add_weighted(at, shared.room, sums, cells, key_lines(w.h, v, p.v, p.value_size, key, seen), w.first_feature);
+      P::add_weighted(at, shared.workspace, sums, cells, key_lines(w.h, v, p.v, p.value_size, key, seen),
+                      w.first_feature);
     }
 
     total = reduce_lanes<Sum>(total, 2);
     const float inverse = total == 0.0f ? 0.0f : 1.0f / total;
-    const bool exists = own_line(at) < w.count, partial = p.splits > 1;
+    const bool exists = resident_line(at) < w.count, partial = p.splits > 1;
     const i64 start = partial ? state_offset(p, w.h.b, w.h.index, row, split) : row_offset(p, p.out, w.h, row);
     const int size = partial ? state_size(p) - kPack : p.value_size;
-    P::write(at, shared.room, sums, partial && total != 0.0f ? 1.0f : inverse, out, p.out, start, w.first_feature,
+    P::write(at, shared.workspace, sums, partial && total != 0.0f ? 1.0f : inverse, out, p.out, start, w.first_feature,
              exists ? size : 0, p.remainder ? remainder : nullptr);
     if (partial && exists && w.first_feature == 0)
-      ((BT_GLOBAL float*)out)[start + size + at.rank % 2] = at.rank % 2 ? total : peak;
+      ((BT_GLOBAL float*)out)[start + size + at.rank % 2] = at.rank % 2 ? total : max_score;
     if (p.statistics && exists && w.first_feature == 0)
-      statistics[2 * row_number(p, w.h, row) + at.rank % 2] = at.rank % 2 || total == 0.0f ? inverse : peak;
+      statistics[2 * row_number(p, w.h, row) + at.rank % 2] = at.rank % 2 || total == 0.0f ? inverse : max_score;
   }
 };
 

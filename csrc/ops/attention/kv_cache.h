@@ -5,14 +5,14 @@
 namespace bt {
 
 // One of the two copies, each [batch, rows, heads, width].
-struct Appended {
+struct AppendOperands {
   i64 width;
-  Operand fresh, cache;
+  Operand source, cache;
 };
 
 struct AppendParams {
   i64 batch, length, heads, capacity;
-  Appended k, v;
+  AppendOperands k, v;
   PerSequence start;
 };
 

@@ -10,9 +10,9 @@ void append(const AppendParams& p, const void* k, const void* v, const void* sta
   parallel_for(p.batch * p.length, p.heads * (p.k.width + p.v.width), [&](i64 begin, i64 end) {
     for (i64 token = begin; token < end; ++token) {
       const i64 b = token / p.length, l = token % p.length, row = read_index(start, p.start, b) + l;
-      const auto copy = [&](const Appended& t, const void* fresh, void* cache) {
+      const auto copy = [&](const AppendOperands& t, const void* source, void* cache) {
         for (i64 h = 0; h < p.heads && t.width > 0; ++h) {
-          copy_row(advance(fresh, t.fresh.dtype, offset(t.fresh, b, l, h)), t.fresh.dtype, t.fresh.step, t.width,
+          copy_row(advance(source, t.source.dtype, offset(t.source, b, l, h)), t.source.dtype, t.source.step, t.width,
                    advance(cache, t.cache.dtype, offset(t.cache, b, row, h)), t.cache.dtype, t.cache.step);
         }
       };

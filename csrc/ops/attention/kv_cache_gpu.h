@@ -14,8 +14,8 @@ struct Append {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* k,
                         BT_GLOBAL const void* v, BT_GLOBAL const void* starts, BT_GLOBAL void* k_cache,
                         BT_GLOBAL void* v_cache) {
-    Cell cell = flat_cell(at, greater(p.k.width, p.v.width));
-    const i64 h = peel(cell.row, p.heads), l = peel(cell.row, p.length), b = cell.row;
+    Cell cell = flat_cell(at, max(p.k.width, p.v.width));
+    const i64 h = pop_index(cell.row, p.heads), l = pop_index(cell.row, p.length), b = cell.row;
     if (b >= p.batch) return;
     const i64 start = read_index(starts, p.start, b);
     if (start < 0 || start > p.capacity - p.length) {
@@ -23,9 +23,9 @@ struct Append {
         report(at, "brotensor::kv_cache_append: start must leave room in the cache, got ", start);
       return;
     }
-    copy(k, span(p.k.fresh, offset(p.k.fresh, b, l, h), cell.column, p.k.width), k_cache,
+    copy(k, span(p.k.source, offset(p.k.source, b, l, h), cell.column, p.k.width), k_cache,
          span(p.k.cache, offset(p.k.cache, b, start + l, h), cell.column, p.k.width));
-    copy(v, span(p.v.fresh, offset(p.v.fresh, b, l, h), cell.column, p.v.width), v_cache,
+    copy(v, span(p.v.source, offset(p.v.source, b, l, h), cell.column, p.v.width), v_cache,
          span(p.v.cache, offset(p.v.cache, b, start + l, h), cell.column, p.v.width));
   }
 };

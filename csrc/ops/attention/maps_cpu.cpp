@@ -43,9 +43,9 @@ void strip_moments(const MomentsParams& p, const T* map, i64 keys, T* mass, T* c
 void token_moments(const MomentsParams& p, const void* map, void* mass, void* centroid) {
   const i64 strips = ceil_div(p.keys, kStrip);
   with_storage_type(p.map.dtype, [&]<typename T>(T) {
-    parallel_tasks(p.batch * strips, p.grid_h * p.grid_w * lesser(p.keys, kStrip), [&](i64 task) {
+    parallel_tasks(p.batch * strips, p.grid_h * p.grid_w * min(p.keys, kStrip), [&](i64 task) {
       const i64 b = task / strips, first = task % strips * kStrip, at = b * p.keys + first;
-      strip_moments(p, static_cast<const T*>(map) + offset(p.map, b) + first, lesser(kStrip, p.keys - first),
+      strip_moments(p, static_cast<const T*>(map) + offset(p.map, b) + first, min(kStrip, p.keys - first),
                     static_cast<T*>(mass) + at, static_cast<T*>(centroid) + 2 * at);
     });
   });
@@ -54,10 +54,10 @@ void token_moments(const MomentsParams& p, const void* map, void* mass, void* ce
 void slot_mask(const SlotMaskParams& p, const void* x, u8* mask) {
   with_arithmetic_type(p.dtype, [&]<typename A>(A) {
     parallel_for(ceil_div(p.count, kStrip), kStrip, [&](i64 begin, i64 end) {
-      alignas(64) A spare[kStrip];
+      alignas(64) A staging[kStrip];
       for (i64 i = begin * kStrip; i < end * kStrip; i += kStrip) {
-        const i64 n = lesser(kStrip, p.count - i);
-        const A* values = read_row(advance(x, p.dtype, p.first + i * p.step), p.dtype, p.step, n, spare);
+        const i64 n = min(kStrip, p.count - i);
+        const A* values = read_row(advance(x, p.dtype, p.first + i * p.step), p.dtype, p.step, n, staging);
         u8* to = mask + i;
         for (i64 j = 0; j < n; ++j) to[j] = values[j] > A(0.5);
       }
@@ -68,7 +68,7 @@ void slot_mask(const SlotMaskParams& p, const void* x, u8* mask) {
 void causal_rows(const CausalRowParams& p, const void* position, u8* mask) {
   parallel_for(p.rows, p.length / 16, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end; ++row) {
-      const i64 kept = greater<i64>(lesser(read_index(position, p.position, row), p.length - 1), -1) + 1;
+      const i64 kept = max<i64>(min(read_index(position, p.position, row), p.length - 1), -1) + 1;
       std::memset(mask + row * p.length, 1, kept);
       std::memset(mask + row * p.length + kept, 0, p.length - kept);
     }

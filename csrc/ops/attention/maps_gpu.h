@@ -17,12 +17,12 @@ struct TokenMoments {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* map,
                         BT_GLOBAL void* mass, BT_GLOBAL void* centroid) {
     i64 b = at.block;
-    const i64 first = peel(b, ceil_div(p.keys, kPack)) * kPack;
+    const i64 first = pop_index(b, ceil_div(p.keys, kPack)) * kPack;
     Pack sums[3] = {splat(0.0f), splat(0.0f), splat(0.0f)};
     for (i64 query = at.rank; query < p.grid_h * p.grid_w; query += kThreads) {
       const Pack values = load(map, span(p.map, offset(p.map, b, query), first, p.keys));
       i64 y = query;
-      const float x = float(peel(y, p.grid_w));
+      const float x = float(pop_index(y, p.grid_w));
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) {
         sums[0].v[i] += values.v[i];
@@ -69,7 +69,7 @@ struct CausalRows {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* position,
                         BT_GLOBAL u8* mask) {
     i64 row = at.block * kThreads + at.rank;
-    const i64 i = peel(row, p.length);
+    const i64 i = pop_index(row, p.length);
     if (row < p.rows) mask[row * p.length + i] = i <= read_index(position, p.position, row);
   }
 };

@@ -15,12 +15,12 @@ std::tuple<Tensor, Tensor> attention_token_moments(const Tensor& map, int64_t gr
   const Tensor centroid = allocate(map, {map.sym_size(0), map.sym_size(2), 2});
   if (check.fake() || mass.numel() == 0) return {mass, centroid};
 
-  const Laid laid = with_unit_step(map);
-  const MomentsParams p = {map.size(0), map.size(2), grid_h, grid_w, laid.operand};
+  const TensorOperand described = with_unit_step(map);
+  const MomentsParams p = {map.size(0), map.size(2), grid_h, grid_w, described.operand};
   if (check.on_cpu()) {
-    cpu::launch(cpu::token_moments, p, laid, mass, centroid);
+    cpu::launch(cpu::token_moments, p, described, mass, centroid);
   } else {
-    gpu::launch<gpu::TokenMoments>(p.batch * ceil_div(p.keys, gpu::kPack), p, laid, mass, centroid);
+    gpu::launch<gpu::TokenMoments>(p.batch * ceil_div(p.keys, gpu::kPack), p, described, mass, centroid);
   }
   return {mass, centroid};
 }
@@ -60,7 +60,7 @@ Tensor build_causal_mask_row(const Tensor& position, SymInt length) {
   const Tensor mask = allocate(position, position.dim() > 0 ? with_last(position, length) : Shape{length}, at::kBool);
   if (check.fake() || mask.numel() == 0) return mask;
 
-  const Counts positions(position.dim() > 1 ? position.reshape(-1) : position);
+  const PerSequenceTensor positions(position.dim() > 1 ? position.reshape(-1) : position);
   const CausalRowParams p = {position.numel(), mask.size(-1), positions.counts};
   if (check.on_cpu()) {
     cpu::launch(cpu::causal_rows, p, positions, mask);

@@ -21,12 +21,12 @@ struct CheckOffsets {
     in.key_bounds = key_bounds;
     float faults = 0.0f;
     for (i64 b = at.rank; b < p.batch; b += kThreads) faults += float(!check_packed(at, p, head_of(p, in, b, 0), true));
-    const bool sound = reduce_block<Sum, kThreads>(at, shared.slots, faults) == 0.0f;
+    const bool valid = reduce_block<Sum, kThreads>(at, shared.slots, faults) == 0.0f;
 
     BT_GLOBAL int* to = (BT_GLOBAL int*)checked;
     for (i64 b = at.rank; b <= p.batch; b += kThreads) {
-      to[b] = sound ? int(read_index(query_bounds, p.query_bounds, b)) : 0;
-      to[p.batch + 1 + b] = sound ? int(read_index(key_bounds, p.key_bounds, b)) : 0;
+      to[b] = valid ? int(read_index(query_bounds, p.query_bounds, b)) : 0;
+      to[p.batch + 1 + b] = valid ? int(read_index(key_bounds, p.key_bounds, b)) : 0;
     }
   }
 };

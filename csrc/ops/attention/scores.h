@@ -7,7 +7,7 @@ namespace bt {
 namespace gpu {
 
 // Even a sequence with no lines has a block, which checks its bounds.
-BT_FN i64 line_blocks(i64 lines) { return greater(ceil_div(lines, kOwnLines), i64(1)); }
+BT_FN i64 line_blocks(i64 lines) { return max(ceil_div(lines, kResidentLines), i64(1)); }
 
 // A block's share of a kernel that owns rows.
 struct RowWork {
@@ -20,24 +20,24 @@ struct RowWork {
 BT_FN RowWork row_work(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, int size, int features) {
   const i64 blocks = line_blocks(p.queries * p.group);
   i64 b = at.block;
-  const int first_feature = int(peel(b, ceil_div(size, features))) * features;
-  const int first = int(blocks - 1 - peel(b, blocks)) * kOwnLines;
-  const i64 index = peel(b, p.kv_heads);
+  const int first_feature = int(pop_index(b, ceil_div(size, features))) * features;
+  const int first = int(blocks - 1 - pop_index(b, blocks)) * kResidentLines;
+  const i64 index = pop_index(b, p.kv_heads);
   const Head h = checked_head(at, p, in, b, index);
-  const int count = int(lesser(h.queries * p.group - first, i64(kOwnLines)));
-  return {h, visible_keys(p, h, first, first + greater(count, 1) - 1), first, count, first_feature};
+  const int count = int(min(h.queries * p.group - first, i64(kResidentLines)));
+  return {h, visible_keys(p, h, first, first + max(count, 1) - 1), first, count, first_feature};
 }
 
 // Where a lane's cells lie: from this row and key on, along the keys, or with kDown along the rows.
 template <bool kDown>
-struct Stretch {
+struct ScoreRun {
   int row;
   i64 key;
   u32 visible;  // bit j for cell j
 };
 
 template <bool kDown>
-BT_FN Stretch<kDown> stretch_at(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, i64 key) {
+BT_FN ScoreRun<kDown> score_run_at(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, i64 key) {
   u32 visible = 0;
   if (row < h.queries * p.group && key < h.keys)
     visible = u32(kDown ? bits_in(seeing_rows(p, h, key, key), row, kTile)
@@ -52,11 +52,12 @@ struct AnyOf {
   static BT_FN u64 combine(u64 a, u64 b) { return a | b; }
 };
 
-// Which visitors any line of the block sees. With no mask those are the ones in reach, and nothing is exchanged.
-BT_FN u64 seen_visitors(Place at, BT_CONSTANT AttentionParams& p, BT_SHARED u64* slots, u32 visible, Range reach,
+// A bit for each streamed line that any line of the block sees. With no mask those are the ones in reach, and the
+// threads need not communicate.
+BT_FN u64 seen_streamed(Place at, BT_CONSTANT AttentionParams& p, BT_SHARED u64* slots, u32 visible, Range reach,
                         i64 first) {
-  if (p.mask.dtype == kAbsent) return bits_in(reach, first, kVisitors);
-  return reduce_block<AnyOf, kPanelThreads>(at, slots, u64(visible) << first_visitor(at));
+  if (p.mask.dtype == kAbsent) return bits_in(reach, first, kStreamedLines);
+  return reduce_block<AnyOf, kPanelThreads>(at, slots, u64(visible) << first_streamed(at));
 }
 
 BT_FN Cells capped(BT_CONSTANT AttentionParams& p, Cells cells) {
@@ -69,34 +70,34 @@ BT_FN Cells capped(BT_CONSTANT AttentionParams& p, Cells cells) {
   return cells;
 }
 
-// Adds the biases, and hides what is not visible. The biases go through `spare`, so that their loop need not unroll.
+// Adds the biases, and hides what is not visible. The biases go through `staging`, so that their loop need not unroll.
 template <bool kDown>
-BT_FN Cells biased(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, Stretch<kDown> s, Cells cells,
-                   BT_SHARED float* spare) {
+BT_FN Cells biased(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, ScoreRun<kDown> s, Cells cells,
+                   BT_SHARED float* staging) {
   if (has_bias(p)) {
     for (int j = 0; s.visible >> j; ++j) {
       if (!(s.visible >> j & 1)) continue;
       const int row = s.row + kDown * j;
       const i64 key = s.key + !kDown * j;
       if (p.grid_w == 0) {
-        spare[j] = bias_of(p, in, h, row, key);
+        staging[j] = bias_of(p, in, h, row, key);
       } else {
         BT_GLOBAL const float* terms = (BT_GLOBAL const float*)in.bias + score_offset(p, p.bias, h, row, 0);
-        spare[j] =
+        staging[j] =
             terms[vertical_term(p, row, int(key) / p.grid_w)] + terms[horizontal_term(p, row, int(key) % p.grid_w)];
       }
     }
     BT_UNROLL
-    for (int j = 0; j < kTile; ++j) cells.v[j] += spare[j];
+    for (int j = 0; j < kTile; ++j) cells.v[j] += staging[j];
   }
   BT_UNROLL
   for (int j = 0; j < kTile; ++j) cells.v[j] = s.visible >> j & 1 ? cells.v[j] : -math::infinity();
   return cells;
 }
 
-// Bit j is set where dropout keeps cell j. Along the keys, a stretch starts at a multiple of four.
+// Bit j is set where dropout keeps cell j. Along the keys, a run starts at a multiple of four.
 template <bool kDown>
-BT_FN u32 undropped(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, Stretch<kDown> s) {
+BT_FN u32 dropout_mask(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, ScoreRun<kDown> s) {
   u32 kept = 0;
   for (int j = 0; s.visible >> j; j += kDown ? 1 : 4) {
     const u64 block = u64(row_number(p, h, s.row + kDown * j)) * u64(p.dropout_pitch / 4) + u64(s.key + !kDown * j) / 4;
@@ -109,7 +110,7 @@ BT_FN u32 undropped(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, 
   return kept;
 }
 
-BT_FN Cells dropped(BT_CONSTANT AttentionParams& p, u32 kept, Cells cells) {
+BT_FN Cells apply_dropout(BT_CONSTANT AttentionParams& p, u32 kept, Cells cells) {
   BT_UNROLL
   for (int j = 0; j < kTile; ++j) cells.v[j] *= kept >> j & 1 ? p.kept_factor.value : 0.0f;
   return cells;

@@ -50,10 +50,10 @@ struct Features {
   }
 };
 
-// Which keys of a tile each row sees, cut down to the stretch that any of them does.
-struct Sight {
-  int skipped, count;  // the tile's keys before that stretch, and in it
-  u64 any;             // from here on, bit j is the stretch's key j
+// Which keys of a tile each row sees. The tile is trimmed to the range of keys that any row sees.
+struct Visibility {
+  int skipped, count;  // how many of the tile's keys come before that range, and how many are in it
+  u64 any;             // the keys that any row sees; bit j is the range's key j
   bool whole;          // every row sees all of it, and `rows` is not filled in
   u64 rows[kRows];
 };
@@ -64,7 +64,7 @@ class RowBlock {
   using V = Vec<A>;
 
   BT_FN RowBlock(const AttentionParams& p, const AttentionInputs& in, const Head& h, i64 first)
-      : p(p), in(in), h(h), first(int(first)), count(int(lesser<i64>(kRows, h.queries * p.group - first))) {}
+      : p(p), in(in), h(h), first(int(first)), count(int(min<i64>(kRows, h.queries * p.group - first))) {}
 
   const AttentionParams& p;
   const AttentionInputs& in;
@@ -73,7 +73,7 @@ class RowBlock {
   const Range reach = visible_keys(p, h, first, first + count - 1);
 
   // How much memory read() needs.
-  static BT_FN i64 room(const AttentionParams& p, const Features<A>& qk) {
+  static BT_FN i64 memory_size(const AttentionParams& p, const Features<A>& qk) {
     return (qk.pitch + p.grid_h + p.grid_w) * kRows;
   }
 
@@ -106,11 +106,14 @@ class RowBlock {
     i64 y = first_key / p.grid_w, x = first_key % p.grid_w;
     for (int j = 0; j < keys; ++j) {
       body(j, y * kRows, (p.grid_h + x) * kRows);
-      if (++x == p.grid_w) x = 0, ++y;
+      if (++x == p.grid_w) {
+        x = 0;
+        ++y;
+      }
     }
   }
 
-  void look(i64 first_key, int keys, Sight& sight) const {
+  void find_visible(i64 first_key, int keys, Visibility& visible) const {
     const int last = first + count - 1;
     const bool one_mask = p.mask.stride[1] == 0 && p.mask.stride[2] == 0;
     u64 any = bits_in(reach, first_key, keys), all = 0;
@@ -125,28 +128,33 @@ class RowBlock {
       for (int i = 0; i < count; ++i) {
         u64 bits = kept & bits_in(visible_keys(p, h, first + i, first + i), first_key, keys);
         if (!one_mask) bits &= kept_keys(p, in, h, first + i, first_key, keys);
-        sight.rows[i] = bits, any |= bits, all &= bits;
+        visible.rows[i] = bits;
+        any |= bits;
+        all &= bits;
       }
     }
-    sight.skipped = any ? __builtin_ctzll(any) : 0;
-    sight.count = any ? 64 - __builtin_clzll(any) - sight.skipped : 0;
-    sight.any = any >> sight.skipped;
-    sight.whole = !any || all == ones_between(any);
-    for (int i = 0; !sight.whole && i < lanes; ++i) sight.rows[i] = i < count ? sight.rows[i] >> sight.skipped : 0;
+    visible.skipped = any ? __builtin_ctzll(any) : 0;
+    visible.count = any ? 64 - __builtin_clzll(any) - visible.skipped : 0;
+    visible.any = any >> visible.skipped;
+    visible.whole = !any || all == ones_between(any);
+    for (int i = 0; !visible.whole && i < lanes; ++i)
+      visible.rows[i] = i < count ? visible.rows[i] >> visible.skipped : 0;
   }
 
-  // For the keys in sight, the first of which is first_key. `steepness`, if given, gets the softcap's derivative.
-  void score(const Features<A>& qk, const A* keys, i64 first_key, const Sight& sight, A* scores, A* steepness) const {
-    const int n = sight.count;
+  // The scores of the visible keys, the first of which is first_key. `softcap_slope`, if given, gets the softcap's
+  // derivative.
+  void score(const Features<A>& qk, const A* keys, i64 first_key, const Visibility& visible, A* scores,
+             A* softcap_slope) const {
+    const int n = visible.count;
     qk.multiply(keys, n, queries_, count, scores);
     if (qk.paired())
       for_scores(n, [=, scale = V(value_of<A>(p.scale))](i64 at, int)
                         BT_INLINE { store(scores + at, load(scores + at) * scale); });
     for (int j = 0; p.softcap.value > 0 && j < n; ++j) apply_softcap(p, scores + j * kRows, lanes);
-    if (p.softcap.value > 0 && steepness) {
+    if (p.softcap.value > 0 && softcap_slope) {
       for_scores(n, [=, inverse = V(1 / value_of<A>(p.softcap))](i64 at, int) BT_INLINE {
         const V t = load(scores + at) * inverse;
-        store(steepness + at, V(1) - t * t);
+        store(softcap_slope + at, V(1) - t * t);
       });
     }
     if (p.grid_w > 0) {
@@ -155,24 +163,25 @@ class RowBlock {
       add_bias(first_key, n, scores);
     }
     if (p.slopes.dtype != kAbsent) add_distances(first_key, n, scores);
-    if (!sight.whole) hide(sight, scores);
+    if (!visible.whole) hide(visible, scores);
   }
 
   // What dropout multiplies the weights of some keys by.
-  void draw(i64 first_key, int keys, A* factors) const {
+  void dropout_factors(i64 first_key, int keys, A* factors) const {
     alignas(64) u64 blocks[kRows] = {};
     alignas(64) u32 words[4 * kRows];
     for (int i = 0; i < count; ++i)
       blocks[i] = u64(row_number(p, h, first + i)) * u64(p.dropout_pitch / 4) + first_key / 4;
     const A kept = value_of<A>(p.kept_factor);
-    const int least = int(p.dropout_bits);
+    const int threshold = int(p.dropout_bits);
     for (int j = 0; j < keys; ++j) {
       const int word = (first_key + j) % 4;
       if (j == 0 || word == 0) {
         stream_blocks(in.rng[0], in.rng[1], blocks, lanes, words, kRows);
         for (int i = 0; i < kRows; ++i) ++blocks[i];
       }
-      for (int i = 0; i < lanes; ++i) factors[j * kRows + i] = int(words[word * kRows + i] >> 8) >= least ? kept : 0;
+      for (int i = 0; i < lanes; ++i)
+        factors[j * kRows + i] = int(words[word * kRows + i] >> 8) >= threshold ? kept : 0;
     }
   }
 
@@ -216,13 +225,13 @@ class RowBlock {
     });
   }
 
-  void hide(const Sight& sight, A* scores) const {
+  void hide(const Visibility& visible, A* scores) const {
     using Bits = at::vec::int_same_size_t<A>;
     constexpr int kAtOnce = kKeys / 2;
-    for (int base = 0; base < sight.count; base += kAtOnce) {
+    for (int base = 0; base < visible.count; base += kAtOnce) {
       alignas(64) Bits bits[kRows];
-      for (int i = 0; i < lanes; ++i) bits[i] = Bits(sight.rows[i] >> base);
-      for_scores(lesser(kAtOnce, sight.count - base), [&](i64 at, int i) BT_INLINE {
+      for (int i = 0; i < lanes; ++i) bits[i] = Bits(visible.rows[i] >> base);
+      for_scores(min(kAtOnce, visible.count - base), [&](i64 at, int i) BT_INLINE {
         const Vec<Bits> unseen = (Vec<Bits>::loadu(bits + i) & Vec<Bits>(Bits(1) << at / kRows)) == Vec<Bits>(0);
         A* score = scores + base * kRows + at;
         store(score, math::select(at::vec::cast<A>(unseen), V(-kInfinity<A>), load(score)));

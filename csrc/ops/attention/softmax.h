@@ -7,8 +7,8 @@
 namespace bt {
 namespace gpu {
 
-BT_FN bool fits(i64 first, i64 count, i64 most, i64 total) {
-  return first >= 0 && count >= 0 && count <= most && first <= total - count;
+BT_FN bool fits(i64 first, i64 count, i64 maximum, i64 total) {
+  return first >= 0 && count >= 0 && count <= maximum && first <= total - count;
 }
 
 // Whether a packed sequence's offsets are in range. If not, a thread that `reports` says so.
@@ -43,7 +43,7 @@ BT_FN Head checked_head(Place at, BT_CONSTANT AttentionParams& p, AttentionInput
 }
 
 // Where a sequence's keys are split among blocks, each leaves a state for each of its rows, in float32: the weighted
-// values, then a pack with the peak and the weights' sum.
+// values, then a pack with the maximum and the weights' sum.
 BT_FN int state_size(BT_CONSTANT AttentionParams& p) { return round_up(p.value_size, kPack) + kPack; }
 
 BT_FN i64 state_offset(BT_CONSTANT AttentionParams& p, i64 b, i64 head, int row, i64 split) {
@@ -68,8 +68,10 @@ BT_FN float score_of(BT_CONSTANT AttentionParams& p, float dot) {
   return p.softcap.value > 0.0f ? p.softcap.value * math::tanh(score / p.softcap.value) : score;
 }
 
-// exp(score - peak), where both may be -inf.
-BT_FN float weight_of(float score, float peak) { return math::exp(score - (peak == -math::infinity() ? 0.0f : peak)); }
+// exp(score - maximum), where both may be -inf.
+BT_FN float weight_of(float score, float max_score) {
+  return math::exp(score - (max_score == -math::infinity() ? 0.0f : max_score));
+}
 
 // A row that saw no key gives zeros.
 BT_FN Pack normalised(Pack sums, float total) {

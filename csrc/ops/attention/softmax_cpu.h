@@ -20,7 +20,7 @@ BT_FN void scale_values(A* values, i64 n, A factor) {
 template <typename A>
 inline void read_rows(const AttentionParams& p, const void* data, const Operand& t, const Head& h, int first, int count,
                       int size, A factor, A* to, i64 pitch) {
-  for (int i = 0; i < lesser(count, p.group); ++i) {
+  for (int i = 0; i < min(count, p.group); ++i) {
     const Block from = {advance(data, t.dtype, row_offset(p, t, h, first + i)), t.dtype, t.stride[1], 1};
     read_block(from, ceil_div(count - i, p.group), size, to + i * pitch, pitch * p.group);
   }
@@ -31,7 +31,7 @@ inline void read_rows(const AttentionParams& p, const void* data, const Operand&
 template <typename A>
 inline void read_bias(const AttentionParams& p, const AttentionInputs& in, const Head& h, int first, int count,
                       i64 first_key, i64 keys, A* to, i64 pitch) {
-  for (int i = 0; i < lesser(count, p.group); ++i) {
+  for (int i = 0; i < min(count, p.group); ++i) {
     const void* corner = advance(in.bias, p.bias.dtype, score_offset(p, p.bias, h, first + i, first_key));
     read_block({corner, p.bias.dtype, p.bias.stride[2], p.bias.step}, ceil_div(count - i, p.group), keys,
                to + i * pitch, pitch * p.group);

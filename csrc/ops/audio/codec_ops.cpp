@@ -8,43 +8,48 @@
 namespace bt {
 namespace {
 
-void search_on_gpu(VqParams p, const Laid& x, const Laid& codebook, const Tensor& out, const Tensor& indices) {
-  // A few vectors are searched in several parts, to fill the device. Each has at most a warp's worth of finalists.
-  constexpr i64 kEnoughBlocks = 512, kMostParts = gpu::kWarp / gpu::kFinalistsPerPart;
+void search_on_gpu(VqParams p, const TensorOperand& x, const TensorOperand& codebook, const Tensor& out,
+                   const Tensor& indices) {
+  // A few vectors are searched in several parts, to fill the device. Each has at most a warp's worth of candidates.
+  constexpr i64 kEnoughBlocks = 512, kMaxParts = gpu::kWarp / gpu::kCandidatesPerPart;
   const i64 bands = ceil_div(p.rows, gpu::kGemmRows);
-  p.parts = std::min({ceil_div(kEnoughBlocks, bands), ceil_div(p.codes, gpu::kGemmColumns), kMostParts});
+  p.parts = std::min({ceil_div(kEnoughBlocks, bands), ceil_div(p.codes, gpu::kGemmColumns), kMaxParts});
   const Tensor half_norms = allocate(out, {p.codes}, at::kFloat);
-  const Tensor finalists = allocate(indices, {p.rows, p.parts * gpu::kFinalistsPerPart});
+  const Tensor candidates = allocate(indices, {p.rows, p.parts * gpu::kCandidatesPerPart});
   gpu::launch<gpu::VqNorms>(gpu::row_blocks(p.codes, p.depth), p, codebook, half_norms);
   // Tiles are half only if that rounds neither operand.
   gpu::with_storage_type(p.x.dtype == p.codebook.dtype ? p.x.dtype : kF32, [&]<typename T>(T) {
-    gpu::launch<gpu::VqSearch<T>>(bands * p.parts, p, x, codebook, half_norms, finalists);
+    gpu::launch<gpu::VqSearch<T>>(bands * p.parts, p, x, codebook, half_norms, candidates);
   });
-  gpu::launch<gpu::VqChoose>(ceil_div(p.rows, gpu::VqChoose::kRows), p, codebook, finalists, out, indices);
+  gpu::launch<gpu::VqChoose>(ceil_div(p.rows, gpu::VqChoose::kRows), p, codebook, candidates, out, indices);
 }
 
 std::tuple<Tensor, Tensor> vq_encode(const Tensor& x, const Tensor& codebook) {
   const Check check("vq_encode", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.floating("codebook", codebook);
   check.rank("codebook", codebook, 2, "[K, D]");
   check.that(codebook.sym_size(1).sym_eq(x.sym_size(-1)), "codebook", "must have rows as long as x's, which is ",
              x.sym_size(-1), ", got shape ", codebook.sym_sizes());
-  check.that(holds(codebook.sym_size(0).sym_ge(1)) && holds(codebook.sym_size(0).sym_le(kMostCodes)), "codebook",
+  check.that(holds(codebook.sym_size(0).sym_ge(1)) && holds(codebook.sym_size(0).sym_le(kMaxCodes)), "codebook",
              "must have from 1 to 2^24 rows, got shape ", codebook.sym_sizes());
   const Tensor out = allocate(x), indices = allocate(x, leading_shape(x), at::kLong);
   if (check.fake()) return {out, indices};
   if (x.numel() == 0) return {out, indices.zero_()};
 
-  const Laid rows = as_rows(x), codes = with_unit_step(check.on_cpu() ? codebook.to(arithmetic_type(x)) : codebook);
+  const TensorOperand rows = as_rows(x),
+                      codes = with_unit_step(check.on_cpu() ? codebook.to(arithmetic_type(x)) : codebook);
   const VqParams p = {row_count(x), codebook.size(0), x.size(-1), rows.operand, codes.operand, as_rows(out).operand, 1};
-  check.on_cpu() ? cpu::launch(cpu::vq_encode, p, rows, codes, out, indices)
-                 : search_on_gpu(p, rows, codes, out, indices);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::vq_encode, p, rows, codes, out, indices);
+  } else {
+    search_on_gpu(p, rows, codes, out, indices);
+  }
   return {out, indices};
 }
 
 FsqParams check_fsq(const Check& check, const Tensor& x, at::IntArrayRef levels, double eps) {
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   const c10::SymIntArrayRef shown = c10::fromIntArrayRefUnchecked(levels);
   check.that(!levels.empty(), "levels", "must not be empty, got ", shown);
   i64 codes = 1;
@@ -91,7 +96,7 @@ std::tuple<Tensor, Tensor> fsq_quantize(const Tensor& x, at::IntArrayRef levels,
 Tensor fsq_quantize_backward(const Tensor& grad, const Tensor& x, at::IntArrayRef levels, double eps) {
   const Check check("_fsq_quantize_backward", "x", x);
   FsqParams p = check_fsq(check, x, levels, eps);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   const Tensor grad_x = allocate(x);
   run_fsq<true>(check, p, grad, x, grad_x, {});
   return grad_x;

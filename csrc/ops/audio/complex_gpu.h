@@ -6,22 +6,22 @@ namespace bt {
 namespace gpu {
 
 // A thread has eight elements: one pack of a real operand, or two of a complex one.
-template <typename Formula>
+template <typename Functor>
 struct MapComplex {
   typedef ComplexParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads, kInputs = Formula::kInputs, kOutputs = Formula::kOutputs;
+  BT_CONST int kThreads = kFlatThreads, kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
 
-  static BT_FN Complex<Pack> load_input(BT_GLOBAL const void* data, BT_CONSTANT ComplexInput& t, bool pairs, i64 first,
-                                        i64 count) {
+  static BT_FN Complex<Pack> load_input(BT_GLOBAL const void* data, BT_CONSTANT ComplexInput& t, bool is_complex,
+                                        i64 first, i64 count) {
     const i64 step = t.stride[0];
-    if (!pairs) return {load(data, Span{first, step, count, t.dtype, t.aligned && step == 1}), splat(0.0f)};
+    if (!is_complex) return {load(data, Span{first, step, count, t.dtype, t.aligned && step == 1}), splat(0.0f)};
     if (step != 2 || t.part != 1) {
       return {load(data, Span{first, step, count, t.dtype, 0}),
               load(data, Span{first + t.part, step, count, t.dtype, 0})};
     }
-    const Raw low = fetch(data, Span{first, 1, 2 * count, t.dtype, t.aligned});
-    const Raw high = fetch(data, Span{first + kPack, 1, 2 * count - kPack, t.dtype, t.aligned});
+    const RawPack low = load_raw(data, Span{first, 1, 2 * count, t.dtype, t.aligned});
+    const RawPack high = load_raw(data, Span{first + kPack, 1, 2 * count - kPack, t.dtype, t.aligned});
     const Pack halves[2] = {unpack(low, t.dtype), unpack(high, t.dtype)};
     Complex<Pack> z;
     BT_UNROLL
@@ -41,14 +41,14 @@ struct MapComplex {
     if (cell.row >= p.rows) return;
     const i64 count = p.size[0] - cell.column, first = cell.row * p.size[0] + cell.column;
     i64 outer = cell.row;
-    const i64 inner = peel(outer, p.size[1]), middle = peel(outer, p.size[2]);
+    const i64 inner = pop_index(outer, p.size[1]), middle = pop_index(outer, p.size[2]);
 
     Complex<Pack> inputs[kInputs];
     BT_UNROLL
     for (int k = 0; k < kInputs; ++k) {
       BT_CONSTANT ComplexInput& t = p.in[k];
       const i64 from = cell.column * t.stride[0] + inner * t.stride[1] + middle * t.stride[2] + outer * t.stride[3];
-      inputs[k] = load_input(in[k], t, (Formula::kPairs >> k & 1) != 0, from, count);
+      inputs[k] = load_input(in[k], t, (Functor::kComplexInputBits >> k & 1) != 0, from, count);
     }
 
     Pack outputs[kOutputs][2];
@@ -57,10 +57,10 @@ struct MapComplex {
       Complex<float> x[kInputs], y[kOutputs];
       BT_UNROLL
       for (int k = 0; k < kInputs; ++k) x[k] = {inputs[k].re.v[i], inputs[k].im.v[i]};
-      Formula::apply(x, y);
+      apply_complex<Functor>(x, y);
       BT_UNROLL
       for (int k = 0; k < kOutputs; ++k) {
-        if (Formula::kGivesPairs) {
+        if (Functor::kComplexOutput) {
           outputs[k][i / 4].v[i % 4 * 2] = y[k].re;
           outputs[k][i / 4].v[i % 4 * 2 + 1] = y[k].im;
         } else {
@@ -69,7 +69,7 @@ struct MapComplex {
       }
     }
 
-    const int parts = 1 + Formula::kGivesPairs;
+    const int parts = 1 + Functor::kComplexOutput;
     BT_UNROLL
     for (int k = 0; k < kOutputs; ++k) {
       BT_UNROLL

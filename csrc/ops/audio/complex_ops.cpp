@@ -8,7 +8,7 @@ namespace {
 using Inputs = c10::SmallVector<Tensor, kComplexInputs>;
 
 // Merges the dimensions that every input walks as one. False if too many are left.
-bool plan(ComplexParams& p, at::IntArrayRef shape, const Inputs& in, int pairs) {
+bool plan(ComplexParams& p, at::IntArrayRef shape, const Inputs& in, int complex_bits) {
   int dims = 0;
   for (i64 back = 1; back <= i64(shape.size()); ++back) {
     const i64 size = shape[shape.size() - back];
@@ -16,7 +16,7 @@ bool plan(ComplexParams& p, at::IntArrayRef shape, const Inputs& in, int pairs) 
     i64 strides[kComplexInputs] = {};
     bool merges = dims > 0;
     for (size_t k = 0; k < in.size(); ++k) {
-      const i64 d = in[k].dim() - (pairs >> k & 1) - back;
+      const i64 d = in[k].dim() - (complex_bits >> k & 1) - back;
       strides[k] = d >= 0 && in[k].size(d) > 1 ? in[k].stride(d) : 0;
       merges = merges && strides[k] == p.in[k].stride[dims - 1] * p.size[dims - 1];
     }
@@ -35,26 +35,27 @@ bool plan(ComplexParams& p, at::IntArrayRef shape, const Inputs& in, int pairs) 
 // `out` has the shape that the inputs broadcast to.
 void map(const Check& check, ComplexOp op, Inputs in, const Tensor& out, const Tensor& second = {}) {
   if (check.fake() || out.numel() == 0) return;
-  int pairs = 0, gives_pairs = 0;
-  with_complex_formula(op, [&]<typename F>(F) { pairs = F::kPairs, gives_pairs = F::kGivesPairs; });
-  const at::IntArrayRef shape = out.sizes().slice(0, out.dim() - gives_pairs);
+  int complex_bits = 0, complex_output = 0;
+  with_complex_functor(op,
+                       [&]<typename F>(F) { complex_bits = F::kComplexInputBits, complex_output = F::kComplexOutput; });
+  const at::IntArrayRef shape = out.sizes().slice(0, out.dim() - complex_output);
   ComplexParams p = {{1, 1, 1, 1}, 0, {}, dtype_of(out), op};
-  if (!plan(p, shape, in, pairs)) {
+  if (!plan(p, shape, in, complex_bits)) {
     for (size_t k = 0; k < in.size(); ++k) {
       at::DimVector full(shape.begin(), shape.end());
-      if (pairs >> k & 1) full.push_back(2);
+      if (complex_bits >> k & 1) full.push_back(2);
       in[k] = in[k].expand(full).contiguous();
     }
     return map(check, op, in, out, second);
   }
   for (size_t k = 0; k < in.size(); ++k) {
-    p.in[k].part = pairs >> k & 1 ? in[k].stride(-1) : 0;
+    p.in[k].part = complex_bits >> k & 1 ? in[k].stride(-1) : 0;
     p.in[k].dtype = dtype_of(in[k]);
     p.in[k].aligned = misalignment(in[k]) == 0;
   }
   in.resize(kComplexInputs);
   if (check.on_cpu()) return cpu::launch(cpu::map_complex, p, in[0], in[1], in[2], out, second);
-  with_complex_formula(op, [&]<typename F>(F) {
+  with_complex_functor(op, [&]<typename F>(F) {
     gpu::launch<gpu::MapComplex<F>>(gpu::flat_blocks(p.rows, p.size[0]), p, in[0], in[1], in[2], out, second);
   });
 }

@@ -13,7 +13,7 @@ inline void check_pairs(const Check& check, const char* name, const Tensor& t, i
   check.that(t.dim() >= rank && holds(t.sym_size(-1).sym_eq(2)), name, "must be ", form, ", got shape ", t.sym_sizes());
 }
 
-// While one lives, this thread's views are plain tensors, which autograd knows nothing of.
+// While an instance exists, this thread's views are plain tensors, which autograd does not track.
 using Untracked = at::AutoDispatchBelowADInplaceOrView;
 
 // Contiguous, and in the dtype that it is computed in.
@@ -22,8 +22,8 @@ inline Tensor widened(const Tensor& t) {
   return t.scalar_type() == dtype ? t.contiguous() : t.to(dtype, false, false, at::MemoryFormat::Contiguous);
 }
 
-inline Tensor as_complex(const Tensor& pairs) {
-  const Tensor wide = widened(pairs);
+inline Tensor as_complex(const Tensor& complex_bits) {
+  const Tensor wide = widened(complex_bits);
   const bool whole = wide.storage_offset() % 2 == 0 && misalignment(wide) % (2 * wide.element_size()) == 0;
   // A dimension of size 1 may have any stride, until a view gives it the usual one.
   return at::view_as_complex(whole ? wide.view(-1).view(wide.sizes()) : wide.clone(at::MemoryFormat::Contiguous));

@@ -1,4 +1,4 @@
-// The transforms are the vendor's. Half types are widened, because the vendors' own take only some lengths.
+// The transforms are ATen's. Half types are widened, because its half transforms take only some lengths.
 #include <ATen/ops/fft_fft.h>
 #include <ATen/ops/fft_ifft.h>
 #include <ATen/ops/fft_irfft.h>
@@ -35,7 +35,7 @@ Tensor transform(const Tensor& z, std::string_view norm) {
 
 Tensor rfft(const Tensor& x, std::string_view norm) {
   const Check check("rfft", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.that(x.sym_size(-1).sym_gt(0), "x", "must have at least one point to transform, got shape ", x.sym_sizes());
   check_norm(check, norm);
   if (check.fake() || x.numel() == 0) {
@@ -52,7 +52,7 @@ Tensor rfft(const Tensor& x, std::string_view norm) {
 Tensor with_real_edges(const Tensor& z, i64 length) {
   const Tensor copy = allocate(z, z.sym_sizes(), arithmetic_type(z)).copy_(z);
   const i64 last = length % 2 ? 0 : length / 2;
-  copy.slice(-2, 0, last + 1, greater<i64>(last, 1)).select(-1, 1).zero_();
+  copy.slice(-2, 0, last + 1, max<i64>(last, 1)).select(-1, 1).zero_();
   return copy;
 }
 

@@ -15,7 +15,7 @@
 
 namespace bt {
 
-BT_CONST int kMostTaps = 64, kMostReach = kMostTaps / 4;
+BT_CONST int kMaxTaps = 64, kMaxReach = kMaxTaps / 4;
 
 // The positions of the doubled signal that a tile holds, its margins included.
 BT_CONST int kFilteredSpan = 1024;
@@ -45,30 +45,34 @@ struct SnakeTile {
 
 BT_FN SnakeTile snake_tile(BT_CONSTANT FilteredParams& p, i64 tile) {
   const i64 start = tile * p.tile, left = p.length - start;
-  const int count = int(lesser(left, i64(p.tile))), extent = count + 4 * p.reach;
-  return {start, count, extent, int(lesser(left - 1 + 2 * p.reach, i64(extent))), p.reach};
+  const int count = int(min(left, i64(p.tile))), extent = count + 4 * p.reach;
+  return {start, count, extent, int(min(left - 1 + 2 * p.reach, i64(extent))), p.reach};
 }
 
 // The sum of some values, which become 0.
 template <typename A>
-BT_FN A drain(BT_SHARED A* values, int begin, int end) {
+BT_FN A sum_and_clear(BT_SHARED A* values, int begin, int end) {
   A sum = 0;
-  for (int i = begin; i < end; ++i) sum += values[i], values[i] = 0;
+  for (int i = begin; i < end; ++i) {
+    sum += values[i];
+    values[i] = 0;
+  }
   return sum;
 }
 
 // The adjoints of repeating the end values: of the doubled signal, and of the input.
 template <typename A>
 BT_FN void fold_doubled(SnakeTile s, BT_SHARED A* even, BT_SHARED A* odd) {
-  if (s.start == 0) even[2 * s.reach] += drain(even, 0, 2 * s.reach) + drain(odd, 0, 2 * s.reach);
-  if (s.last < s.extent) odd[s.last] += drain(even, s.last + 1, s.extent) + drain(odd, s.last + 1, s.extent);
+  if (s.start == 0) even[2 * s.reach] += sum_and_clear(even, 0, 2 * s.reach) + sum_and_clear(odd, 0, 2 * s.reach);
+  if (s.last < s.extent)
+    odd[s.last] += sum_and_clear(even, s.last + 1, s.extent) + sum_and_clear(odd, s.last + 1, s.extent);
 }
 
 template <typename A>
 BT_FN void fold_results(SnakeTile s, BT_SHARED A* results) {
   const int end = s.reach + s.count;
-  if (s.start == 0) results[s.reach] += drain(results, 0, s.reach);
-  if (s.last == end + s.reach - 1) results[end - 1] += drain(results, end, end + s.reach);
+  if (s.start == 0) results[s.reach] += sum_and_clear(results, 0, s.reach);
+  if (s.last == end + s.reach - 1) results[end - 1] += sum_and_clear(results, end, end + s.reach);
 }
 
 // `partials` is [2, channels, batch, tiles]: each tile's share of the gradients of alpha and beta. Without a grad, this

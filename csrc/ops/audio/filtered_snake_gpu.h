@@ -12,10 +12,10 @@ namespace gpu {
 template <bool kBackward>
 struct FilteredSnake {
   typedef FilteredParams Params;
-  BT_CONST int kThreads = 256, kOwn = kFilteredSpan / kThreads, kRoom = kFilteredSpan + 3 * kMostReach;
+  BT_CONST int kThreads = 256, kOwn = kFilteredSpan / kThreads, kRoom = kFilteredSpan + 3 * kMaxReach;
   struct Shared {
     float x[kRoom], grad[kBackward ? kRoom : 1], doubled[2][kRoom];
-    float up[kMostTaps], down[kMostTaps], slots[kThreads / kWarp];
+    float up[kMaxTaps], down[kMaxTaps], slots[kThreads / kWarp];
   };
 
   struct Sums {
@@ -45,11 +45,11 @@ struct FilteredSnake {
   }
 
   static BT_FN void activate(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, SnakeTile s,
-                             math::Coil<float> coil) {
+                             math::SnakeConstants<float> constants) {
     for (int parity = 0; parity < 2; ++parity) {
       const Sums sums = spread(p.up, shared.up, shared.x + at.rank, s.reach, parity);
       BT_UNROLL
-      for (int j = 0; j < kOwn; ++j) shared.doubled[parity][at.rank + j * kThreads] = math::snake(sums.v[j], coil);
+      for (int j = 0; j < kOwn; ++j) shared.doubled[parity][at.rank + j * kThreads] = math::snake(sums.v[j], constants);
     }
     barrier();
     if (s.start > 0 && s.last == s.extent) return;
@@ -61,8 +61,8 @@ struct FilteredSnake {
   }
 
   // Returns the tile's share of the parameters' gradients.
-  static BT_FN math::SnakeGradients<float> pull_back(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p,
-                                                     SnakeTile s, math::Coil<float> coil) {
+  static BT_FN math::SnakeGradients<float> backward(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p,
+                                                    SnakeTile s, math::SnakeConstants<float> constants) {
     for (int parity = 0; parity < 2; ++parity) {
       const Sums sums = spread(p.down, shared.down, shared.grad + at.rank, s.reach, parity);
       BT_UNROLL
@@ -79,14 +79,18 @@ struct FilteredSnake {
       BT_UNROLL
       for (int j = 0; j < kOwn; ++j) {
         const int i = at.rank + j * kThreads;
-        const math::SnakeGradients<float> g = math::snake_gradients(float(shared.doubled[parity][i]), sums.v[j], coil);
+        const math::SnakeGradients<float> g =
+            math::snake_gradients(float(shared.doubled[parity][i]), sums.v[j], constants);
         shared.doubled[parity][i] = g.x;
-        if (i >= 2 * s.reach && i < 2 * s.reach + s.count) alpha += g.alpha, beta += g.beta;
+        if (i >= 2 * s.reach && i < 2 * s.reach + s.count) {
+          alpha += g.alpha;
+          beta += g.beta;
+        }
       }
     }
     alpha = reduce_block<Sum, kThreads>(at, shared.slots, alpha);
     beta = reduce_block<Sum, kThreads>(at, shared.slots, beta);
-    return math::snake_totals(alpha, beta, coil.gain, p.tied != 0);
+    return math::snake_totals(alpha, beta, constants.inverse_beta, p.tied != 0);
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
@@ -95,26 +99,26 @@ struct FilteredSnake {
                         BT_GLOBAL float* partials) {
     // Neighbouring blocks have neighbouring channels, which share cache lines in a channels-last signal.
     i64 b = at.block;
-    const i64 channel = peel(b, p.channels), tile = peel(b, p.tiles);
+    const i64 channel = pop_index(b, p.channels), tile = pop_index(b, p.tiles);
     const SnakeTile s = snake_tile(p, tile);
     BT_UNROLL
     for (int j = 0; j <= kOwn; ++j) {
       const int i = at.rank + j * kThreads;
       if (i >= kRoom) break;
-      const i64 t = s.start - 3 * s.reach + i, nearest = lesser(greater(t, i64(0)), p.length - 1);
+      const i64 t = s.start - 3 * s.reach + i, nearest = min(max(t, i64(0)), p.length - 1);
       shared.x[i] = load_one(x, p.x.dtype, offset(p.x, b, channel) + nearest * p.x.step);
       if (kBackward)
         shared.grad[i] = load_one(grad, p.grad.dtype, offset(p.grad, b, channel) + t * p.grad.step, t == nearest);
     }
     if (at.rank < p.up.taps) shared.up[at.rank] = 2.0f * load_one(up, p.up.dtype, at.rank * p.up.step);
     if (at.rank < p.down.taps) shared.down[at.rank] = load_one(down, p.down.dtype, at.rank * p.down.step);
-    const math::Coil<float> coil = math::coil_of(load_one(alpha, p.alpha.dtype, channel * p.alpha.step),
-                                                 load_one(beta, p.beta.dtype, channel * p.beta.step));
+    const math::SnakeConstants<float> constants = math::snake_constants(
+        load_one(alpha, p.alpha.dtype, channel * p.alpha.step), load_one(beta, p.beta.dtype, channel * p.beta.step));
     barrier();
 
     Sums results;
     if (kBackward) {
-      const math::SnakeGradients<float> totals = pull_back(at, shared, p, s, coil);
+      const math::SnakeGradients<float> totals = backward(at, shared, p, s, constants);
       if (at.rank < 2) {
         partials[((at.rank * p.channels + channel) * p.batch + b) * p.tiles + tile] =
             at.rank == 0 ? totals.alpha : totals.beta;
@@ -128,7 +132,7 @@ struct FilteredSnake {
       BT_UNROLL
       for (int j = 0; j < kOwn; ++j) results.v[j] = shared.x[s.reach + at.rank + j * kThreads];
     } else {
-      activate(at, shared, p, s, coil);
+      activate(at, shared, p, s, constants);
       results = merge(p.down, shared.down, shared.doubled[0] + s.reach + at.rank);
     }
     BT_UNROLL

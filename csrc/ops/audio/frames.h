@@ -16,7 +16,7 @@ struct FramePiece {
   i64 row, rows, frame, frames;
 };
 
-// The frames from `begin` up to `end` hold some of the samples from `first` to `last`, were there no end to them.
+// The frames that hold any of the samples from `first` to `last`. `end` is not limited to the number of frames.
 struct Covering {
   i64 begin, end;
 };
@@ -39,7 +39,7 @@ BT_FN i64 reflected(i64 i, i64 length) { return i < 0 ? -i : i < length ? i : 2 
 
 // Moves spectra [rows, frames, bins, 2] to or from a spectrogram [rows, bins, frames, 2]. The bins that are real, the
 // first and an even transform's last, are multiplied by `edge`, and their imaginary parts become 0.
-struct TurnParams {
+struct TransposeSpectraParams {
   FramePiece piece;
   i64 bins, last_real;
   Operand z;  // a result is contiguous
@@ -57,11 +57,11 @@ struct OverlapParams {
 };
 
 // Where the squared windows sum to no more than this, a sample counts as not covered. It is where torch.istft gives up.
-BT_CONST float kLeastEnvelope = 1e-11f;
+BT_CONST float kMinEnvelope = 1e-11f;
 
 BT_CPU_KERNEL(cut_frames, const CutParams& p, const void* x, const void* window, void* frames)
-BT_CPU_KERNEL(put_spectra, const TurnParams& p, const void* spectra, void* z)
-BT_CPU_KERNEL(get_spectra, const TurnParams& p, const void* z, void* spectra)
+BT_CPU_KERNEL(put_spectra, const TransposeSpectraParams& p, const void* spectra, void* z)
+BT_CPU_KERNEL(get_spectra, const TransposeSpectraParams& p, const void* z, void* spectra)
 BT_CPU_KERNEL(overlap_add, const OverlapParams& p, const void* frames, const void* window, const void* gains, void* y)
 
 }  // namespace bt

@@ -17,7 +17,7 @@ struct CutFrames {
     const i64 n = p.framing.n_fft;
     const Cell cell = flat_cell(at, n);
     i64 row = cell.row;
-    const i64 first = peel(row, p.piece.frames) * p.framing.hop - p.framing.pad + cell.column;
+    const i64 first = pop_index(row, p.piece.frames) * p.framing.hop - p.framing.pad + cell.column;
     if (row >= p.piece.rows) return;
     Pack samples;
     if (first >= 0 && first + kPack <= p.length) {
@@ -36,36 +36,37 @@ struct CutFrames {
   }
 };
 
-// A block turns a square of pairs through shared memory. A lane has one value, not a pack: with an odd number of bins,
-// most rows are not aligned.
-BT_CONST int kTurnSide = 32;
+// A block transposes a square of complex values through shared memory. A lane has one value, not a pack: with an odd
+// number of bins, most rows are not aligned.
+BT_CONST int kTransposeSide = 32;
 
-BT_FN i64 turn_blocks(BT_CONSTANT TurnParams& p) {
-  return p.piece.rows * ceil_div(p.bins, kTurnSide) * ceil_div(p.piece.frames, kTurnSide);
+BT_FN i64 transpose_blocks(BT_CONSTANT TransposeSpectraParams& p) {
+  return p.piece.rows * ceil_div(p.bins, kTransposeSide) * ceil_div(p.piece.frames, kTransposeSide);
 }
 
 template <bool kToSpectrogram>
-struct TurnSpectra {
-  typedef TurnParams Params;
-  BT_CONST int kThreads = 256, kSweep = kThreads / (2 * kTurnSide);
+struct TransposeSpectra {
+  typedef TransposeSpectraParams Params;
+  BT_CONST int kThreads = 256, kSweep = kThreads / (2 * kTransposeSide);
   struct Shared {
-    float square[kTurnSide][2 * kTurnSide + 2];  // [bin][frame, part], padded so that neither side has bank conflicts
+    float square[kTransposeSide]
+                [2 * kTransposeSide + 2];  // [bin][frame, part], padded so that neither side has bank conflicts
   };
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* from,
                         BT_GLOBAL void* to) {
     i64 row = at.block;
-    const i64 first_frame = peel(row, ceil_div(p.piece.frames, kTurnSide)) * kTurnSide;
-    const i64 first_bin = peel(row, ceil_div(p.bins, kTurnSide)) * kTurnSide;
-    const int part = at.rank & 1, inner = at.rank / 2 % kTurnSide;
+    const i64 first_frame = pop_index(row, ceil_div(p.piece.frames, kTransposeSide)) * kTransposeSide;
+    const i64 first_bin = pop_index(row, ceil_div(p.bins, kTransposeSide)) * kTransposeSide;
+    const int part = at.rank & 1, inner = at.rank / 2 % kTransposeSide;
     BT_UNROLL
     for (int writes = 0; writes < 2; ++writes) {
       const bool spectrogram = kToSpectrogram == (writes == 1);
       const DType dtype = spectrogram ? p.z.dtype : kF32;
       const bool along_frames = spectrogram && p.z.stride[1] != 2;
       BT_UNROLL
-      for (int sweep = 0; sweep < kTurnSide; sweep += kSweep) {
-        const int outer = sweep + at.rank / (2 * kTurnSide);
+      for (int sweep = 0; sweep < kTransposeSide; sweep += kSweep) {
+        const int outer = sweep + at.rank / (2 * kTransposeSide);
         const int b = along_frames ? outer : inner, f = along_frames ? inner : outer;
         const i64 bin = first_bin + b, frame = first_frame + f;
         const bool exists = bin < p.bins && frame < p.piece.frames;
@@ -92,22 +93,22 @@ struct OverlapAdd {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* frames,
                         BT_GLOBAL const float* window, BT_GLOBAL const float* gains, BT_GLOBAL void* y) {
     i64 row = at.block * kThreads + at.rank;
-    const i64 t = peel(row, p.count), n = p.framing.n_fft, pitch = p.envelope ? 0 : n;
+    const i64 t = pop_index(row, p.count), n = p.framing.n_fft, pitch = p.envelope ? 0 : n;
     if (row >= p.piece.rows) return;
     const Covering cover = covering(p.framing, t, t);
     float sum = 0.0f;
-    for (i64 f = cover.begin; f < lesser(cover.end, i64(p.piece.frames)); ++f) {
+    for (i64 f = cover.begin; f < min(cover.end, i64(p.piece.frames)); ++f) {
       const i64 i = t + p.framing.pad - f * p.framing.hop;
       sum += window[i] * frames[(row * p.piece.frames + f) * pitch + i];
     }
-    if (p.envelope) sum = sum <= kLeastEnvelope ? 0.0f : 1.0f / sum;
+    if (p.envelope) sum = sum <= kMinEnvelope ? 0.0f : 1.0f / sum;
     store_one(y, p.y.dtype, offset(p.y, row) + t, p.gained ? sum * gains[t] : sum);
   }
 };
 
 BT_KERNEL(CutFrames)
-BT_KERNEL(TurnSpectra<false>)
-BT_KERNEL(TurnSpectra<true>)
+BT_KERNEL(TransposeSpectra<false>)
+BT_KERNEL(TransposeSpectra<true>)
 BT_KERNEL(OverlapAdd)
 
 }  // namespace gpu

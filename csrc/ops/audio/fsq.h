@@ -7,7 +7,7 @@
 namespace bt {
 
 // Each dimension has at least two levels, and an index has 63 bits.
-BT_CONST int kMostFsqDims = 62;
+BT_CONST int kMaxFsqDims = 62;
 
 struct FsqLevel {
   Real range, shift;
@@ -18,7 +18,7 @@ struct FsqParams {
   i64 rows;
   int dims;
   DType dtype;
-  FsqLevel level[kMostFsqDims];
+  FsqLevel level[kMaxFsqDims];
 };
 
 // A dimension's constants. V is a GPU thread's float or a CPU vector.
@@ -38,7 +38,7 @@ BT_FN FsqCode<V> fsq_code(V x, FsqScale<V> s) {
   return {(digit - s.half_count) / s.half_count, math::select(digit > V(0), digit, V(0))};
 }
 
-// Of the value, were it not rounded.
+// The value's derivative, with the rounding left out: the straight-through estimator.
 template <typename V>
 BT_FN V fsq_slope(V x, FsqScale<V> s) {
   const V t = math::tanh(x + s.shift);

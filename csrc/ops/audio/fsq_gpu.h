@@ -13,17 +13,17 @@ struct FsqQuantize {
   typedef FsqParams Params;
   BT_CONST int kThreads = kFlatThreads;
   struct Shared {
-    float range[kMostFsqDims], shift[kMostFsqDims];  // a warp's lanes would take turns at the params
-    int count[kMostFsqDims], digits[kBackward ? 1 : kThreads * kPack];
+    float range[kMaxFsqDims], shift[kMaxFsqDims];  // reading the params at different indices would serialise a warp
+    int count[kMaxFsqDims], digits[kBackward ? 1 : kThreads * kPack];
   };
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
                         BT_GLOBAL const void* x, BT_GLOBAL void* out, BT_GLOBAL i64* indices) {
     const int height = fsq_rows_per_block(p.dims), first = at.rank * kPack;
     const i64 top = at.block * height;
-    const int rows = int(lesser(p.rows - top, i64(height)));
+    const int rows = int(min(p.rows - top, i64(height)));
     const Span own = {top * p.dims + first, 1, rows * p.dims - first, p.dtype, 1};
-    const Raw raw = fetch(x, own);
+    const RawPack raw = load_raw(x, own);
     Pack results = kBackward ? load(grad, own) : splat(0.0f);
     if (at.rank < p.dims) {
       shared.range[at.rank] = p.level[at.rank].range.value;

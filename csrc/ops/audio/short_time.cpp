@@ -1,4 +1,4 @@
-// A GPU takes each step for all frames at once. A CPU's threads each take a piece through every step, the vendor's
+// A GPU takes each step for all frames at once. A CPU's threads each take a piece through every step, ATen's
 // transform included, so that frames and their spectra never leave the cache.
 #include "ops/audio/short_time.h"
 
@@ -12,34 +12,35 @@
 namespace bt {
 namespace {
 
-// In samples of frames. The vendor plans anew for each call, which a smaller piece would not repay.
-constexpr i64 kPieceSamples = 65536, kFewestFrames = 16;
+// A piece's size, as frames times n_fft. ATen plans its FFT anew for each call, which a smaller piece would not repay.
+constexpr i64 kPieceSamples = 65536, kMinFrames = 16;
 
-// Fewer, where that gives each thread the same share. No sum depends on where the pieces part.
-i64 frames_per_piece(const Framing& framing, const Laid& z) {
-  const i64 frames = z.tensor.size(0) * z.tensor.size(2), most = greater(kFewestFrames, kPieceSamples / framing.n_fft);
-  return greater(ceil_div(frames, round_up(ceil_div(frames, most), cpu::thread_count())), most / 4);
+// Pieces are made smaller where that gives each thread the same share. No sum depends on where they are cut.
+i64 frames_per_piece(const Framing& framing, const TensorOperand& z) {
+  const i64 frames = z.tensor.size(0) * z.tensor.size(2), maximum = max(kMinFrames, kPieceSamples / framing.n_fft);
+  return max(ceil_div(frames, round_up(ceil_div(frames, maximum), cpu::thread_count())), maximum / 4);
 }
 
-// Calls body(row, rows, first, count) for even pieces of a [rows, width] grid. A CPU's have about `most` cells.
+// Calls body(row, rows, first, count) for even pieces of a [rows, width] grid. A CPU's have about `maximum` cells.
 template <typename Body>
-void for_pieces(const Check& check, i64 rows, i64 width, i64 most, Body body) {
+void for_pieces(const Check& check, i64 rows, i64 width, i64 maximum, Body body) {
   if (!check.on_cpu()) return body(0, rows, 0, width);
-  const i64 across = ceil_div(width, most), down = ceil_div(rows, greater<i64>(most / width, 1));
+  const i64 across = ceil_div(width, maximum), down = ceil_div(rows, max<i64>(maximum / width, 1));
   const i64 span = ceil_div(width, across), height = ceil_div(rows, down);
   cpu::parallel_tasks(across * down, cpu::kGrain, [&](i64 task) {
     const Untracked untracked;
     const i64 row = task / across * height, first = task % across * span;
-    if (row < rows && first < width) body(row, lesser(height, rows - row), first, lesser(span, width - first));
+    if (row < rows && first < width) body(row, min(height, rows - row), first, min(span, width - first));
   });
 }
 
-Laid as_spectrograms(const Tensor& z) {
+TensorOperand as_spectrograms(const Tensor& z) {
   const Tensor flat = z.dim() == 4 ? z : z.reshape({-1, z.size(-3), z.size(-2), 2});
   return {flat, describe(flat)};
 }
 
-TurnParams turning(const Framing& framing, const FramePiece& piece, const Laid& z, float edge) {
+TransposeSpectraParams transpose_params(const Framing& framing, const FramePiece& piece, const TensorOperand& z,
+                                        float edge) {
   const i64 half = framing.n_fft / 2;
   return {piece, half + 1, framing.n_fft % 2 ? 0 : half, z.operand, edge};
 }
@@ -55,37 +56,41 @@ void overlap(const Check& check, const OverlapParams& p, const Tensor& frames, c
 
 void analyse(const Check& check, const Framing& framing, const Tensor& x, const Tensor& window, bool reflect,
              float edge, const Tensor& z) {
-  const Laid signals = as_rows(x), out = as_spectrograms(z);
+  const TensorOperand signals = as_rows(x), out = as_spectrograms(z);
   for_pieces(
       check, row_count(x), z.size(-2), frames_per_piece(framing, out), [&](i64 row, i64 rows, i64 first, i64 count) {
         const FramePiece piece = {row, rows, first, count};
         const Tensor frames = allocate(window, {rows * count, framing.n_fft});
         const CutParams cut = {framing, piece, x.size(-1), signals.operand, reflect};
-        const TurnParams turn = turning(framing, piece, out, edge);
+        const TransposeSpectraParams transposition = transpose_params(framing, piece, out, edge);
         if (check.on_cpu()) {
           cpu::launch(cpu::cut_frames, cut, signals, window, frames);
-          cpu::launch(cpu::put_spectra, turn, as_pairs(at::fft_rfft(frames)), out);
+          cpu::launch(cpu::put_spectra, transposition, as_pairs(at::fft_rfft(frames)), out);
         } else {
           gpu::launch<gpu::CutFrames>(gpu::flat_blocks(rows * count, framing.n_fft), cut, signals, window, frames);
-          gpu::launch<gpu::TurnSpectra<true>>(gpu::turn_blocks(turn), turn, as_pairs(at::fft_rfft(frames)), out);
+          gpu::launch<gpu::TransposeSpectra<true>>(gpu::transpose_blocks(transposition), transposition,
+                                                   as_pairs(at::fft_rfft(frames)), out);
         }
       });
 }
 
 void synthesise(const Check& check, const Framing& framing, const Tensor& z, const Tensor& window, float edge,
                 const Tensor& gains, const Tensor& y) {
-  const Laid in = as_spectrograms(z), out = as_rows(y);
+  const TensorOperand in = as_spectrograms(z), out = as_rows(y);
   // A piece is a stretch of samples, so a frame that straddles two is transformed twice.
-  const i64 most = greater(frames_per_piece(framing, in), 4 * (framing.n_fft / framing.hop)) * framing.hop;
-  for_pieces(check, row_count(y), y.size(-1), most, [&](i64 row, i64 rows, i64 first, i64 count) {
+  const i64 maximum = max(frames_per_piece(framing, in), 4 * (framing.n_fft / framing.hop)) * framing.hop;
+  for_pieces(check, row_count(y), y.size(-1), maximum, [&](i64 row, i64 rows, i64 first, i64 count) {
     const Covering cover = covering(framing, first, first + count - 1);
-    const FramePiece piece = {row, rows, cover.begin, greater<i64>(lesser(cover.end, z.size(-2)) - cover.begin, 0)};
+    const FramePiece piece = {row, rows, cover.begin, max<i64>(min(cover.end, z.size(-2)) - cover.begin, 0)};
     Tensor frames;
     if (piece.frames > 0) {
-      const TurnParams turn = turning(framing, piece, in, edge);
-      const Tensor spectra = allocate(window, {rows * piece.frames, turn.bins, 2});
-      check.on_cpu() ? cpu::launch(cpu::get_spectra, turn, in, spectra)
-                     : gpu::launch<gpu::TurnSpectra<false>>(gpu::turn_blocks(turn), turn, in, spectra);
+      const TransposeSpectraParams transposition = transpose_params(framing, piece, in, edge);
+      const Tensor spectra = allocate(window, {rows * piece.frames, transposition.bins, 2});
+      if (check.on_cpu()) {
+        cpu::launch(cpu::get_spectra, transposition, in, spectra);
+      } else {
+        gpu::launch<gpu::TransposeSpectra<false>>(gpu::transpose_blocks(transposition), transposition, in, spectra);
+      }
       frames = at::fft_irfft(at::view_as_complex(spectra), framing.n_fft, -1, "forward").contiguous();
     }
     overlap(check, {framing, piece, first, count, out.operand, gains.defined(), false}, frames, window, gains, y);

@@ -23,7 +23,9 @@ BT_FN Vec<float> fused_difference(Vec<float> a, Vec<float> b, Vec<float> c) {
   return at::vec::fmsub(a, b, c);
 #else
   float lanes[3][Vec<float>::size()];
-  a.store(lanes[0]), b.store(lanes[1]), c.store(lanes[2]);
+  a.store(lanes[0]);
+  b.store(lanes[1]);
+  c.store(lanes[2]);
   for (int i = 0; i < Vec<float>::size(); ++i) lanes[0][i] = fused_difference(lanes[0][i], lanes[1][i], lanes[2][i]);
   return Vec<float>::loadu(lanes[0]);
 #endif
@@ -64,28 +66,28 @@ BT_FN V cosine_at(V r) {
   return sine_at(V(0.5f) - math::abs(r));
 }
 
-// What a channel's parameters come to.
+// What is worked out once from a channel's alpha and beta.
 template <typename V>
-struct Coil {
+struct SnakeConstants {
   Rate<V> rate;
-  V gain, swing;  // 1 / (beta + 1e-9), and alpha times that
+  V inverse_beta, alpha_over_beta;  // with 1e-9 added to beta
 };
 
 template <typename V>
-BT_FN Coil<V> coil_of(V alpha, V beta) {
-  const V gain = V(1) / (beta + V(BT_REAL(1e-9)));
-  return {rate_of(alpha), gain, alpha * gain};
+BT_FN SnakeConstants<V> snake_constants(V alpha, V beta) {
+  const V inverse_beta = V(1) / (beta + V(BT_REAL(1e-9)));
+  return {rate_of(alpha), inverse_beta, alpha * inverse_beta};
 }
 
 template <typename V>
-BT_FN V snake(V x, V phase, Coil<V> coil) {
+BT_FN V snake(V x, V phase, SnakeConstants<V> constants) {
   const V sine = sine_at(phase);
-  return math::fma(sine * coil.gain, sine, x);
+  return math::fma(sine * constants.inverse_beta, sine, x);
 }
 
 template <typename V>
-BT_FN V snake(V x, Coil<V> coil) {
-  return snake(x, phase_of(x, coil.rate), coil);
+BT_FN V snake(V x, SnakeConstants<V> constants) {
+  return snake(x, phase_of(x, constants.rate), constants);
 }
 
 // An element's gradient, and its terms of the sums that snake_totals() takes.
@@ -95,21 +97,21 @@ struct SnakeGradients {
 };
 
 template <typename V>
-BT_FN SnakeGradients<V> snake_gradients(V grad, V x, V phase, Coil<V> coil) {
-  const V sine = sine_at(phase), pulled = grad * sine;
-  const V doubled = (pulled + pulled) * cosine_at(phase);
-  return {math::fma(doubled, coil.swing, grad), doubled * x, pulled * sine};
+BT_FN SnakeGradients<V> snake_gradients(V grad, V x, V phase, SnakeConstants<V> constants) {
+  const V sine = sine_at(phase), grad_sine = grad * sine;
+  const V doubled = (grad_sine + grad_sine) * cosine_at(phase);
+  return {math::fma(doubled, constants.alpha_over_beta, grad), doubled * x, grad_sine * sine};
 }
 
 template <typename V>
-BT_FN SnakeGradients<V> snake_gradients(V grad, V x, Coil<V> coil) {
-  return snake_gradients(grad, x, phase_of(x, coil.rate), coil);
+BT_FN SnakeGradients<V> snake_gradients(V grad, V x, SnakeConstants<V> constants) {
+  return snake_gradients(grad, x, phase_of(x, constants.rate), constants);
 }
 
 // The parameters' gradients. Where alpha is `tied`, serving as beta too, it gets both.
 template <typename V>
-BT_FN SnakeGradients<V> snake_totals(V alpha_sum, V beta_sum, V gain, bool tied) {
-  const V alpha = alpha_sum * gain, beta = V(0) - beta_sum * gain * gain;
+BT_FN SnakeGradients<V> snake_totals(V alpha_sum, V beta_sum, V inverse_beta, bool tied) {
+  const V alpha = alpha_sum * inverse_beta, beta = V(0) - beta_sum * inverse_beta * inverse_beta;
   return {V(0), tied ? alpha + beta : alpha, beta};
 }
 

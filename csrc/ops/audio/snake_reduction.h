@@ -1,45 +1,57 @@
-// A line is a channel of one signal. Its constants are alpha and beta.
+// A slice is one channel of one signal, whose SnakeConstants are worked out once and kept as the state.
 #pragma once
 #include "host/reduction_functor.h"
 #include "ops/audio/snake.h"
 
 namespace bt {
 
-template <typename V>
-BT_FN void hold_coil(BT_LOCAL Line<V>& line) {
-  const math::Coil<V> coil = math::coil_of(line.given[0], line.given[1]);
-  line.held[0] = coil.rate.high, line.held[1] = coil.rate.low, line.held[2] = coil.gain, line.held[3] = coil.swing;
+template <typename V, typename State>
+BT_FN void store_snake_constants(V alpha, V beta, BT_LOCAL State& state) {
+  const math::SnakeConstants<V> c = math::snake_constants(alpha, beta);
+  state = {c.rate.high, c.rate.low, c.inverse_beta, c.alpha_over_beta};
 }
 
-template <typename V>
-BT_FN math::Coil<V> held_coil(BT_LOCAL const Line<V>& line) {
-  return {{line.held[0], line.held[1]}, line.held[2], line.held[3]};
+template <typename V, typename State>
+BT_FN math::SnakeConstants<V> load_snake_constants(BT_LOCAL const State& state) {
+  return {{state.rate_high, state.rate_low}, state.inverse_beta, state.alpha_over_beta};
 }
 
 struct Snake {
-  BT_CONST int kInputs = 1, kConstants = 2, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT { e.out[0] = math::snake(e.in[0], held_coil(line)); }
-  BT_SETTLE {
-    if (pass == 0) hold_coil(line);
+  BT_INPUTS(x)
+  BT_SLICE_INPUTS(alpha, beta)
+  BT_SUMS_PER_PASS(0)
+  BT_STATE(rate_high, rate_low, inverse_beta, alpha_over_beta)
+  BT_OUTPUTS(y)
+  BT_EACH_ELEMENT { out.y = math::snake(in.x, load_snake_constants<V>(state)); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 0) store_snake_constants(slice.alpha, slice.beta, state);
   }
 };
-BT_LINES_BOTH_WAYS(Snake)
+BT_REDUCTION_BOTH_WAYS(Snake)
 
-// From grad and x. The mode says whether alpha serves as beta too.
+// With `tied`, alpha serves as beta too.
 struct SnakeBackward {
-  BT_CONST int kInputs = 2, kConstants = 2, kOutputs = 1, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    const math::SnakeGradients<V> g = math::snake_gradients(e.in[0], e.in[1], held_coil(line));
-    e.out[0] = g.x, e.term[0] = g.alpha, e.term[1] = g.beta;
+  BT_INPUTS(grad, x)
+  BT_SLICE_INPUTS(alpha, beta)
+  BT_MODES(tied)
+  BT_SUMS(for_alpha, for_beta)
+  BT_SUMS_PER_PASS(2)
+  BT_STATE(rate_high, rate_low, inverse_beta, alpha_over_beta)
+  BT_OUTPUTS(grad_x)
+  BT_RESULTS(grad_alpha, grad_beta)
+  BT_EACH_ELEMENT {
+    const math::SnakeGradients<V> g = math::snake_gradients(in.grad, in.x, load_snake_constants<V>(state));
+    out.grad_x = g.x;
+    term.for_alpha = g.alpha;
+    term.for_beta = g.beta;
   }
-  BT_SETTLE {
-    if (pass == 0) return hold_coil(line);
-    const math::SnakeGradients<V> g = math::snake_totals(line.total[0], line.total[1], line.held[2], args.mode[0] != 0);
-    line.result[0] = g.alpha, line.result[1] = g.beta;
+  BT_BETWEEN_PASSES {
+    if (passes_done == 0) return store_snake_constants(slice.alpha, slice.beta, state);
+    const math::SnakeGradients<V> g =
+        math::snake_totals(total.for_alpha, total.for_beta, state.inverse_beta, mode.tied != 0);
+    result = {g.alpha, g.beta};
   }
 };
-BT_LINES_BOTH_WAYS(SnakeBackward)
+BT_REDUCTION_BOTH_WAYS(SnakeBackward)
 
 }  // namespace bt

@@ -54,8 +54,8 @@ Tensor allocate_signal(const Tensor& z, const SymInt& length, at::ScalarType dty
 // As the kernels take it: in the middle of n_fft samples, aligned, and carrying the transform's scale.
 Tensor prepared(const Tensor& window, const Framing& framing, double scale = 1) {
   Tensor wide = widened(window);
-  const i64 spare = framing.n_fft - window.size(0);
-  if (spare > 0) wide = at::constant_pad_nd(wide, {spare / 2, spare - spare / 2});
+  const i64 padding = framing.n_fft - window.size(0);
+  if (padding > 0) wide = at::constant_pad_nd(wide, {padding / 2, padding - padding / 2});
   return scale != 1 || misalignment(wide) != 0 ? wide.mul(at::scalar_tensor(scale, wide.scalar_type())) : wide;
 }
 
@@ -64,7 +64,7 @@ double inverse_scale(i64 n_fft, bool normalized) { return 1 / (normalized ? std:
 
 Tensor stft(const Tensor& x, const Tensor& window, int64_t n_fft, int64_t hop, bool center, bool normalized) {
   const Check check("stft", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   const Framing framing = check_framing(check, window, n_fft, hop, center);
   const Tensor z = allocate_spectrogram(x, framing, frame_count(check, "x", x.sym_size(-1), framing));
   if (check.fake() || z.numel() == 0) return z;
@@ -115,7 +115,7 @@ Tensor stft_backward(const Tensor& grad, const Tensor& window, int64_t n_fft, in
 Tensor istft_backward(const Tensor& grad, const Tensor& window, int64_t n_fft, int64_t hop, bool center,
                       bool normalized, SymInt frames) {
   const Check check("_istft_backward", "grad", grad);
-  check.has_rows("grad", grad);
+  check.has_last_dim("grad", grad);
   const Framing framing = check_framing(check, window, n_fft, hop, center);
   check.that(frames.sym_gt(0), "frames", "must be at least 1, got ", frames);
   const Tensor grad_z = allocate_spectrogram(grad, framing, frames);

@@ -19,15 +19,20 @@ const Tensor& check_snake(const Check& check, const Tensor& x, const Tensor& alp
 struct Gradients {
   Gradients(const Check& check, const Tensor& grad, const Tensor& input, const Tensor& of_alpha,
             const OptionalTensor& of_beta) {
-    check.twin("grad", grad, input);
-    x = allocate_following(input), alpha = allocate(of_alpha), beta = given(of_beta) ? allocate(*of_beta) : nothing(x);
-    if (!check.fake() && input.numel() == 0) alpha.zero_(), beta.zero_();
+    check.same_dtype_and_shape("grad", grad, input);
+    x = allocate_following(input);
+    alpha = allocate(of_alpha);
+    beta = given(of_beta) ? allocate(*of_beta) : empty_placeholder(x);
+    if (!check.fake() && input.numel() == 0) {
+      alpha.zero_();
+      beta.zero_();
+    }
   }
 
   // From [2, channels, parts].
   void add_up(const Check& check, const Tensor& partials, bool across) const {
-    total(check, partials[0], alpha, across);
-    if (beta.numel() > 0) total(check, partials[1], beta, across);
+    sum_last_dim(check, partials[0], alpha, across);
+    if (beta.numel() > 0) sum_last_dim(check, partials[1], beta, across);
   }
 
   std::tuple<Tensor, Tensor, Tensor> all() const { return {x, alpha, beta}; }
@@ -41,8 +46,9 @@ Tensor snake(const Tensor& x, const Tensor& alpha, const OptionalTensor& beta) {
   const Tensor y = allocate_following(x);
   if (check.fake() || y.numel() == 0) return y;
   const bool across = y.stride(2) != 1;
-  run_lines(check, lines_of<Snake>(), x.sizes(),
-            {.in = {x}, .given = {alpha, divisor}, .out = {y}, .across = across, .chunk = chunk_length(check, across)});
+  run_reduction(
+      check, reduction_kernels<Snake>(), x.sizes(),
+      {.in = {x}, .slice_in = {alpha, divisor}, .out = {y}, .across = across, .chunk = chunk_length(check, across)});
   return y;
 }
 
@@ -53,13 +59,13 @@ std::tuple<Tensor, Tensor, Tensor> snake_backward(const Tensor& grad, const Tens
   const Gradients out(check, grad, x, alpha, beta);
   if (check.fake() || x.numel() == 0) return out.all();
   const Tensor partials = allocate(x, {2, x.size(0), x.size(1)}, arithmetic_type(x));
-  sum_lines(check, lines_of<SnakeBackward>(), x.sizes(),
-            {.in = {grad, x},
-             .given = {alpha, divisor},
-             .out = {out.x},
-             .result = {partials[0], given(beta) ? partials[1] : Tensor()},
-             .settings = {.mode = {!given(beta)}},
-             .across = out.x.stride(2) != 1});
+  run_chunked_sum(check, reduction_kernels<SnakeBackward>(), x.sizes(),
+                  {.in = {grad, x},
+                   .slice_in = {alpha, divisor},
+                   .out = {out.x},
+                   .result = {partials[0], given(beta) ? partials[1] : Tensor()},
+                   .settings = {.mode = {!given(beta)}},
+                   .across = out.x.stride(2) != 1});
   out.add_up(check, partials.mT(), true);
   return out.all();
 }
@@ -70,8 +76,8 @@ void check_filter(const Check& check, const char* name, const Tensor& filter, in
                     (filter.dim() == 3 && holds(filter.sym_size(0).sym_eq(1)) && holds(filter.sym_size(1).sym_eq(1)));
   check.that(flat, name, "must be [K] or [1, 1, K], got shape ", filter.sym_sizes());
   const SymInt taps = filter.sym_size(-1);
-  check.that(holds(taps.sym_ge(fewest)) && holds(taps.sym_le(kMostTaps)), name, "must have from ", fewest, " to ",
-             kMostTaps, " taps, got ", taps);
+  check.that(holds(taps.sym_ge(fewest)) && holds(taps.sym_le(kMaxTaps)), name, "must have from ", fewest, " to ",
+             kMaxTaps, " taps, got ", taps);
 }
 
 struct Filtered {
@@ -91,7 +97,7 @@ struct Filtered {
 
   // Returns the partial sums, if there is a grad.
   Tensor run(const OptionalTensor& grad, const Tensor& out) const {
-    const int up_taps = up.size(-1), down_taps = down.size(-1), reach = ceil_div(greater(up_taps, down_taps), 4);
+    const int up_taps = up.size(-1), down_taps = down.size(-1), reach = ceil_div(max(up_taps, down_taps), 4);
     const int tile = kFilteredSpan - 4 * reach;
     const FilteredParams p = {.batch = x.size(0),
                               .channels = x.size(1),

@@ -7,7 +7,7 @@
 namespace bt {
 
 // CPU lanes count codes in floats.
-BT_CONST i64 kMostCodes = 1 << 24;
+BT_CONST i64 kMaxCodes = 1 << 24;
 
 struct VqParams {
   i64 rows, codes, depth;

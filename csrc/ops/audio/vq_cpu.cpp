@@ -1,4 +1,4 @@
-// Lanes are vectors of x, so the codebook is read where it lies, and each lane keeps its own best with no work across
+// Lanes are vectors of x, so the codebook is read in place, and each lane keeps its own best with no work across
 // lanes. Scores exist only for a batch of codes, in L1.
 #include "ops/audio/vq.h"
 
@@ -9,19 +9,21 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
-constexpr i64 kBatch = 8 * kTileRows, kMostPanels = 4;
+constexpr i64 kBatch = 8 * kTileRows, kMaxPanels = 4;
 
 template <typename A>
-struct alignas(64) Leaders {
+struct alignas(64) BestCodes {
   A score[kPanelWidth<A>], code[kPanelWidth<A>];
 };
 
 template <int kVectors, typename A>
-void challenge(Leaders<A>& leaders, const A* products, const A* half_norms, i64 first, i64 count) {
+void update_best(BestCodes<A>& best_codes, const A* products, const A* half_norms, i64 first, i64 count) {
   using V = Vec<A>;
   V best[kVectors], winner[kVectors], code = V(A(first));
-  for (int v = 0; v < kVectors; ++v)
-    best[v] = load(leaders.score + v * kLanes<A>), winner[v] = load(leaders.code + v * kLanes<A>);
+  for (int v = 0; v < kVectors; ++v) {
+    best[v] = load(best_codes.score + v * kLanes<A>);
+    winner[v] = load(best_codes.code + v * kLanes<A>);
+  }
   for (i64 i = 0; i < count; ++i, code = code + V(1)) {
     const V half_norm(half_norms[first + i]);
     BT_UNROLLED
@@ -31,8 +33,10 @@ void challenge(Leaders<A>& leaders, const A* products, const A* half_norms, i64 
       winner[v] = math::select(wins, code, winner[v]);
     }
   }
-  for (int v = 0; v < kVectors; ++v)
-    store(leaders.score + v * kLanes<A>, best[v]), store(leaders.code + v * kLanes<A>, winner[v]);
+  for (int v = 0; v < kVectors; ++v) {
+    store(best_codes.score + v * kLanes<A>, best[v]);
+    store(best_codes.code + v * kLanes<A>, winner[v]);
+  }
 }
 
 template <typename A>
@@ -41,26 +45,26 @@ void search(const VqParams& p, const Block& x, i64 rows, const A* codebook, cons
   const i64 count = ceil_div(rows, kPanel), stride = p.codebook.stride[0];
   const Scratch<A> panels(count * kPanel * p.depth);
   alignas(64) A products[kBatch * kPanel];
-  Leaders<A> leaders[kMostPanels];
+  BestCodes<A> best_codes[kMaxPanels];
   for (i64 j = 0; j < count; ++j) {
-    read_block(x.at(j * kPanel, 0).transposed(), p.depth, lesser(kPanel, rows - j * kPanel),
-               panels + j * kPanel * p.depth, kPanel);
-    fill<A>(leaders[j].score, kPanel, -kInfinity<A>);
-    fill<A>(leaders[j].code, kPanel, 0);
+    read_block(x.at(j * kPanel, 0).transposed(), p.depth, min(kPanel, rows - j * kPanel), panels + j * kPanel * p.depth,
+               kPanel);
+    fill<A>(best_codes[j].score, kPanel, -kInfinity<A>);
+    fill<A>(best_codes[j].code, kPanel, 0);
   }
   for (i64 first = 0; first < p.codes; first += kBatch) {
-    const i64 codes = lesser(kBatch, p.codes - first);
+    const i64 codes = min(kBatch, p.codes - first);
     for (i64 j = 0; j < count; ++j) {
-      const i64 width = lesser(kPanel, rows - j * kPanel);
+      const i64 width = min(kPanel, rows - j * kPanel);
       multiply<A>({codes, width, p.depth, codebook + first * stride, stride, 1, panels + j * kPanel * p.depth, kPanel,
                    products, kPanel, false});
       with_constant<kTileVectors>(ceil_div(width, kLanes<A>), [&](auto vectors) {
-        challenge<vectors.value>(leaders[j], products, half_norms, first, codes);
+        update_best<vectors.value>(best_codes[j], products, half_norms, first, codes);
       });
     }
   }
   for (i64 row = 0; row < rows; ++row) {
-    const Leaders<A>& found = leaders[row / kPanel];
+    const BestCodes<A>& found = best_codes[row / kPanel];
     indices[row] = found.score[row % kPanel] < kInfinity<A> ? i64(found.code[row % kPanel]) : 0;
   }
 }
@@ -82,9 +86,9 @@ void vq_encode(const VqParams& p, const void* x, const void* codebook, void* out
     });
     // The panels of a task share each pass over the codebook.
     const i64 panels = ceil_div(p.rows, kPanelWidth<A>);
-    const i64 height = greater<i64>(lesser(panels / (4 * thread_count()), kMostPanels), 1) * kPanelWidth<A>;
+    const i64 height = max<i64>(min(panels / (4 * thread_count()), kMaxPanels), 1) * kPanelWidth<A>;
     parallel_tasks(ceil_div(p.rows, height), height * p.codes * (p.depth + 8) / 16, [&](i64 task) {
-      const i64 top = task * height, rows = lesser(height, p.rows - top);
+      const i64 top = task * height, rows = min(height, p.rows - top);
       search<A>(p, matrix(x, p.x).at(top, 0), rows, code(0), half_norms, indices + top);
       for (i64 row = top; row < top + rows; ++row)
         write_row(code(indices[row]), p.depth, advance(out, p.out.dtype, offset(p.out, row)), p.out.dtype);

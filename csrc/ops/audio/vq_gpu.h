@@ -1,4 +1,4 @@
-// Three launches: the codes' norms, a search that leaves a few finalists for each vector, and the choice among those.
+// Three launches: the codes' norms, a search that leaves a few candidates for each vector, and the choice among those.
 #pragma once
 #include "gpu/gemm.h"
 #include "gpu/rows.h"
@@ -7,8 +7,8 @@
 namespace bt {
 namespace gpu {
 
-// A block's warps stand two abreast, and each has finalists of its own.
-BT_CONST int kFinalistsPerPart = 2;
+// Two of a block's warps work on each vector, and each names a candidate.
+BT_CONST int kCandidatesPerPart = 2;
 
 struct VqNorms {
   typedef VqParams Params;
@@ -29,7 +29,7 @@ struct VqNorms {
   }
 };
 
-struct VqLeader {
+struct VqBest {
   float score;
   u32 code;
 };
@@ -40,57 +40,57 @@ struct VqProblem {
   BT_GLOBAL const void* x;
   BT_GLOBAL const void* codebook;
   BT_GLOBAL const float* half_norms;
-  BT_LOCAL VqLeader* upper;
-  BT_LOCAL VqLeader* lower;
+  BT_LOCAL VqBest* upper;
+  BT_LOCAL VqBest* lower;
 
   static BT_FN DType left_dtype(BT_LOCAL const VqProblem& q) { return q.p->x.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const VqProblem& q) { return q.p->codebook.dtype; }
 
-  static BT_FN Raw fetch_left(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
-    return fetch(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? q.p->depth : 0));
+  static BT_FN RawPack fetch_left(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
+    return load_raw(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? q.p->depth : 0));
   }
 
-  static BT_FN Raw fetch_right(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
-    return fetch(q.codebook, span(q.p->codebook, offset(q.p->codebook, row), k, row < q.p->codes ? q.p->depth : 0));
+  static BT_FN RawPack fetch_right(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
+    return load_raw(q.codebook, span(q.p->codebook, offset(q.p->codebook, row), k, row < q.p->codes ? q.p->depth : 0));
   }
 
-  static BT_FN VqLeader better(VqLeader held, VqLeader other, bool counts) {
+  static BT_FN VqBest better(VqBest held, VqBest other, bool counts) {
     const bool wins = counts && other.score > held.score;
     return {wins ? other.score : held.score, wins ? other.code : held.code};
   }
 
   static BT_FN void finish(BT_LOCAL const VqProblem& q, i64 row, i64 column, Pack products) {
     const Pack half_norms = load(q.half_norms, Span{column, 1, q.p->codes - column, kF32, 1});
-    VqLeader best = {-math::infinity(), 0};
+    VqBest best = {-math::infinity(), 0};
     BT_UNROLL
     for (int i = 0; i < kPack; ++i)
-      best = better(best, VqLeader{products.v[i] - half_norms.v[i], u32(column + i)}, column + i < q.p->codes);
+      best = better(best, VqBest{products.v[i] - half_norms.v[i], u32(column + i)}, column + i < q.p->codes);
     *q.upper = better(*q.upper, best, (row & kTile) == 0);
     *q.lower = better(*q.lower, best, (row & kTile) != 0);
   }
 };
 
-// A block has 128 vectors, and takes turns with the other parts at the tiles of codes. A finalist is its score's rank
-// and then its code, reversed, so that the largest wins.
+// A block has 128 vectors, and every `parts`-th tile of the codes. A candidate is a 64-bit key, (sortable score,
+// ~code), so that the largest key is the best score with the lowest code.
 template <typename T>
 struct VqSearch {
   typedef VqParams Params;
   typedef GemmShared<T> Shared;
   BT_CONST int kThreads = kGemmThreads;
 
-  static BT_FN void nominate(Place at, BT_CONSTANT Params& p, BT_GLOBAL i64* finalists, i64 row, i64 part,
-                             VqLeader own) {
-    const u64 key = reduce_lanes<Max>(u64(rank_of(own.score)) << 32 | u64(~own.code), 2);
+  static BT_FN void write_candidate(Place at, BT_CONSTANT Params& p, BT_GLOBAL i64* candidates, i64 row, i64 part,
+                                    VqBest own) {
+    const u64 key = reduce_lanes<Max>(u64(sortable_bits(own.score)) << 32 | u64(~own.code), 2);
     if (row < p.rows && (at.rank & 1) == 0)
-      finalists[(row * p.parts + part) * kFinalistsPerPart + (warp_of(at) & 1)] = i64(key);
+      candidates[(row * p.parts + part) * kCandidatesPerPart + (warp_of(at) & 1)] = i64(key);
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
-                        BT_GLOBAL const void* codebook, BT_GLOBAL const float* half_norms, BT_GLOBAL i64* finalists) {
+                        BT_GLOBAL const void* codebook, BT_GLOBAL const float* half_norms, BT_GLOBAL i64* candidates) {
     const i64 bands = ceil_div(p.rows, kGemmRows);
     i64 part = at.block;
-    const i64 band = peel(part, bands);
-    VqLeader upper = {-math::infinity(), 0}, lower = upper;
+    const i64 band = pop_index(part, bands);
+    VqBest upper = {-math::infinity(), 0}, lower = upper;
     const VqProblem problem = {&p, x, codebook, half_norms, &upper, &lower};
     for (i64 tile = part; tile * kGemmColumns < p.codes; tile += p.parts) {
       Place turn = at;
@@ -98,8 +98,8 @@ struct VqSearch {
       gemm<T, false>(turn, shared, problem, p.rows, p.depth);
     }
     const i64 row = band * kGemmRows + warp_of(at) / 2 * 2 * kTile + lane_of(at) / 2;
-    nominate(at, p, finalists, row, part, upper);
-    nominate(at, p, finalists, row + kTile, part, lower);
+    write_candidate(at, p, candidates, row, part, upper);
+    write_candidate(at, p, candidates, row + kTile, part, lower);
   }
 };
 
@@ -110,13 +110,13 @@ struct VqChoose {
   BT_CONST int kThreads = 256, kRows = kThreads / kWarp;
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* codebook,
-                        BT_GLOBAL const i64* finalists, BT_GLOBAL void* out, BT_GLOBAL i64* indices) {
-    const i64 row = at.block * kRows + warp_of(at), count = p.parts * kFinalistsPerPart;
+                        BT_GLOBAL const i64* candidates, BT_GLOBAL void* out, BT_GLOBAL i64* indices) {
+    const i64 row = at.block * kRows + warp_of(at), count = p.parts * kCandidatesPerPart;
     if (row >= p.rows) return;
     u64 key = 0;
-    for (i64 i = lane_of(at); i < count; i += kWarp) key = greater(key, u64(finalists[row * count + i]));
+    for (i64 i = lane_of(at); i < count; i += kWarp) key = max(key, u64(candidates[row * count + i]));
     key = reduce_lanes<Max>(key, kWarp);
-    const i64 code = u32(key >> 32) == rank_of(math::infinity()) ? 0 : i64(~u32(key));
+    const i64 code = u32(key >> 32) == sortable_bits(math::infinity()) ? 0 : i64(~u32(key));
     if (lane_of(at) == 0) indices[row] = code;
     for (i64 column = lane_of(at) * kPack; column < p.depth; column += kWarp * kPack) {
       copy(codebook, span(p.codebook, offset(p.codebook, code), column, p.depth), out,

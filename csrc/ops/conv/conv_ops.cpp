@@ -1,5 +1,5 @@
-// The vendor's convolutions, with our choice of dtype and layout around them, and on a CPU a shorter way for 3 by 3
-// taps.
+// ATen's convolutions, with our choice of dtype and layout around them. On a CPU, 3 by 3 filters may take our Winograd
+// kernel instead.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
@@ -45,19 +45,20 @@ class Convolution {
         weight_.scalar_type() == x_.scalar_type() && (!given(bias) || bias->scalar_type() == x_.scalar_type());
     choose_dtype(alike || !x_.is_cpu());
     if (suits_winograd()) return run_winograd(x_, bias, allocate_result(), false);
-    const Tensor x = ready(x_, channels_last_);
+    const Tensor x = as_aten_operand(x_, channels_last_);
     Tensor y;
     for (const Part& part : parts()) {
       const OptionalTensor own_shift =
           shift.defined() ? outputs_of(shift, 0, part).to(dtype_).contiguous() : OptionalTensor();
       const Tensor sums =
-          misses_onednn() ? at::mkldnn_convolution(x, weight_of(part), own_shift, g_.padding, g_.stride, g_.dilation, 1)
-                          : at::convolution(inputs_of(x, part), weight_of(part), own_shift, widened(g_.stride, 1),
-                                            widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
-                                            widened(g_.output_padding, 0), part.groups);
+          misses_onednn()
+              ? at::mkldnn_convolution(x, weight_of(part), own_shift, g_.padding, g_.stride, g_.dilation, 1)
+              : at::convolution(inputs_of(x, part), weight_of(part), own_shift, with_added_row(g_.stride, 1),
+                                with_added_row(g_.padding, 0), with_added_row(g_.dilation, 1), g_.transposed,
+                                with_added_row(g_.output_padding, 0), part.groups);
       if (is_whole(part)) return as_result(sums, x_.scalar_type(), channels_last_);
       if (!y.defined()) y = allocate_result();
-      move(check_, outputs_of(y, 1, part), lowered(sums));
+      copy_into(check_, outputs_of(y, 1, part), without_added_row(sums));
     }
     return y;
   }
@@ -68,26 +69,26 @@ class Convolution {
     check_.that(!wants_weight || !given(scales_), "wants_weight", "must be False for an int8 weight, got True");
     if (check_.fake() || x_.numel() == 0 || grad.numel() == 0 || !(wants_x || wants_weight)) {
       const auto zeros = [&](const Tensor& t) { return check_.fake() ? t : t.zero_(); };
-      return {wants_x ? zeros(allocate_following(x_)) : nothing(x_),
-              wants_weight ? zeros(allocate(weight_)) : nothing(x_)};
+      return {wants_x ? zeros(allocate_following(x_)) : empty_placeholder(x_),
+              wants_weight ? zeros(allocate(weight_)) : empty_placeholder(x_)};
     }
 
     // A float32 weight must not get a half gradient.
     choose_dtype(weight_.scalar_type() == x_.scalar_type() || (!x_.is_cpu() && !wants_weight));
     const bool by_winograd = wants_x && !scales_ && suits_winograd();
     const Tensor own = by_winograd ? run_winograd(grad, std::nullopt, allocate_following(x_), true) : Tensor();
-    if (by_winograd && !wants_weight) return {own, nothing(x_)};
+    if (by_winograd && !wants_weight) return {own, empty_placeholder(x_)};
     wants_x &= !by_winograd;
-    const Tensor x = ready(x_, channels_last_), pull = ready(grad, channels_last_);
+    const Tensor x = as_aten_operand(x_, channels_last_), dense_grad = as_aten_operand(grad, channels_last_);
     // Only operands in oneDNN's own format make ATen take a backward there.
-    const auto routed = [&](const Tensor& t) { return misses_onednn() ? ready(t, false).to_mkldnn() : t; };
+    const auto routed = [&](const Tensor& t) { return misses_onednn() ? as_aten_operand(t, false).to_mkldnn() : t; };
     Tensor grad_x, grad_weight;
     for (const Part& part : parts()) {
       Tensor share;
       std::tie(share, grad_weight, std::ignore) = at::convolution_backward(
-          routed(outputs_of(pull, 1, part)), routed(inputs_of(x, part)), weight_of(part), std::nullopt,
-          widened(g_.stride, 1), widened(g_.padding, 0), widened(g_.dilation, 1), g_.transposed,
-          widened(g_.output_padding, 0), part.groups, {wants_x, wants_weight, false});
+          routed(outputs_of(dense_grad, 1, part)), routed(inputs_of(x, part)), weight_of(part), std::nullopt,
+          with_added_row(g_.stride, 1), with_added_row(g_.padding, 0), with_added_row(g_.dilation, 1), g_.transposed,
+          with_added_row(g_.output_padding, 0), part.groups, {wants_x, wants_weight, false});
       for (Tensor* t : {&share, &grad_weight}) {
         if (t->defined() && t->is_mkldnn()) *t = t->to_dense();
       }
@@ -96,8 +97,8 @@ class Convolution {
     }
     return {by_winograd ? own
             : wants_x   ? as_result(grad_x, x_.scalar_type(), channels_last_)
-                        : nothing(x_),
-            wants_weight ? as_result(grad_weight, weight_.scalar_type(), false) : nothing(x_)};
+                        : empty_placeholder(x_),
+            wants_weight ? as_result(grad_weight, weight_.scalar_type(), false) : empty_placeholder(x_)};
   }
 
  private:
@@ -106,7 +107,7 @@ class Convolution {
       check_.floating("weight", weight_);
       return {check_, x_, weight_, axes, geometry};
     }
-    check_.narrow("x", x_.scalar_type());
+    check_.float32_or_half("x", x_.scalar_type());
     check_.dtype("weight", weight_, at::kChar);
     check_.floating("scales", *scales_);
     Geometry found(check_, x_, weight_, axes, geometry);
@@ -117,7 +118,7 @@ class Convolution {
 
   // oneDNN declines an output padding as large as the stride.
   void choose_dtype(bool may_be_half) {
-    bool native = x_.scalar_type() == at::kBFloat16 && cpu::vendor_has_bfloat16();
+    bool native = x_.scalar_type() == at::kBFloat16 && cpu::aten_has_bfloat16();
     for (size_t d = 0; d < g_.stride.size(); ++d) native &= g_.output_padding[d] < g_.stride[d];
     dtype_ = may_be_half && (native || !x_.is_cpu()) ? x_.scalar_type() : arithmetic_type(x_);
   }
@@ -125,11 +126,11 @@ class Convolution {
   // ATen judges a volume's size without its last axis, and unfolds one of up to that many rows itself, several times
   // more slowly than oneDNN convolves it.
   bool misses_onednn() const {
-    constexpr i64 kMostUnfolded = 20480;
+    constexpr i64 kMaxUnfolded = 20480;
     return check_.on_cpu() && dtype_ == at::kFloat && x_.dim() == 5 && x_.size(0) == 1 && !g_.transposed &&
-           g_.groups == 1 && x_.numel() > kMostUnfolded && x_.numel() / x_.size(4) <= kMostUnfolded &&
+           g_.groups == 1 && x_.numel() > kMaxUnfolded && x_.numel() / x_.size(4) <= kMaxUnfolded &&
            weight_.numel() > weight_.size(0) * weight_.size(1) && cpu::processor().isa != cpu::Isa::baseline &&
-           cpu::vendor_has_onednn();
+           cpu::aten_has_onednn();
   }
 
   // Its transforms outweigh what it saves where there are few channels, or few pixels for each filter.
@@ -138,9 +139,9 @@ class Convolution {
     for (int d = 0; fits && d < 2; ++d)
       fits = weight_.size(2 + d) == 3 && g_.stride[d] == 1 && g_.dilation[d] == 1 && g_.padding[d] <= 2;
     if (!fits) return false;
-    const i64 channels = lesser(weight_.size(0), weight_.size(1)), pixels = x_.numel() / x_.size(1);
-    return !use_vendor(cpu::processor().isa == cpu::Isa::baseline || channels < 48 || pixels < 64 ||
-                       lesser(x_.size(2), x_.size(3)) < 6);
+    const i64 channels = min(weight_.size(0), weight_.size(1)), pixels = x_.numel() / x_.size(1);
+    return !use_aten(cpu::processor().isa == cpu::Isa::baseline || channels < 48 || pixels < 64 ||
+                     min(x_.size(2), x_.size(3)) < 6);
   }
 
   // The gradient of x is a convolution too: the filters are reversed, and inputs and outputs change roles.
@@ -156,13 +157,13 @@ class Convolution {
 
   // On a CPU, a large int8 weight is expanded a part at a time.
   c10::SmallVector<Part, 1> parts() const {
-    constexpr i64 kMostExpanded = 1 << 21;
+    constexpr i64 kMaxExpanded = 1 << 21;
     const i64 outputs = shape()[1].expect_int(), each = outputs / g_.groups, unit = g_.groups > 1 ? each : 16;
-    const i64 count = scales_ && x_.is_cpu() ? ceil_div(weight_.numel(), kMostExpanded) : 1,
+    const i64 count = scales_ && x_.is_cpu() ? ceil_div(weight_.numel(), kMaxExpanded) : 1,
               step = round_up(ceil_div(outputs, count), unit);
     c10::SmallVector<Part, 1> found;
     for (i64 first = 0; first < outputs; first += step) {
-      const i64 size = lesser(step, outputs - first), groups = ceil_div(size, each), inputs = x_.size(1) / g_.groups;
+      const i64 size = min(step, outputs - first), groups = ceil_div(size, each), inputs = x_.size(1) / g_.groups;
       found.push_back({first, size, first / each * inputs, groups * inputs, groups});
     }
     return found;
@@ -179,28 +180,29 @@ class Convolution {
   Tensor weight_of(const Part& part) const {
     // ATen takes its layout from either operand.
     if (!scales_)
-      return ready(weight_, channels_last_ && (has_channels_last(weight_) || weight_.scalar_type() != dtype_));
+      return as_aten_operand(weight_,
+                             channels_last_ && (has_channels_last(weight_) || weight_.scalar_type() != dtype_));
     const Tensor codes = outputs_of(weight_, 0, part), values = allocate(x_, codes.sym_sizes(), dtype_);
     std::vector<int64_t> column(codes.dim(), 1);
     column[0] = part.count;
     pointwise<Multiply>(check_, values.sizes(), {values}, {codes, outputs_of(*scales_, 0, part).view(column)});
-    return ready(values, false);
+    return as_aten_operand(values, false);
   }
 
   // A signal goes as an image of one row: ATen would make it contiguous first.
-  Tensor ready(const Tensor& t, bool channels_last) const {
+  Tensor as_aten_operand(const Tensor& t, bool channels_last) const {
     const Tensor dense = dense_images(check_, t, channels_last, dtype_);
     return t.dim() == 3 ? dense.unsqueeze(2) : dense;
   }
-  Tensor lowered(const Tensor& t) const { return x_.dim() == 3 ? t.squeeze(2) : t; }
-  Extents widened(Extents values, i64 neutral) const {
+  Tensor without_added_row(const Tensor& t) const { return x_.dim() == 3 ? t.squeeze(2) : t; }
+  Extents with_added_row(Extents values, i64 neutral) const {
     if (values.size() == 1) values.insert(values.begin(), neutral);
     return values;
   }
 
   // With exactly the strides that the fake kernel gives, along sizes of 1 too.
   Tensor as_result(const Tensor& t, at::ScalarType dtype, bool channels_last) const {
-    const Tensor dense = dense_images(check_, lowered(t), channels_last, dtype);
+    const Tensor dense = dense_images(check_, without_added_row(t), channels_last, dtype);
     return channels_last ? dense.as_strided_symint(dense.sym_sizes(), channels_last_strides(dense.sym_sizes()))
                          : dense.as_strided(dense.sizes(), c10::contiguous_strides(dense.sizes()));
   }
@@ -214,7 +216,7 @@ class Convolution {
   const OptionalTensor scales_;
   const Geometry g_;
   const bool channels_last_ = has_channels_last(x_);
-  at::ScalarType dtype_ = at::kFloat;  // that the vendor computes in
+  at::ScalarType dtype_ = at::kFloat;  // that ATen computes in
 };
 
 template <int kAxes>

@@ -30,8 +30,8 @@ struct DeformOutput {
 };
 
 BT_FN DeformOutput deform_output(BT_CONSTANT DeformParams& p, i64 row) {
-  const i64 image = quotient(row, p.outputs), index = p.first_output + row - image * p.outputs,
-            y = quotient(index, p.x_axis.count);
+  const i64 image = fast_div(row, p.outputs), index = p.first_output + row - image * p.outputs,
+            y = fast_div(index, p.x_axis.count);
   return {p.first_image + image, index, y * p.y_axis.stride - p.y_axis.padding,
           (index - y * p.x_axis.count) * p.x_axis.stride - p.x_axis.padding};
 }
@@ -61,14 +61,14 @@ BT_FN Corners<A> corners_of(BT_CONSTANT DeformParams& p, BT_GLOBAL const A* offs
                             DeformOutput o, i64 group, i64 tap) {
   Corners<A> c;
   const i64 plane = ((o.image * p.groups + group) * tap_count(p) + tap) * plane_size(p),
-            tap_y = quotient(tap, p.x_axis.taps);
+            tap_y = fast_div(tap, p.x_axis.taps);
   c.mask_index = plane + o.index;
   c.offset_index = 2 * plane + o.index;
   c.mask = p.masked ? A(mask[c.mask_index]) : A(1);
   const i64 y = o.top + tap_y * p.y_axis.dilation + whole_pixels(A(offsets[c.offset_index]), c.down);
   const i64 x = o.left + (tap - tap_y * p.x_axis.taps) * p.x_axis.dilation +
                 whole_pixels(A(offsets[c.offset_index + plane_size(p)]), c.right);
-  const i64 first = group * quotient(p.x.inner, p.groups);
+  const i64 first = group * fast_div(p.x.inner, p.groups);
   BT_UNROLL
   for (int i = 0; i < 4; ++i) {
     const bool inside = u64(y + i / 2) < u64(p.x.height) && u64(x + i % 2) < u64(p.x.width);
@@ -82,10 +82,11 @@ BT_FN A corner_weight(BT_LOCAL const Corners<A>& c, int i) {
   return c.mask * (i / 2 ? c.down : A(1) - c.down) * (i % 2 ? c.right : A(1) - c.right);
 }
 
-// From each corner's product with the sample's gradient, summed over the channels.
+// Writes the gradients of a sample's offsets and mask. dots[i] is the sum over the channels of corner i's value times
+// the sample's gradient.
 template <typename A>
-BT_FN void write_pulls(BT_CONSTANT DeformParams& p, BT_LOCAL const Corners<A>& c, BT_LOCAL const A* dots,
-                       BT_GLOBAL A* grad_offsets, BT_GLOBAL A* grad_mask) {
+BT_FN void write_offset_and_mask_grads(BT_CONSTANT DeformParams& p, BT_LOCAL const Corners<A>& c,
+                                       BT_LOCAL const A* dots, BT_GLOBAL A* grad_offsets, BT_GLOBAL A* grad_mask) {
   const A up = A(1) - c.down, left = A(1) - c.right;
   grad_offsets[c.offset_index] = c.mask * (left * (dots[2] - dots[0]) + c.right * (dots[3] - dots[1]));
   grad_offsets[c.offset_index + plane_size(p)] = c.mask * (up * (dots[1] - dots[0]) + c.down * (dots[3] - dots[2]));
@@ -95,10 +96,10 @@ BT_FN void write_pulls(BT_CONSTANT DeformParams& p, BT_LOCAL const Corners<A>& c
 
 // On a CPU, x and the samples are in the arithmetic type too.
 BT_CPU_KERNEL(deform_sample, const DeformParams& p, const void* x, const void* offsets, const void* mask, void* samples)
-BT_CPU_KERNEL(deform_pull, const DeformParams& p, const void* x, const void* offsets, const void* mask,
+BT_CPU_KERNEL(deform_grad_offsets, const DeformParams& p, const void* x, const void* offsets, const void* mask,
               const void* grad_samples, void* grad_offsets, void* grad_mask)
 // Adds to grad_x.
-BT_CPU_KERNEL(deform_spread, const DeformParams& p, const void* offsets, const void* mask, const void* grad_samples,
+BT_CPU_KERNEL(deform_grad_input, const DeformParams& p, const void* offsets, const void* mask, const void* grad_samples,
               void* grad_x)
 
 }  // namespace bt

@@ -54,8 +54,8 @@ void deform_sample(const DeformParams& p, const void* x, const void* offsets, co
   });
 }
 
-void deform_pull(const DeformParams& p, const void* x, const void* offsets, const void* mask, const void* grad_samples,
-                 void* grad_offsets, void* grad_mask) {
+void deform_grad_offsets(const DeformParams& p, const void* x, const void* offsets, const void* mask,
+                         const void* grad_samples, void* grad_offsets, void* grad_mask) {
   with_arithmetic_type(p.x.dtype, [&]<typename A>(A) {
     read_samples<A>(p, x, offsets, mask, [&](const Corners<A>& c, const A* const* values, i64 at, i64 width) BT_INLINE {
       Vec<A> sums[4] = {Vec<A>(0), Vec<A>(0), Vec<A>(0), Vec<A>(0)};
@@ -65,20 +65,21 @@ void deform_pull(const DeformParams& p, const void* x, const void* offsets, cons
       });
       A dots[4];
       sum_lanes4(sums, dots);
-      write_pulls(p, c, dots, static_cast<A*>(grad_offsets), static_cast<A*>(grad_mask));
+      write_offset_and_mask_grads(p, c, dots, static_cast<A*>(grad_offsets), static_cast<A*>(grad_mask));
     });
   });
 }
 
-// Threads part the images and the channels, so each sum has one owner and one order.
-void deform_spread(const DeformParams& p, const void* offsets, const void* mask, const void* grad_samples,
-                   void* grad_x) {
-  constexpr i64 kLine = 16;
-  const i64 width = p.x.inner / p.groups, lines = ceil_div(p.x.inner, kLine);
+// The threads divide the images and the channels among them, so each sum has one owner and one order.
+void deform_grad_input(const DeformParams& p, const void* offsets, const void* mask, const void* grad_samples,
+                       void* grad_x) {
+  constexpr i64 kCacheLine = 16;
+  const i64 width = p.x.inner / p.groups, lines = ceil_div(p.x.inner, kCacheLine);
   with_arithmetic_type(p.x.dtype, [&]<typename A>(A) {
-    parallel_for(p.images * lines, p.outputs * tap_count(p) * kLine * 4, [&](i64 begin, i64 end) {
+    parallel_for(p.images * lines, p.outputs * tap_count(p) * kCacheLine * 4, [&](i64 begin, i64 end) {
       for (i64 image = begin / lines; image * lines < end; ++image) {
-        const Interval own = clipped((begin - image * lines) * kLine, (end - image * lines) * kLine, p.x.inner);
+        const Interval own =
+            clipped((begin - image * lines) * kCacheLine, (end - image * lines) * kCacheLine, p.x.inner);
         for (i64 group = own.first / width; group * width < own.end; ++group) {
           const Interval part = clipped(own.first - group * width, own.end - group * width, width);
           for_samples<A>(p, offsets, mask, {image * p.outputs, (image + 1) * p.outputs}, {group, group + 1},

@@ -7,18 +7,18 @@ namespace bt {
 namespace gpu {
 
 BT_FN i64 sample_count(BT_CONSTANT DeformParams& p) { return p.images * p.outputs * tap_count(p) * p.groups; }
-BT_FN i64 group_width(BT_CONSTANT DeformParams& p) { return quotient(p.x.inner, p.groups); }
+BT_FN i64 group_width(BT_CONSTANT DeformParams& p) { return fast_div(p.x.inner, p.groups); }
 
 // Samples are numbered by (output, tap, group), as they are stored.
 BT_FN Corners<float> nth_corners(BT_CONSTANT DeformParams& p, BT_GLOBAL const float* offsets,
                                  BT_GLOBAL const float* mask, i64 sample) {
-  const i64 group = peel(sample, p.groups), tap = peel(sample, tap_count(p));
+  const i64 group = pop_index(sample, p.groups), tap = pop_index(sample, tap_count(p));
   return corners_of(p, offsets, mask, deform_output(p, sample), group, tap);
 }
 
 // Of the group's channels that start at `first`, or none if that is negative.
 BT_FN Span group_span(BT_CONSTANT DeformParams& p, i64 first, i64 channel) {
-  return {first + channel, 1, first < 0 ? 0 : group_width(p) - channel, p.x.dtype, p.x.wide};
+  return {first + channel, 1, first < 0 ? 0 : group_width(p) - channel, p.x.dtype, p.x.vectorizable};
 }
 
 struct DeformSample {
@@ -39,7 +39,7 @@ struct DeformSample {
 };
 
 // A few lanes share a sample's channels. x is float32, like the gradients.
-struct DeformPull {
+struct DeformGradOffsets {
   typedef DeformParams Params;
   typedef NoShared Shared;
   BT_CONST int kThreads = kFlatThreads;
@@ -50,7 +50,7 @@ struct DeformPull {
                         BT_GLOBAL const float* offsets, BT_GLOBAL const float* mask, BT_GLOBAL const void* grad_samples,
                         BT_GLOBAL float* grad_offsets, BT_GLOBAL float* grad_mask) {
     const int team = lanes(p), member = at.rank % team;
-    const i64 own = at.block * (kThreads / team) + at.rank / team, sample = lesser(own, sample_count(p) - 1);
+    const i64 own = at.block * (kThreads / team) + at.rank / team, sample = min(own, sample_count(p) - 1);
     const Corners<float> c = nth_corners(p, offsets, mask, sample);
     float dots[4] = {};
     for (i64 channel = member * kPack; channel < group_width(p); channel += team * kPack) {
@@ -64,24 +64,25 @@ struct DeformPull {
     }
     BT_UNROLL
     for (int i = 0; i < 4; ++i) dots[i] = reduce_lanes<Sum>(dots[i], team);
-    if (member == 0 && own == sample) write_pulls(p, c, dots, grad_offsets, grad_mask);
+    if (member == 0 && own == sample) write_offset_and_mask_grads(p, c, dots, grad_offsets, grad_mask);
   }
 };
 
 // A thread adds one channel of one output's taps, or in order one channel of a whole image's.
-struct DeformSpread {
+struct DeformGradInput {
   typedef DeformParams Params;
   typedef NoShared Shared;
   BT_CONST int kThreads = kFlatThreads;
 
-  static BT_FN i64 turns(BT_CONSTANT Params& p) { return p.in_order ? p.images : p.images * p.outputs; }
+  static BT_FN i64 tasks(BT_CONSTANT Params& p) { return p.in_order ? p.images : p.images * p.outputs; }
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* offsets,
                         BT_GLOBAL const float* mask, BT_GLOBAL const float* grad_samples, BT_GLOBAL float* grad_x) {
-    i64 turn = at.block * kThreads + at.rank;
-    const i64 channel = peel(turn, group_width(p)), group = peel(turn, p.groups), rows = p.in_order ? p.outputs : 1;
-    if (turn >= turns(p)) return;
-    for (i64 row = turn * rows; row < (turn + 1) * rows; ++row) {
+    i64 task = at.block * kThreads + at.rank;
+    const i64 channel = pop_index(task, group_width(p)), group = pop_index(task, p.groups),
+              rows = p.in_order ? p.outputs : 1;
+    if (task >= tasks(p)) return;
+    for (i64 row = task * rows; row < (task + 1) * rows; ++row) {
       const DeformOutput o = deform_output(p, row);
       for (i64 tap = 0; tap < tap_count(p); ++tap) {
         const Corners<float> c = corners_of(p, offsets, mask, o, group, tap);
@@ -96,8 +97,8 @@ struct DeformSpread {
 };
 
 BT_KERNEL(DeformSample)
-BT_KERNEL(DeformPull)
-BT_KERNEL(DeformSpread)
+BT_KERNEL(DeformGradOffsets)
+BT_KERNEL(DeformGradInput)
 
 }  // namespace gpu
 }  // namespace bt

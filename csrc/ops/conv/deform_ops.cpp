@@ -57,26 +57,23 @@ class Tiles {
     const auto axis = [&](int d) {
       return DeformAxis{weight.size(2 + d), g.stride[d], g.padding[d], g.dilation[d], offset.size(2 + d)};
     };
-    p = {describe_images(x, true),
-         axis(0),
-         axis(1),
-         offset.size(1) / (2 * taps),
-         0,
-         0,
-         0,
-         0,
-         mask.defined(),
-         at::globalContext().deterministicAlgorithms()};
+    p.x = describe_images(x, true);
+    p.y_axis = axis(0);
+    p.x_axis = axis(1);
+    p.groups = offset.size(1) / (2 * taps);
+    p.masked = mask.defined();
+    p.in_order = at::globalContext().deterministicAlgorithms();
   }
 
   template <typename Body>
   void for_each(Body&& body) {
-    const i64 most = greater<i64>((check_.on_cpu() ? 1 << 19 : 1 << 25) / (taps * p.x.inner), 192);
-    const i64 plane = p.y_axis.count * p.x_axis.count, images = greater<i64>(most / plane, 1),
-              run = ceil_div(plane, ceil_div(plane, most));
+    const i64 maximum = max<i64>((check_.on_cpu() ? 1 << 19 : 1 << 25) / (taps * p.x.inner), 192);
+    const i64 plane = p.y_axis.count * p.x_axis.count, images = max<i64>(maximum / plane, 1),
+              run = ceil_div(plane, ceil_div(plane, maximum));
     for (p.first_image = 0; p.first_image < p.x.planes; p.first_image += images) {
       for (p.first_output = 0; p.first_output < plane; p.first_output += run) {
-        p.images = lesser(images, p.x.planes - p.first_image), p.outputs = lesser(run, plane - p.first_output);
+        p.images = min(images, p.x.planes - p.first_image);
+        p.outputs = min(run, plane - p.first_output);
         body();
       }
     }
@@ -95,9 +92,12 @@ class Tiles {
   // [groups, rows, taps inputs]
   Tensor samples() const {
     const Tensor found = allocate(x, {rows(), taps, groups, inputs});
-    check_.on_cpu() ? cpu::launch(cpu::deform_sample, p, x, offsets, mask, found)
-                    : gpu::launch<gpu::DeformSample>(gpu::flat_blocks(gpu::sample_count(p), gpu::group_width(p)), p, x,
-                                                     offsets, mask, found);
+    if (check_.on_cpu()) {
+      cpu::launch(cpu::deform_sample, p, x, offsets, mask, found);
+    } else {
+      gpu::launch<gpu::DeformSample>(gpu::flat_blocks(gpu::sample_count(p), gpu::group_width(p)), p, x, offsets, mask,
+                                     found);
+    }
     return dense_images(check_, found.permute({2, 0, 1, 3}), false).view({groups, rows(), -1});
   }
 
@@ -106,17 +106,18 @@ class Tiles {
     return dense_images(check_, t.view({groups, rows(), taps, inputs}).permute({1, 2, 0, 3}), false);
   }
 
-  void pull(const Tensor& grad_samples, const Tensor& grad_offsets, const Tensor& grad_mask) const {
+  void grad_offsets_and_mask(const Tensor& grad_samples, const Tensor& grad_offsets, const Tensor& grad_mask) const {
     if (check_.on_cpu())
-      return cpu::launch(cpu::deform_pull, p, x, offsets, mask, grad_samples, grad_offsets, grad_mask);
-    gpu::launch<gpu::DeformPull>(ceil_div(gpu::sample_count(p) * gpu::DeformPull::lanes(p), gpu::kFlatThreads), p, x,
-                                 offsets, mask, grad_samples, grad_offsets, grad_mask);
+      return cpu::launch(cpu::deform_grad_offsets, p, x, offsets, mask, grad_samples, grad_offsets, grad_mask);
+    gpu::launch<gpu::DeformGradOffsets>(
+        ceil_div(gpu::sample_count(p) * gpu::DeformGradOffsets::lanes(p), gpu::kFlatThreads), p, x, offsets, mask,
+        grad_samples, grad_offsets, grad_mask);
   }
 
-  void spread(const Tensor& grad_samples, const Tensor& grad_x) const {
-    if (check_.on_cpu()) return cpu::launch(cpu::deform_spread, p, offsets, mask, grad_samples, grad_x);
-    gpu::launch<gpu::DeformSpread>(ceil_div(gpu::DeformSpread::turns(p) * p.x.inner, gpu::kFlatThreads), p, offsets,
-                                   mask, grad_samples, grad_x);
+  void grad_input(const Tensor& grad_samples, const Tensor& grad_x) const {
+    if (check_.on_cpu()) return cpu::launch(cpu::deform_grad_input, p, offsets, mask, grad_samples, grad_x);
+    gpu::launch<gpu::DeformGradInput>(ceil_div(gpu::DeformGradInput::tasks(p) * p.x.inner, gpu::kFlatThreads), p,
+                                      offsets, mask, grad_samples, grad_x);
   }
 
   const Tensor x, offsets, mask;
@@ -125,7 +126,7 @@ class Tiles {
 
  private:
   const Check& check_;
-  DeformParams p;
+  DeformParams p = {};
 };
 
 Tensor deform_conv2d(const Tensor& x, const Tensor& offset, const Tensor& weight, const OptionalTensor& bias,
@@ -141,7 +142,7 @@ Tensor deform_conv2d(const Tensor& x, const Tensor& offset, const Tensor& weight
   const Tensor shift = given(bias) ? bias->view({tiles.groups, 1, 1, tiles.outputs}) : Tensor();
   tiles.for_each([&] {
     const Tensor to = tiles.share_of(y), sums = product(tiles.samples(), tiles.filters.mT()).view(to.sizes());
-    pointwise<Add>(check, to.sizes(), {to}, {sums, given(bias) ? Slot(shift) : Slot(0.0)}, {{1.0}});
+    pointwise<Add>(check, to.sizes(), {to}, {sums, given(bias) ? PointwiseArg(shift) : PointwiseArg(0.0)}, {{1.0}});
   });
   return y;
 }
@@ -171,18 +172,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> deform_backward(const Tensor& grad, c
   const Tensor grad_x = allocate_like(wants_x, x, true), grad_weight = allocate_like(wants_weight, weight);
   const Tensor dense = dense_images(check, grad, has_channels_last(grad), wide);
   tiles.for_each([&] {
-    const Tensor pulls = tiles.share_of(dense).reshape({tiles.groups, tiles.rows(), tiles.outputs});
+    const Tensor tile_grad = tiles.share_of(dense).reshape({tiles.groups, tiles.rows(), tiles.outputs});
     if (wants_weight) {
-      const Tensor share = product(pulls.mT(), tiles.samples()).view({weight.size(0), tiles.taps, tiles.inputs});
+      const Tensor share = product(tile_grad.mT(), tiles.samples()).view({weight.size(0), tiles.taps, tiles.inputs});
       grad_weight.flatten(2).add_(share.mT());
     }
-    const Tensor grad_samples = tiles.ungrouped(product(pulls, tiles.filters));
-    tiles.pull(grad_samples, grad_offset, grad_mask);
-    if (wants_x) tiles.spread(grad_samples, grad_x);
+    const Tensor grad_samples = tiles.ungrouped(product(tile_grad, tiles.filters));
+    tiles.grad_offsets_and_mask(grad_samples, grad_offset, grad_mask);
+    if (wants_x) tiles.grad_input(grad_samples, grad_x);
   });
   if (!wants_x || has_channels_last(x)) return {grad_x, grad_offset, grad_weight, grad_mask};
   const Tensor planes = allocate(grad_x);
-  move(check, planes, grad_x);
+  copy_into(check, planes, grad_x);
   return {planes, grad_offset, grad_weight, grad_mask};
 }
 

@@ -28,7 +28,7 @@ Geometry::Geometry(const Check& check, const Tensor& x, const Tensor& weight, i6
     check.that(taps.sym_gt(0), "weight", "must have a tap along each axis, got shape ", weight.sym_sizes());
     check.that(size.sym_gt(0), "x", "must have a position along each axis, got shape ", x.sym_sizes());
     if (transposed) {
-      check.that(output_padding[d] < greater(stride[d], dilation[d]), "output_padding",
+      check.that(output_padding[d] < max(stride[d], dilation[d]), "output_padding",
                  "must be less than the stride or the dilation, got ", output_padding[d]);
       result.push_back((size - 1) * stride[d] + span + (output_padding[d] - 2 * padding[d]));
       check.that(result.back().sym_gt(0), "padding", "must leave a result, got ", padding[d], " for x ", x.sym_sizes());

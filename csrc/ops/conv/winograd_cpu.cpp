@@ -11,7 +11,7 @@ using V = Vec<float>;
 constexpr i64 kPoints = 16, kPanel = kPanelWidth<float>, kChunk = 8 * kTileRows, kStep = kLanes<float>;
 
 // Tiles side by side in one image, from the output pixel (y, x) on.
-struct Stretch {
+struct TileRun {
   i64 image, y, x, count;
 };
 
@@ -23,12 +23,12 @@ class Winograd {
   void run() {
     const i64 tiles = p.images * rows_ * columns_, panels = ceil_div(p.outputs, kPanel);
     // A batch should stay in L3, yet have enough tiles to pay for transforming the filters.
-    const i64 most = greater<i64>((1 << 16) / pitch_, 6 * kChunk),
-              batch = round_up(ceil_div(tiles, ceil_div(tiles, most)), kTileRows);
+    const i64 maximum = max<i64>((1 << 16) / pitch_, 6 * kChunk),
+              batch = round_up(ceil_div(tiles, ceil_div(tiles, maximum)), kTileRows);
     const Scratch<float> inputs(ceil_div(batch, kChunk) * chunk_size_);
     for (i64 first = 0; first < tiles; first += batch) {
-      const i64 count = lesser(batch, tiles - first), chunks = ceil_div(count, kChunk);
-      const auto length = [&](i64 chunk) { return lesser(kChunk, count - chunk * kChunk); };
+      const i64 count = min(batch, tiles - first), chunks = ceil_div(count, kChunk);
+      const auto length = [&](i64 chunk) { return min(kChunk, count - chunk * kChunk); };
       const i64 blocks = ceil_div(p.inputs, kBlock);
       parallel_for(chunks * blocks, kChunk * kBlock * kPoints, [&](i64 begin, i64 end) {
         for (i64 task = begin; task < end; ++task) {
@@ -37,13 +37,13 @@ class Winograd {
         }
       });
       parallel_for(panels * chunks, kChunk * kPanel * p.inputs, [&](i64 begin, i64 end) {
-        const Scratch<float> filters(kPoints * filters_apart_), sums(kPoints * kSumsApart);
+        const Scratch<float> filters(kPoints * filters_stride_), sums(kPoints * kSumsStride);
         for (i64 task = begin; task < end; ++task) {
-          const i64 output = task / chunks * kPanel, chunk = task % chunks, width = lesser(kPanel, p.outputs - output);
+          const i64 output = task / chunks * kPanel, chunk = task % chunks, width = min(kPanel, p.outputs - output);
           if (task == begin || chunk == 0) transform_filters(output, width, filters);
           for (i64 point = 0; point < kPoints; ++point) {
-            multiply<float>({length(chunk), width, p.inputs, inputs + chunk * chunk_size_ + point * inputs_apart_,
-                             pitch_, 1, filters + point * filters_apart_, kPanel, sums + point * kSumsApart, kPanel,
+            multiply<float>({length(chunk), width, p.inputs, inputs + chunk * chunk_size_ + point * inputs_stride_,
+                             pitch_, 1, filters + point * filters_stride_, kPanel, sums + point * kSumsStride, kPanel,
                              false});
           }
           write(first + chunk * kChunk, length(chunk), output, width, sums);
@@ -54,28 +54,28 @@ class Winograd {
 
  private:
   // A cache line between the points keeps the sixteen of them out of one cache set.
-  static constexpr i64 kBlock = 32, kLine = 16, kSumsApart = kChunk * kPanel + kLine;
+  static constexpr i64 kBlock = 32, kCacheLine = 16, kSumsStride = kChunk * kPanel + kCacheLine;
 
   template <typename Body>
-  void for_stretches(i64 first, i64 count, Body&& body) const {
+  void for_tile_runs(i64 first, i64 count, Body&& body) const {
     for (i64 done = 0; done < count;) {
       const i64 row = (first + done) / columns_, column = (first + done) % columns_;
-      const Stretch s = {row / rows_, row % rows_ * 2, column * 2, lesser(count - done, columns_ - column)};
+      const TileRun s = {row / rows_, row % rows_ * 2, column * 2, min(count - done, columns_ - column)};
       body(s, done);
       done += s.count;
     }
   }
 
   void transform_inputs(i64 first, i64 count, i64 channel, float* to) const {
-    constexpr i64 kRow = (2 * kChunk + 2) * kBlock + kLine;
+    constexpr i64 kRow = (2 * kChunk + 2) * kBlock + kCacheLine;
     alignas(64) float pixels[4 * kRow];
-    const i64 channels = lesser(kBlock, p.inputs - channel), apart = inputs_apart_;
+    const i64 channels = min(kBlock, p.inputs - channel), spacing = inputs_stride_;
     const i64 height = p.height + 2 - 2 * p.padding[0], width = p.width + 2 - 2 * p.padding[1];
-    for_stretches(first, count, [&](const Stretch& s, i64 done) {
+    for_tile_runs(first, count, [&](const TileRun& s, i64 done) {
       const i64 left = s.x - p.padding[1], span = 2 * s.count + 2;
       for (i64 row = 0; row < 4; ++row) {
-        const i64 y = s.y - p.padding[0] + row, begin = lesser(greater<i64>(-left, 0), span);
-        const i64 end = u64(y) < u64(height) ? greater(lesser(span, width - left), begin) : begin;
+        const i64 y = s.y - p.padding[0] + row, begin = min(max<i64>(-left, 0), span);
+        const i64 end = u64(y) < u64(height) ? max(min(span, width - left), begin) : begin;
         float* line = pixels + row * kRow;
         fill<float>(line, begin * kBlock, 0);
         const void* from = advance(x_, p.x.dtype, offset(p.x, s.image, channel, y) + (left + begin) * p.x.step);
@@ -96,10 +96,10 @@ class Winograd {
             for (int j = 0; j < 4; ++j)
               d[j] = i == 1 ? load(one + j * kBlock) + load(other + j * kBlock)
                             : load(one + j * kBlock) - load(other + j * kBlock);
-            store(points + 4 * i * apart, d[0] - d[2]);
-            store(points + (4 * i + 1) * apart, d[1] + d[2]);
-            store(points + (4 * i + 2) * apart, d[2] - d[1]);
-            store(points + (4 * i + 3) * apart, d[1] - d[3]);
+            store(points + 4 * i * spacing, d[0] - d[2]);
+            store(points + (4 * i + 1) * spacing, d[1] + d[2]);
+            store(points + (4 * i + 2) * spacing, d[2] - d[1]);
+            store(points + (4 * i + 3) * spacing, d[1] - d[3]);
           }
         }
       }
@@ -115,8 +115,8 @@ class Winograd {
     constexpr i64 kInputs = 16;
     alignas(64) float taps[kInputs * 9 * kPanel];  // [input, tap, output]
     const Operand& w = p.weight;
-    for (i64 input = 0, apart = filters_apart_; input < p.inputs; input += kInputs) {
-      const i64 count = lesser(kInputs, p.inputs - input);
+    for (i64 input = 0, spacing = filters_stride_; input < p.inputs; input += kInputs) {
+      const i64 count = min(kInputs, p.inputs - input);
       const auto read = [&](i64 first, i64 stride, i64 rows, float* target, i64 pitch) {
         read_block(Block{advance(weight_, w.dtype, offset(w, output, input) + first), w.dtype, stride, w.stride[0]},
                    rows, width, target, pitch);
@@ -140,7 +140,7 @@ class Winograd {
               h[k] = filter_point(row, load(g + k * step), load(g + (3 + k) * step), load(g + (6 + k) * step));
             BT_UNROLLED
             for (int k = 0; k < 4; ++k)
-              store(to + (4 * row + k) * apart + (input + i) * kPanel + j, filter_point(k, h[0], h[1], h[2]));
+              store(to + (4 * row + k) * spacing + (input + i) * kPanel + j, filter_point(k, h[0], h[1], h[2]));
           }
         }
       }
@@ -151,11 +151,15 @@ class Winograd {
     constexpr i64 kSpan = 2 * kChunk;
     alignas(64) float scale[kPanel], shift[kPanel], pixels[2][kSpan * kPanel], planes[kPanel * kSpan];
     const auto read = [&](const void* data, const Operand& t, float otherwise, float* to) {
-      data ? read_block(Block{advance(data, t.dtype, output * t.step), t.dtype, 0, t.step}, 1, width, to, 0)
-           : fill(to, kPanel, otherwise);
+      if (data) {
+        read_block(Block{advance(data, t.dtype, output * t.step), t.dtype, 0, t.step}, 1, width, to, 0);
+      } else {
+        fill(to, kPanel, otherwise);
+      }
     };
-    read(scales_, p.scales, 1, scale), read(bias_, p.bias, 0, shift);
-    for_stretches(first, count, [&](const Stretch& s, i64 done) {
+    read(scales_, p.scales, 1, scale);
+    read(bias_, p.bias, 0, shift);
+    for_tile_runs(first, count, [&](const TileRun& s, i64 done) {
       for (i64 tile = 0; tile < s.count; ++tile) {
         for (i64 j = 0; j < width; j += kStep) {
           const float* points = sums + (done + tile) * kPanel + j;
@@ -165,8 +169,9 @@ class Winograd {
             V m[4];
             BT_UNROLLED
             for (int k = 0; k < 4; ++k) {
-              const V a = load(points + (4 * row + k) * kSumsApart), b = load(points + (4 * row + 4 + k) * kSumsApart),
-                      c = load(points + (4 * row + 8 + k) * kSumsApart);
+              const V a = load(points + (4 * row + k) * kSumsStride),
+                      b = load(points + (4 * row + 4 + k) * kSumsStride),
+                      c = load(points + (4 * row + 8 + k) * kSumsStride);
               m[k] = row == 0 ? a + b + c : a - b - c;
             }
             float* to = pixels[row] + 2 * tile * kPanel + j;
@@ -175,7 +180,7 @@ class Winograd {
           }
         }
       }
-      const i64 span = lesser(2 * s.count, p.width - s.x), between = p.y.stride[1];
+      const i64 span = min(2 * s.count, p.width - s.x), between = p.y.stride[1];
       for (i64 row = 0; row < 2 && s.y + row < p.height; ++row) {
         const auto put = [&](const float* from, i64 n, i64 at, i64 step) {
           write_row(from, n, advance(y_, p.y.dtype, offset(p.y, s.image, output, s.y + row) + s.x * p.y.step + at),
@@ -195,9 +200,9 @@ class Winograd {
   const void *x_, *weight_, *scales_, *bias_;
   void* y_;
   const i64 rows_ = ceil_div(p.height, 2), columns_ = ceil_div(p.width, 2);
-  const i64 pitch_ = round_up(p.inputs, kLine) | kLine, inputs_apart_ = kChunk * pitch_ + kLine,
-            chunk_size_ = kPoints * inputs_apart_;
-  const i64 filters_apart_ = p.inputs * kPanel + kLine;
+  const i64 pitch_ = round_up(p.inputs, kCacheLine) | kCacheLine, inputs_stride_ = kChunk * pitch_ + kCacheLine,
+            chunk_size_ = kPoints * inputs_stride_;
+  const i64 filters_stride_ = p.inputs * kPanel + kCacheLine;
 };
 
 }  // namespace

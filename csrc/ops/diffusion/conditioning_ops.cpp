@@ -5,7 +5,7 @@
 #include "host/library.h"
 #include "host/reduction.h"
 #include "ops/diffusion/modulate_pointwise.h"
-#include "ops/diffusion/schedulers_reduction.h"
+#include "ops/diffusion/modulate_reduction.h"
 #include "ops/diffusion/timestep_gpu.h"
 
 namespace bt {
@@ -14,7 +14,11 @@ namespace {
 void check_vectors(const Check& check, const char* name, const Tensor& t, const Tensor& x) {
   check.rank("x", x, 3, "[B, L, D]");
   check.floating(name, t);
-  t.dim() == 1 ? check.shape(name, t, {x.sym_size(2)}) : check.shape(name, t, {x.sym_size(0), x.sym_size(2)});
+  if (t.dim() == 1) {
+    check.shape(name, t, {x.sym_size(2)});
+  } else {
+    check.shape(name, t, {x.sym_size(0), x.sym_size(2)});
+  }
 }
 
 Tensor modulate(const Tensor& x, const Tensor& scale, const Tensor& shift) {
@@ -33,7 +37,7 @@ Tensor broadcast_mul(const Tensor& x, const Tensor& gate) {
   const Tensor y = allocate(x);
   // Adding -0 changes nothing, not even the sign of a zero.
   if (!check.fake())
-    pointwise<Modulate>(check, y.sizes(), {y}, {x, gate.unsqueeze(-2), Slot(-0.0)}, {.scalar = {-0.0}});
+    pointwise<Modulate>(check, y.sizes(), {y}, {x, gate.unsqueeze(-2), PointwiseArg(-0.0)}, {.scalar = {-0.0}});
   return y;
 }
 
@@ -42,22 +46,28 @@ std::tuple<Tensor, Tensor, Tensor> modulate_backward(const Tensor& grad, const T
                                                      double offset) {
   const Check check("_modulate_backward", "x", x);
   check_vectors(check, "scale", scale, x);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   const Tensor grad_x = allocate(x), grad_scale = allocate(x, {x.sym_size(0), x.sym_size(2)}, arithmetic_type(x));
   const Tensor grad_shift = allocate(grad_scale);
   if (!check.fake()) {
-    sum_lines(check, lines_of<ModulateBackward>(), x.mT().sizes(),
-              {{grad.mT(), x.mT()}, {scale}, {grad_x.mT()}, {grad_scale, grad_shift}, {{offset}}, x.size(2) > 1});
+    run_chunked_sum(check, reduction_kernels<ModulateBackward>(), x.mT().sizes(),
+                    {.in = {grad.mT(), x.mT()},
+                     .slice_in = {scale},
+                     .out = {grad_x.mT()},
+                     .result = {grad_scale, grad_shift},
+                     .settings = {.scalar = {offset}},
+                     .across = x.size(2) > 1});
   }
   return {grad_x, grad_scale, grad_shift};
 }
 
 void embed_on_gpu(const TimestepParams& p, double log_ratio, const Tensor& steps, const Tensor& embedding) {
   for (i64 first = 0; first < p.dim / 2; first += gpu::kTimestepSlice) {
-    gpu::TimestepSliceParams slice = {p, first, lesser<i64>(gpu::kTimestepSlice, p.dim / 2 - first), {}, {}};
+    gpu::TimestepSliceParams slice = {p, first, min<i64>(gpu::kTimestepSlice, p.dim / 2 - first), {}, {}};
     for (i64 i = 0; i < slice.count; ++i) {
-      const double speed = std::exp(double(first + i) * log_ratio) / (2 * std::numbers::pi);
-      slice.high[i] = float(speed), slice.low[i] = float(speed - float(speed));
+      const double frequency = std::exp(double(first + i) * log_ratio) / (2 * std::numbers::pi);
+      slice.high[i] = float(frequency);
+      slice.low[i] = float(frequency - float(frequency));
     }
     gpu::launch<gpu::EmbedTimesteps>(ceil_div(p.rows * slice.count, gpu::kFlatThreads), slice, steps, embedding);
   }
@@ -66,7 +76,7 @@ void embed_on_gpu(const TimestepParams& p, double log_ratio, const Tensor& steps
 Tensor timestep_embedding(const Tensor& timesteps, i64 dim, double max_period, bool flip_sin_to_cos,
                           double freq_shift) {
   const Check check("timestep_embedding", "timesteps", timesteps, Check::NoActivations{});
-  check.real("timesteps", timesteps.scalar_type());
+  check.real_dtype("timesteps", timesteps.scalar_type());
   check.that(timesteps.scalar_type() != at::kBool, "timesteps", "must be numbers, got bool");
   check.that(dim >= 0, "dim", "must not be negative, got ", dim);
   check.that(max_period > 0 && std::isfinite(max_period), "max_period", "must be finite and positive, got ",
@@ -89,8 +99,11 @@ Tensor timestep_embedding(const Tensor& timesteps, i64 dim, double max_period, b
                             dtype_of(embedding),
                             real(log_ratio)};
   const Tensor steps = timesteps.contiguous();
-  check.on_cpu() ? cpu::launch(cpu::embed_timesteps, p, steps, embedding)
-                 : embed_on_gpu(p, log_ratio, steps, embedding);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::embed_timesteps, p, steps, embedding);
+  } else {
+    embed_on_gpu(p, log_ratio, steps, embedding);
+  }
   return embedding;
 }
 

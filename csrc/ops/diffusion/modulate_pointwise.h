@@ -3,13 +3,12 @@
 
 namespace bt {
 
-// (x, scale, shift). The scalar is added to the scale.
+// x (offset + scale) + shift.
 struct Modulate {
-  BT_CONST int kInputs = 3, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::fma(in[0], in[1] + args.scalar[0], in[2]);
-  }
+  BT_INPUTS(x, scale, shift)
+  BT_SCALARS(offset)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = math::fma(in.x, in.scale + scalar.offset, in.shift); }
 };
 BT_POINTWISE(Modulate)
 

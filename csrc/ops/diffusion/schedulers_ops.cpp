@@ -10,7 +10,7 @@ namespace {
 class Step {
  public:
   Step(const char* op, const Tensor& x, const Tensor& eps) : check(op, "x", x), x_(x) {
-    check.has_rows("x", x);
+    check.has_last_dim("x", x);
     like_x("eps", eps);
   }
 
@@ -23,26 +23,28 @@ class Step {
   void schedule(const char* name, const Tensor& t, c10::SymIntArrayRef tail = {}) const {
     if (!by_value(t)) check.device(name, t);
     check.that(t.is_floating_point(), name, "must be floating, got ", t.scalar_type());
-    check.real(name, t.scalar_type(), by_value(t));
+    check.real_dtype(name, t.scalar_type(), by_value(t));
     Shape shape(tail.begin(), tail.end());
     if (size_t(t.dim()) > tail.size()) shape.insert(shape.begin(), x_.sym_size(0));
     check.shape(name, t, shape);
   }
 
-  static LineSlot constant(const Tensor& t) { return by_value(t) ? LineSlot(number_in(t).toDouble()) : LineSlot(t); }
+  static ReductionArg constant(const Tensor& t) {
+    return by_value(t) ? ReductionArg(number_in(t).toDouble()) : ReductionArg(t);
+  }
 
   // [B, all else], in the order in which x lies.
-  Tensor lines(const Tensor& t) const {
+  Tensor slices(const Tensor& t) const {
     const i64 length = x_.numel() / x_.size(0);
     return dense_images(check, t, has_channels_last(x_)).as_strided({x_.size(0), length}, {length, 1});
   }
 
   bool has_work() const { return !check.fake() && x_.numel() > 0; }
 
-  template <typename Formula>
-  void run(LineSlots in, LineSlots given, LineSlots out) const {
-    run_lines(check, lines_of<Formula>(), in.begin()->tensor->sizes(),
-              {.in = in, .given = given, .out = out, .chunk = 4096});
+  template <typename Functor>
+  void run(ReductionArgs in, ReductionArgs slice_in, ReductionArgs out) const {
+    run_reduction(check, reduction_kernels<Functor>(), in.begin()->tensor->sizes(),
+                  {.in = in, .slice_in = slice_in, .out = out, .chunk = 4096});
   }
 
   const Check check;
@@ -63,10 +65,10 @@ Tensor ddim_step(const Tensor& x, const Tensor& eps, const Tensor& alpha_bar, co
   step.check.that(given(sigma) || !given(noise), "sigma", "must be given with noise, got None");
   const Tensor y = allocate_following(x);
   if (!step.has_work()) return y;
-  step.run<DdimStep>(
-      {step.lines(x), step.lines(eps), given(noise) ? step.lines(*noise) : Tensor()},
-      {Step::constant(alpha_bar), Step::constant(alpha_bar_prev), given(sigma) ? Step::constant(*sigma) : LineSlot()},
-      {step.lines(y)});
+  step.run<DdimStep>({step.slices(x), step.slices(eps), given(noise) ? step.slices(*noise) : Tensor()},
+                     {Step::constant(alpha_bar), Step::constant(alpha_bar_prev),
+                      given(sigma) ? Step::constant(*sigma) : ReductionArg()},
+                     {step.slices(y)});
   return y;
 }
 
@@ -76,8 +78,8 @@ Tensor euler_step(const Tensor& x, const Tensor& eps, const Tensor& sigma, const
   step.schedule("sigma_next", sigma_next);
   const Tensor y = allocate_following(x);
   if (step.has_work())
-    step.run<EulerStep>({step.lines(x), step.lines(eps)}, {Step::constant(sigma), Step::constant(sigma_next)},
-                        {step.lines(y)});
+    step.run<EulerStep>({step.slices(x), step.slices(eps)}, {Step::constant(sigma), Step::constant(sigma_next)},
+                        {step.slices(y)});
   return y;
 }
 
@@ -90,9 +92,9 @@ std::tuple<Tensor, Tensor> dpmpp_2m_step(const Tensor& x, const Tensor& eps, con
   const Tensor y = allocate_following(x), x0 = allocate_following(x);
   if (!step.has_work()) return {y, x0};
   step.run<DpmStep>(
-      {step.lines(x), step.lines(eps), step.lines(x0_prev)},
+      {step.slices(x), step.slices(eps), step.slices(x0_prev)},
       {Step::constant(sigma), coefficients.select(-1, 0), coefficients.select(-1, 1), coefficients.select(-1, 2)},
-      {step.lines(y), step.lines(x0)});
+      {step.slices(y), step.slices(x0)});
   return {y, x0};
 }
 

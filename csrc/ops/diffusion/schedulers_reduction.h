@@ -1,59 +1,51 @@
-// In the schedulers' steps a line is one sample, whose coefficients are worked out once.
+// The schedulers' steps reduce nothing. A slice is one sample, so that its coefficients are worked out only once.
 #pragma once
 #include "host/reduction_functor.h"
 
 namespace bt {
 
-// (grad, x) down the tokens, with the constant scale, to the gradients of x, the scale and the shift.
-struct ModulateBackward {
-  BT_CONST int kInputs = 2, kConstants = 1, kOutputs = 1, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    e.term[0] = e.in[0] * e.in[1];
-    e.term[1] = e.in[0];
-    e.out[0] = e.in[0] * (line.given[0] + args.scalar[0]);
-  }
-  BT_SETTLE { results_are_totals<2>(pass == 1, line); }
-};
-BT_LINES_BOTH_WAYS(ModulateBackward)
-
-// (x, eps, noise), with the constants (alpha_bar, alpha_bar_prev, sigma).
+// x0 = (x - sqrt(1 - alpha_bar) eps) / sqrt(alpha_bar)
+// x_prev = sqrt(alpha_bar_prev) x0 + sqrt(1 - alpha_bar_prev - sigma^2) eps + sigma noise
 struct DdimStep {
-  BT_CONST int kInputs = 3, kConstants = 3, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT {
-    e.out[0] = math::fma(line.held[0], e.in[0], math::fma(line.held[1], e.in[1], line.given[2] * e.in[2]));
-  }
-  BT_SETTLE {
-    if (pass != 0) return;
-    line.held[0] = math::sqrt(line.given[1] / line.given[0]);
-    // Rounding may take the variance that is left just below zero.
-    const V left = math::at_least(V(1) - line.given[1] - line.given[2] * line.given[2], V(0));
-    line.held[1] = math::sqrt(left) - line.held[0] * math::sqrt(V(1) - line.given[0]);
+  BT_INPUTS(x, eps, noise)
+  BT_SLICE_INPUTS(alpha_bar, alpha_bar_prev, sigma)
+  BT_SUMS_PER_PASS(0)
+  BT_STATE(x_factor, eps_factor)
+  BT_OUTPUTS(x_prev)
+  BT_EACH_ELEMENT { out.x_prev = math::fma(state.x_factor, in.x, math::fma(state.eps_factor, in.eps, slice.sigma * in.noise)); }
+  BT_BETWEEN_PASSES {
+    if (passes_done != 0) return;
+    state.x_factor = math::sqrt(slice.alpha_bar_prev / slice.alpha_bar);
+    // Rounding may take this just below zero.
+    const V variance = math::at_least(V(1) - slice.alpha_bar_prev - slice.sigma * slice.sigma, V(0));
+    state.eps_factor = math::sqrt(variance) - state.x_factor * math::sqrt(V(1) - slice.alpha_bar);
   }
 };
-BT_LINES(DdimStep)
+BT_REDUCTION(DdimStep)
 
-// (x, eps), with (sigma, sigma_next).
 struct EulerStep {
-  BT_CONST int kInputs = 2, kConstants = 2, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT { e.out[0] = math::fma(line.given[1] - line.given[0], e.in[1], e.in[0]); }
-  BT_SETTLE {}
+  BT_INPUTS(x, eps)
+  BT_SLICE_INPUTS(sigma, sigma_next)
+  BT_SUMS_PER_PASS(0)
+  BT_OUTPUTS(x_next)
+  BT_EACH_ELEMENT { out.x_next = math::fma(slice.sigma_next - slice.sigma, in.eps, in.x); }
+  BT_BETWEEN_PASSES {}
 };
-BT_LINES(EulerStep)
+BT_REDUCTION(EulerStep)
 
-// (x, eps, x0_prev), with sigma and the three coefficients, to the next x and x0.
+// x0 = x - sigma eps, and x_next is a weighted sum of x, x0 and x0_prev. With a factor of 0, x0_prev may hold NaN.
 struct DpmStep {
-  BT_CONST int kInputs = 3, kConstants = 4, kOutputs = 2, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT {
-    e.out[1] = math::fma(V(0) - line.given[0], e.in[1], e.in[0]);
-    const V history = where_kept(line.given[3], line.given[3] * e.in[2], V(0));
-    e.out[0] = math::fma(line.given[1], e.in[0], math::fma(line.given[2], e.out[1], history));
+  BT_INPUTS(x, eps, x0_prev)
+  BT_SLICE_INPUTS(sigma, x_factor, x0_factor, x0_prev_factor)
+  BT_SUMS_PER_PASS(0)
+  BT_OUTPUTS(x_next, x0)
+  BT_EACH_ELEMENT {
+    out.x0 = math::fma(V(0) - slice.sigma, in.eps, in.x);
+    const V history = where(slice.x0_prev_factor, slice.x0_prev_factor * in.x0_prev, V(0));
+    out.x_next = math::fma(slice.x_factor, in.x, math::fma(slice.x0_factor, out.x0, history));
   }
-  BT_SETTLE {}
+  BT_BETWEEN_PASSES {}
 };
-BT_LINES(DpmStep)
+BT_REDUCTION(DpmStep)
 
 }  // namespace bt

@@ -9,7 +9,7 @@ BT_CONST int kTimestepSlice = 256;
 
 // Some of the frequencies, in turns a timestep, each as a float and what that leaves out.
 struct TimestepSliceParams {
-  TimestepParams of;
+  TimestepParams base;
   i64 first, count;
   float high[kTimestepSlice], low[kTimestepSlice];
 };
@@ -22,13 +22,13 @@ struct EmbedTimesteps {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* steps,
                         BT_GLOBAL float* embedding) {
     i64 row = at.block * kThreads + at.rank;
-    const i64 i = peel(row, p.count);
-    if (row >= p.of.rows) return;
-    const float time = read_element(steps, p.of.steps, row, 0.0f), turns = math::rounded_product(time, p.high[i]);
+    const i64 i = pop_index(row, p.count);
+    if (row >= p.base.rows) return;
+    const float time = read_element(steps, p.base.steps, row, 0.0f), turns = math::rounded_product(time, p.high[i]);
     const float lost = math::fma(time, p.low[i], math::fma(time, p.high[i], -turns));
     const float angle = (turns - math::round_to_even(turns) + lost) * 6.28318531f;
-    embedding[row * p.of.dim + p.of.sines + p.first + i] = math::sin(angle);
-    embedding[row * p.of.dim + p.of.cosines + p.first + i] = math::cos(angle);
+    embedding[row * p.base.dim + p.base.sines + p.first + i] = math::sin(angle);
+    embedding[row * p.base.dim + p.base.cosines + p.first + i] = math::cos(angle);
   }
 };
 

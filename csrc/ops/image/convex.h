@@ -17,12 +17,12 @@ struct ConvexParams {
 
 // From the gradients of the shares to those of the weights.
 template <typename V>
-BT_FN void pull_through_softmax(BT_LOCAL const V* share, BT_LOCAL V* pull) {
+BT_FN void softmax_backward(BT_LOCAL const V* share, BT_LOCAL V* grad_share) {
   V mean(0);
   BT_UNROLL
-  for (int k = 0; k < kNeighbours; ++k) mean = math::fma(share[k], pull[k], mean);
+  for (int k = 0; k < kNeighbours; ++k) mean = math::fma(share[k], grad_share[k], mean);
   BT_UNROLL
-  for (int k = 0; k < kNeighbours; ++k) pull[k] = share[k] * (pull[k] - mean);
+  for (int k = 0; k < kNeighbours; ++k) grad_share[k] = share[k] * (grad_share[k] - mean);
 }
 
 BT_CPU_KERNEL(convex, const ConvexParams& p, const void* neighbours, const void* weights, void* fine)

@@ -18,10 +18,10 @@ BT_FN i64 subpixel_parts(BT_CONSTANT ConvexParams& p) { return ceil_div(p.factor
 struct CoarsePixel {
   i64 sample, pixel, part, pixels;
 
-  static BT_FN CoarsePixel of(Place at, BT_CONSTANT ConvexParams& p, i64 parts) {
+  static BT_FN CoarsePixel for_thread(Place at, BT_CONSTANT ConvexParams& p, i64 parts) {
     i64 flat = at.block;
-    const i64 pixels = p.height * p.width, part = peel(flat, parts),
-              first = peel(flat, ceil_div(pixels, kWarp)) * kWarp;
+    const i64 pixels = p.height * p.width, part = pop_index(flat, parts),
+              first = pop_index(flat, ceil_div(pixels, kWarp)) * kWarp;
     return {flat, first + lane_of(at), part, pixels};
   }
 };
@@ -36,7 +36,7 @@ BT_FN i64 neighbour_index(BT_CONSTANT ConvexParams& p, CoarsePixel c, i64 channe
 
 // In channel 0.
 BT_FN i64 fine_index(BT_CONSTANT ConvexParams& p, CoarsePixel c, i64 subpixel) {
-  const i64 x = peel(c.pixel, p.width), column = peel(subpixel, p.factor);
+  const i64 x = pop_index(c.pixel, p.width), column = pop_index(subpixel, p.factor);
   return (((c.sample * p.channels * p.height + c.pixel) * p.factor + subpixel) * p.width + x) * p.factor + column;
 }
 
@@ -44,11 +44,11 @@ BT_FN void load_shares(BT_CONSTANT ConvexParams& p, BT_GLOBAL const void* weight
                        BT_LOCAL float* share) {
   BT_UNROLL
   for (int k = 0; k < kNeighbours; ++k) share[k] = load_one(weights, p.weights, weight_index(p, c, k, subpixel));
-  float peak = share[0], total = 0.0f;
+  float max_logit = share[0], total = 0.0f;
   BT_UNROLL
-  for (int k = 1; k < kNeighbours; ++k) peak = math::at_least(peak, share[k]);
+  for (int k = 1; k < kNeighbours; ++k) max_logit = math::at_least(max_logit, share[k]);
   BT_UNROLL
-  for (int k = 0; k < kNeighbours; ++k) total = total + (share[k] = math::exp_of_negative(share[k] - peak));
+  for (int k = 0; k < kNeighbours; ++k) total = total + (share[k] = math::exp_of_negative(share[k] - max_logit));
   total = 1.0f / total;
   BT_UNROLL
   for (int k = 0; k < kNeighbours; ++k) share[k] = share[k] * total;
@@ -61,7 +61,7 @@ struct Convex {
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* neighbours,
                         BT_GLOBAL const void* weights, BT_GLOBAL void* fine) {
-    const CoarsePixel c = CoarsePixel::of(at, p, subpixel_parts(p));
+    const CoarsePixel c = CoarsePixel::for_thread(at, p, subpixel_parts(p));
     const i64 subpixel = c.part * kConvexWarps + warp_of(at), subpixels = p.factor * p.factor;
     if (c.pixel >= c.pixels || subpixel >= subpixels) return;
     float share[kNeighbours];
@@ -84,21 +84,22 @@ struct ConvexWeightsGradient {
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const float* neighbours,
                         BT_GLOBAL const void* weights, BT_GLOBAL const void* grad, BT_GLOBAL void* grad_weights) {
-    const CoarsePixel c = CoarsePixel::of(at, p, subpixel_parts(p));
+    const CoarsePixel c = CoarsePixel::for_thread(at, p, subpixel_parts(p));
     const i64 subpixel = c.part * kConvexWarps + warp_of(at), subpixels = p.factor * p.factor;
     if (c.pixel >= c.pixels || subpixel >= subpixels) return;
-    float share[kNeighbours], pull[kNeighbours] = {};
+    float share[kNeighbours], grad_share[kNeighbours] = {};
     load_shares(p, weights, c, subpixel, share);
     for (i64 channel = 0, from = fine_index(p, c, subpixel); channel < p.channels;
          ++channel, from += subpixels * c.pixels) {
       const float g = load_one(grad, p.fine, from);
       BT_UNROLL
       for (int k = 0; k < kNeighbours; ++k)
-        pull[k] = math::fma(g, neighbours[neighbour_index(p, c, channel, k)], pull[k]);
+        grad_share[k] = math::fma(g, neighbours[neighbour_index(p, c, channel, k)], grad_share[k]);
     }
-    pull_through_softmax(share, pull);
+    softmax_backward(share, grad_share);
     BT_UNROLL
-    for (int k = 0; k < kNeighbours; ++k) store_one(grad_weights, p.weights, weight_index(p, c, k, subpixel), pull[k]);
+    for (int k = 0; k < kNeighbours; ++k)
+      store_one(grad_weights, p.weights, weight_index(p, c, k, subpixel), grad_share[k]);
   }
 };
 
@@ -112,7 +113,7 @@ struct ConvexNeighboursGradient {
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* weights,
                         BT_GLOBAL const void* grad, BT_GLOBAL float* grad_neighbours) {
-    const CoarsePixel c = CoarsePixel::of(at, p, ceil_div(p.channels, kChannels));
+    const CoarsePixel c = CoarsePixel::for_thread(at, p, ceil_div(p.channels, kChannels));
     const i64 first = c.part * kChannels, subpixels = p.factor * p.factor;
     float sums[kSums] = {}, share[kNeighbours];
     for (i64 subpixel = warp_of(at); subpixel < subpixels && c.pixel < c.pixels; subpixel += kConvexWarps) {

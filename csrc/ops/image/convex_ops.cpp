@@ -49,8 +49,11 @@ Tensor convex_upsample(const Tensor& x, const Tensor& weights, i64 factor, std::
                dense = dense_images(check, weights, false);
   const ConvexParams p = call.params(weights);
   const cpu::FlushSubnormals flush;
-  check.on_cpu() ? cpu::launch(cpu::convex, p, neighbours, dense, fine)
-                 : gpu::launch<gpu::Convex>(gpu::convex_blocks(p, gpu::subpixel_parts(p)), p, neighbours, dense, fine);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::convex, p, neighbours, dense, fine);
+  } else {
+    gpu::launch<gpu::Convex>(gpu::convex_blocks(p, gpu::subpixel_parts(p)), p, neighbours, dense, fine);
+  }
   return dense_images(check, fine, has_channels_last(x));
 }
 

@@ -33,9 +33,12 @@ Tensor merged_as_squares(const Tensor& t, bool channel_major) {
 void move_squares(const Check& check, const Tensor& to, const Tensor& from) {
   int order[6] = {0, 1, 2, 3, 4, 5};
   std::ranges::sort(order, {}, [&](int d) { return std::pair(to.size(d) == 1, to.stride(d)); });
-  if (!check.on_cpu() || (to.size(order[0]) >= 32 && from.stride(order[0]) == 1)) return move(check, to, from);
+  if (!check.on_cpu() || (to.size(order[0]) >= 32 && from.stride(order[0]) == 1)) return copy_into(check, to, from);
   RearrangeParams p = {{}, {}, int(to.element_size())};
-  for (int i = 0; i < 6; ++i) p.size[i] = to.size(order[i]), p.stride[i] = from.stride(order[i]);
+  for (int i = 0; i < 6; ++i) {
+    p.size[i] = to.size(order[i]);
+    p.stride[i] = from.stride(order[i]);
+  }
   cpu::launch(cpu::rearrange, p, from, to);
 }
 
@@ -119,7 +122,7 @@ Tensor nchw_to_sequence(const Tensor& x) {
   const Check check("nchw_to_sequence", "x", x);
   check_images(check, "x", x);
   const Tensor y = allocate(x, {x.sym_size(0), x.sym_size(2) * x.sym_size(3), x.sym_size(1)});
-  if (has_work(check, y)) move(check, sequence_as_images(y, x), x);
+  if (has_work(check, y)) copy_into(check, sequence_as_images(y, x), x);
   return y;
 }
 
@@ -130,7 +133,7 @@ Tensor sequence_to_nchw(const Tensor& x, SymInt height, SymInt width) {
   check_extent(check, "width", width, 0);
   check.shape("x", x, {x.sym_size(0), height * width, x.sym_size(2)});
   const Tensor y = allocate(x, {x.sym_size(0), x.sym_size(2), height, width});
-  if (has_work(check, y)) move(check, y, sequence_as_images(x, y));
+  if (has_work(check, y)) copy_into(check, y, sequence_as_images(x, y));
   return y;
 }
 
@@ -156,7 +159,7 @@ Tensor image_u8_to_nchw(const Tensor& images, const OptionalTensor& mean, const 
   const auto check_float = [&](const char* name, at::ScalarType type) {
     check.that(type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16, name,
                "must be float32, float16, bfloat16 or float64, got ", type);
-    check.real(name, type);
+    check.real_dtype(name, type);
   };
   check_float("dtype", dtype.value_or(at::kFloat));
   for (const auto& [name, t] : {std::pair{"mean", &mean}, {"std", &std}}) {
@@ -169,9 +172,9 @@ Tensor image_u8_to_nchw(const Tensor& images, const OptionalTensor& mean, const 
                             dtype.value_or(at::kFloat));
   if (!has_work(check, y)) return y;
   const Tensor shift = given(mean) ? by_channel(*mean) : Tensor(), scale = given(std) ? by_channel(*std) : Tensor();
-  pointwise<NormalizeBytes>(
-      check, y.sizes(), {y},
-      {images.permute({0, 3, 1, 2}), given(mean) ? Slot(shift) : Slot(0.0), given(std) ? Slot(scale) : Slot(1.0)});
+  pointwise<NormalizeBytes>(check, y.sizes(), {y},
+                            {images.permute({0, 3, 1, 2}), given(mean) ? PointwiseArg(shift) : PointwiseArg(0.0),
+                             given(std) ? PointwiseArg(scale) : PointwiseArg(1.0)});
   return y;
 }
 

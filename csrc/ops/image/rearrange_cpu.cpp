@@ -34,7 +34,13 @@ void rearrange_as(const RearrangeParams& p, const T* from, T* to) {
 
 void rearrange(const RearrangeParams& p, const void* from, void* to) {
   const auto run = [&]<typename T>(T) { rearrange_as(p, static_cast<const T*>(from), static_cast<T*>(to)); };
-  p.element_bytes == 2 ? run(u16()) : p.element_bytes == 4 ? run(u32()) : run(u64());
+  if (p.element_bytes == 2) {
+    run(u16());
+  } else if (p.element_bytes == 4) {
+    run(u32());
+  } else {
+    run(u64());
+  }
 }
 
 }  // namespace bt::cpu::BT_ISA

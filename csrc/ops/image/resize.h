@@ -28,8 +28,8 @@ BT_FN Footprint footprint(BT_CONSTANT ResizeAxis& axis, i64 o) {
     const i64 i = i64(math::rounded_product(float(o) + (axis.rule == kNearest ? 0.0f : 0.5f), axis.ratio));
     return {{i, i + 1}, 0};
   }
-  const i64 position = axis.slope * o + axis.start, whole = quotient_down(position, axis.scale);
-  if (axis.rule == kArea) return {{whole, quotient_up(position + axis.slope, axis.scale)}, 0};
+  const i64 position = axis.slope * o + axis.start, whole = floor_div(position, axis.scale);
+  if (axis.rule == kArea) return {{whole, signed_ceil_div(position + axis.slope, axis.scale)}, 0};
   const int spread = axis.rule == kCubic;
   return {{whole - spread, whole + (axis.rule < kLinear ? 1 : 2 + spread)}, position - whole * axis.scale};
 }
@@ -43,35 +43,36 @@ BT_FN A kernel_at(ResizeRule rule, A distance) {
   return rest * (A(1) + distance - A(1.25f) * distance * distance);
 }
 
-// What element `source` weighs in element `target` of the result.
+// The weight of element `source` in element `target` of the result.
 template <typename A>
 BT_FN A resize_weight(BT_CONSTANT ResizeAxis& axis, i64 target, i64 source) {
   const i64 i = axis.transposed ? target : source;
   const Footprint f = footprint(axis, axis.transposed ? source : target);
   if (axis.rule == kArea)
     return i >= f.inputs.first && i < f.inputs.end ? A(1) / A(f.inputs.end - f.inputs.first) : A(0);
-  if (axis.rule < kLinear) return A(lesser(f.inputs.first, axis.from - 1) == i);
+  if (axis.rule < kLinear) return A(min(f.inputs.first, axis.from - 1) == i);
   const i64 whole = f.inputs.first + (axis.rule == kCubic);
   A weight = 0;
   for (i64 tap = f.inputs.first; tap < f.inputs.end; ++tap) {
-    if (lesser(greater(tap, i64(0)), axis.from - 1) != i) continue;
-    const i64 apart = (tap - whole) * axis.scale - f.remainder;
-    weight += kernel_at(axis.rule, A(apart < 0 ? -apart : apart) / A(axis.scale));
+    if (min(max(tap, i64(0)), axis.from - 1) != i) continue;
+    const i64 distance = (tap - whole) * axis.scale - f.remainder;
+    weight += kernel_at(axis.rule, A(distance < 0 ? -distance : distance) / A(axis.scale));
   }
   return weight;
 }
 
-// Holds every source that weighs something in `target`. One that weighs nothing is not to be read: it may be infinite.
+// A range that includes every source with a nonzero weight in `target`. One whose weight is 0 must not be read: it may
+// be infinite.
 BT_FN Interval resize_sources(BT_CONSTANT ResizeAxis& axis, i64 target) {
   if (!axis.transposed) {
     const Interval inputs = footprint(axis, target).inputs;
-    return clipped(lesser(inputs.first, axis.from - 1), greater(inputs.end, i64(1)), axis.from);
+    return clipped(min(inputs.first, axis.from - 1), max(inputs.end, i64(1)), axis.from);
   }
   if (axis.slope == 0) return {0, axis.to};
   const bool smooth = axis.rule == kLinear || axis.rule == kCubic;
   const i64 reach = axis.rule == kCubic ? 2 : 1, low = target - (smooth ? reach : 0), slack = smooth ? 0 : 1;
-  return clipped(quotient_up(low * axis.scale - axis.start, axis.slope) - slack,
-                 quotient_up((target + reach) * axis.scale - axis.start, axis.slope) + slack, axis.to);
+  return clipped(signed_ceil_div(low * axis.scale - axis.start, axis.slope) - slack,
+                 signed_ceil_div((target + reach) * axis.scale - axis.start, axis.slope) + slack, axis.to);
 }
 
 struct ResizeParams {

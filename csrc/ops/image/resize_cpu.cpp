@@ -11,9 +11,9 @@ namespace bt::cpu::BT_ISA {
 namespace {
 
 // No target has more sources than this.
-i64 most_sources(const ResizeAxis& axis) {
+i64 max_sources(const ResizeAxis& axis) {
   if (!axis.transposed) return axis.rule == kArea ? axis.slope / axis.scale + 2 : 4;
-  return axis.slope == 0 ? axis.to : lesser(axis.to, (axis.rule == kCubic ? 4 : 2) * axis.scale / axis.slope + 4);
+  return axis.slope == 0 ? axis.to : min(axis.to, (axis.rule == kCubic ? 4 : 2) * axis.scale / axis.slope + 4);
 }
 
 // The taps of a stretch of targets. The weights of kLanes neighbours lie side by side.
@@ -22,7 +22,7 @@ class TapTable {
  public:
   TapTable(const ResizeAxis& axis, i64 longest)
       : axis_(axis),
-        depth_(most_sources(axis)),
+        depth_(max_sources(axis)),
         padded_(round_up(longest, kLanes<A>)),
         sources_(padded_),
         repeats_(padded_),
@@ -31,7 +31,7 @@ class TapTable {
   void build(i64 first, i64 count) {
     fill<A>(weights_, round_up(count, kLanes<A>) * depth_, 0);
     all = {axis_.from + axis_.to, 0};
-    most = 0;
+    maximum = 0;
     for (i64 i = 0; i < count; ++i) {
       Interval found = resize_sources(axis_, first + i);
       i64 used = 0;
@@ -44,15 +44,15 @@ class TapTable {
           ++found.first;
         }
       }
-      sources_[i] = {lesser(found.first, found.end - (found.end > 0)), 0};
+      sources_[i] = {min(found.first, found.end - (found.end > 0)), 0};
       sources_[i].end = sources_[i].first + used;
       repeats_[i] = i > 0 && used == sources_[i - 1].end - sources_[i - 1].first;
       for (i64 tap = 0; tap < used && repeats_[i]; ++tap)
         repeats_[i] = weights(i)[tap * kLanes<A>] == weights(i - 1)[tap * kLanes<A>];
-      most = greater(most, used);
-      all = {lesser(all.first, sources_[i].first), greater(all.end, sources_[i].end)};
+      maximum = max(maximum, used);
+      all = {min(all.first, sources_[i].first), max(all.end, sources_[i].end)};
     }
-    all.end = greater(all.first, all.end);
+    all.end = max(all.first, all.end);
   }
 
   BT_FN Interval sources(i64 i) const { return sources_[i]; }
@@ -62,7 +62,7 @@ class TapTable {
   BT_FN A* weights(i64 i) const { return weights_ + u64(i) / kLanes<A> * kLanes<A> * depth_ + u64(i) % kLanes<A>; }
   i64 depth() const { return depth_; }
 
-  // Calls body(source, weight) for each source that weighs something.
+  // Calls body(source, weight) for each source whose weight is not 0.
   template <typename Body>
   BT_FN void for_taps(i64 i, Body&& body) const {
     const A* weight = weights(i);
@@ -72,7 +72,7 @@ class TapTable {
   }
 
   Interval all = {};  // the sources of any target
-  i64 most = 0;       // of one
+  i64 maximum = 0;    // of one
 
  private:
   const ResizeAxis& axis_;
@@ -92,14 +92,13 @@ class Picks {
     farthest_ = 0;
     for (i64 i = 0; i < count; i += kLanes<A>) {
       Group group = {table.all.end, 0};
-      const auto sources = [&](i64 lane) { return table.sources(lesser(i + lane, count - 1)); };
+      const auto sources = [&](i64 lane) { return table.sources(min(i + lane, count - 1)); };
       for (int lane = 0; lane < kLanes<A>; ++lane) {
-        group = {lesser(group.first, sources(lane).first),
-                 greater(group.taps, sources(lane).end - sources(lane).first)};
+        group = {min(group.first, sources(lane).first), max(group.taps, sources(lane).end - sources(lane).first)};
       }
       for (int lane = 0; lane < kLanes<A>; ++lane) {
         offsets_[i + lane] = int(sources(lane).first - group.first);
-        farthest_ = greater(farthest_, offsets_[i + lane]);
+        farthest_ = max(farthest_, offsets_[i + lane]);
       }
       groups_[i / kLanes<A>] = {group.first - table.all.first, group.taps};
     }
@@ -131,7 +130,8 @@ class Picks {
   int farthest_ = 0;
 };
 
-// The taps along a row of pixels that fit in a vector, such as a photograph's. Each overwrites what the last overran.
+// Resamples a row of pixels whose channels fit in one vector, as a photograph's do. Each store overwrites the excess of
+// the one before.
 template <typename A>
 void resample_pixels(const TapTable<A>& table, const A* row, i64 count, i64 inner, A* to) {
   for (i64 i = 0, first = table.all.first; i < count; ++i, to += inner) {
@@ -152,19 +152,19 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
   const i64 inner = p.to.inner, rows = p.to.planes * p.to.height, from_row = p.from.width * inner;
   TapTable<A> ys(p.y, p.to.height), xs(p.x, strip);
   Picks<A> picks(strip);
-  Blend<T> down(greater<i64>(ys.depth(), kFewTaps), from + p.from.planes * p.from.height * from_row);
-  Outbox<A> out(to, p.to.dtype, strip * inner);
+  WeightedSum<T> down(max<i64>(ys.depth(), kFewTaps), from + p.from.planes * p.from.height * from_row);
+  WriteBuffer<A> out(to, p.to.dtype, strip * inner);
   ys.build(0, p.to.height);
   while (begin < end) {
-    const i64 left = begin / rows * strip, count = lesser(strip, p.to.width - left);
+    const i64 left = begin / rows * strip, count = min(strip, p.to.width - left);
     xs.build(left, count);
     if (inner == 1) picks.build(xs, count);
     const i64 length = (xs.all.end - xs.all.first) * inner,
               room = length + (inner == 1 ? xs.depth() : 0) + 3 * kLanes<A>;
     const Scratch<A> blended(room);
     fill<A>(blended + length, room - length, 0);
-    Blend<A> across(xs.depth(), blended + room);
-    const bool wide = inner > kLanes<A>, at_once = wide && ys.most * xs.most <= kFewTaps;
+    WeightedSum<A> across(xs.depth(), blended + room);
+    const bool wide = inner > kLanes<A>, at_once = wide && ys.maximum * xs.maximum <= kFewTaps;
     for (i64 plane = begin % rows / p.to.height, y = begin % p.to.height; plane < p.to.planes && begin < end; ++begin) {
       const T* image = from + pixel_offset(p.from, plane, 0, 0);
       A* row = out.reserve(pixel_offset(p.to, plane, y, left), count * inner, (inner > 1 ? inner : count) % kLanes<A>);
@@ -193,7 +193,10 @@ void resize_rows(const ResizeParams& p, const T* from, void* to, i64 strip, i64 
           across.run(blended + (first - xs.all.first) * inner, inner, row);
         }
       }
-      if (++y == p.to.height) y = 0, ++plane;
+      if (++y == p.to.height) {
+        y = 0;
+        ++plane;
+      }
     }
   }
 }
@@ -205,7 +208,7 @@ void copy_pixels(const ResizeParams& p, const void* from, void* to) {
   for (i64 x = 0; x < width; ++x) columns[x] = resize_sources(p.x, x).first * bytes;
   parallel_for(p.to.planes * p.to.height, width * p.to.inner, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end; ++row) {
-      const i64 plane = quotient(row, p.to.height), y = resize_sources(p.y, row - plane * p.to.height).first;
+      const i64 plane = fast_div(row, p.to.height), y = resize_sources(p.y, row - plane * p.to.height).first;
       const char* source = static_cast<const char*>(advance(from, p.from.dtype, pixel_offset(p.from, plane, y, 0)));
       char* target = static_cast<char*>(to) + row * width * bytes;
       for (i64 x = 0; x < width; ++x) std::memcpy(target + x * bytes, source + columns[x], bytes);
@@ -219,16 +222,18 @@ void plane_means(const ResizeParams& p, const T* from, void* to, i64 begin, i64 
   using A = Acc<T>;
   const i64 n = p.from.height * p.from.width, last = n - kLanes<A>;
   const Vec<A> fresh = Vec<A>::arange(0, 1) >= Vec<A>(A(round_up(n, kLanes<A>) - n));
-  Outbox<A> out(to, p.to.dtype, 4);
+  WriteBuffer<A> out(to, p.to.dtype, 4);
   for (i64 plane = begin; plane < end; plane += 4) {
     const T* planes[4];
     Vec<A> sums[4];
-    for (int j = 0; j < 4; ++j)
-      planes[j] = from + lesser(plane + j, end - 1) * n, sums[j] = load(planes[j] + last) & fresh;
+    for (int j = 0; j < 4; ++j) {
+      planes[j] = from + min(plane + j, end - 1) * n;
+      sums[j] = load(planes[j] + last) & fresh;
+    }
     for (i64 i = 0; i < last; i += kLanes<A>) {
       for (int j = 0; j < 4; ++j) sums[j] = sums[j] + load(planes[j] + i);
     }
-    A totals[4], *means = out.reserve(plane, lesser<i64>(4, end - plane), false);
+    A totals[4], *means = out.reserve(plane, min<i64>(4, end - plane), false);
     sum_lanes4(sums, totals);
     for (int j = 0; j < 4 && plane + j < end; ++j) means[j] = totals[j] / A(n);
   }
@@ -249,7 +254,7 @@ void resize(const ResizeParams& p, const void* from, void* to) {
     return copy_pixels(p, from, to);
   // A strip's blended row stays in L1 where it can.
   const i64 per_column = p.to.inner * ceil_div(p.from.width, p.to.width);
-  const i64 strip = lesser(p.to.width, round_up(ceil_div<i64>(2048, per_column), 16));
+  const i64 strip = min(p.to.width, round_up(ceil_div<i64>(2048, per_column), 16));
   const i64 cost = strip * per_column * ceil_div(p.from.height, p.to.height);
   with_storage_type(p.from.dtype, [&]<typename T>(T) {
     parallel_for(ceil_div(p.to.width, strip) * p.to.planes * p.to.height, cost,

@@ -39,18 +39,18 @@ struct Resize {
 struct ResizeByWarps {
   typedef ResizeParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads, kWarps = kThreads / kWarp, kFewestSources = 64;
+  BT_CONST int kThreads = kFlatThreads, kWarps = kThreads / kWarp, kMinSources = 64;
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* from,
                         BT_GLOBAL void* to) {
     const Pixel own = nth_pixel(p.to, at.block * kWarps + warp_of(at));
     if (own.plane >= p.to.planes) return;
     const Interval ys = resize_sources(p.y, own.y), xs = resize_sources(p.x, own.x);
-    const i64 width = greater(xs.end - xs.first, i64(0));
+    const i64 width = max(xs.end - xs.first, i64(0));
     Pack sums = splat(0.0f);
     for (i64 tap = lane_of(at); tap < (ys.end - ys.first) * width; tap += kWarp) {
       i64 y = tap;
-      const i64 x = xs.first + peel(y, width);
+      const i64 x = xs.first + pop_index(y, width);
       const float weight = resize_weight<float>(p.y, own.y, ys.first + y) * resize_weight<float>(p.x, own.x, x);
       if (weight != 0.0f) add_scaled(sums, weight, load(from, channels_at(p.from, own, ys.first + y, x)));
     }

@@ -16,11 +16,14 @@ struct Method {
     // Past this, float32 no longer finds a pixel to within one, and exact fractions take over.
     constexpr i64 kFloatReach = 1 << 22;
     ResizeAxis a = {from, to, halves ? 2 * to : from, 0, to, 0, rule, transposed};
-    if (rule < kLinear && greater(from, to) < kFloatReach) a.ratio = float(from) / float(to);
+    if (rule < kLinear && max(from, to) < kFloatReach) a.ratio = float(from) / float(to);
     if (align_corners) {
-      a.slope = from - 1, a.scale = greater<i64>(to - 1, 1);
+      a.slope = from - 1;
+      a.scale = max<i64>(to - 1, 1);
     } else if (rule != kNearest && rule != kArea) {
-      a.slope = 2 * from, a.scale = 2 * to, a.start = rule == kNearestExact ? from : from - to;
+      a.slope = 2 * from;
+      a.scale = 2 * to;
+      a.start = rule == kNearestExact ? from : from - to;
     }
     return a;
   }
@@ -38,22 +41,26 @@ Method parse_method(const Check& check, std::string_view mode, int axes, bool al
 
 void run_resize(const Check& check, const Method& method, const Tensor& x, const Tensor& y, bool channels_last,
                 bool transposed) {
-  if (x.numel() == 0) return void(y.zero_());
+  if (x.numel() == 0) {
+    y.zero_();
+    return;
+  }
   const Tensor dense = dense_images(check, x, channels_last);
   const Images from = describe_images(dense, channels_last), to = describe_images(y, channels_last);
   const i64 pixels = from.height * from.width, outputs = to.height * to.width;
   if (method.rule == kArea && !method.halves && !transposed && outputs == 1) {
     if (check.on_cpu() && !channels_last && pixels >= 8 && pixels <= 1024)
       return cpu::launch(cpu::mean_of_planes, ResizeParams{from, to, {}, {}}, dense, y);
-    const Tensor lines = dense.flatten(2);
-    return sum_lines(check, lines_of<Total>(), lines.sizes(),
-                     {.in = {lines}, .result = {y.flatten(1)}, .settings = {{1.0 / pixels}}, .across = channels_last});
+    const Tensor slices = dense.flatten(2);
+    return run_chunked_sum(
+        check, reduction_kernels<ScaledSum>(), slices.sizes(),
+        {.in = {slices}, .result = {y.flatten(1)}, .settings = {.scalar = {1.0 / pixels}}, .across = channels_last});
   }
   const auto axis = [&](i64 a, i64 b) { return transposed ? method.axis(b, a, true) : method.axis(a, b, false); };
   const ResizeParams p = {from, to, axis(from.height, to.height), axis(from.width, to.width)};
   if (check.on_cpu()) return cpu::launch(cpu::resize, p, dense, y);
   using ByWarps = gpu::ResizeByWarps;
-  if ((transposed || method.rule == kArea) && pixels >= ByWarps::kFewestSources * outputs)
+  if ((transposed || method.rule == kArea) && pixels >= ByWarps::kMinSources * outputs)
     return gpu::launch<ByWarps>(ceil_div(gpu::pixel_packs(to), ByWarps::kWarps), p, dense, y);
   gpu::launch<gpu::Resize>(gpu::pixel_blocks(to), p, dense, y);
 }
@@ -65,7 +72,7 @@ Tensor resized(const Check& check, const Method& method, const Tensor& x, c10::S
   shape.append(size.begin(), size.end());
   for (const SymInt& extent : x.sym_sizes().slice(2)) {
     check.that(transposed || holds(extent.sym_gt(0)), "x", "must have a pixel, got shape ", x.sym_sizes());
-    check.that(extent.maybe_as_int().value_or(0) <= kLargestExtent, "x", "must have sizes up to 2^30, got shape ",
+    check.that(extent.maybe_as_int().value_or(0) <= kMaxExtent, "x", "must have sizes up to 2^30, got shape ",
                x.sym_sizes());
   }
   const bool channels_last = has_channels_last(x);
@@ -74,9 +81,9 @@ Tensor resized(const Check& check, const Method& method, const Tensor& x, c10::S
   return y;
 }
 
-Shape parse_size(const Check& check, c10::SymIntArrayRef size, i64 least) {
+Shape parse_size(const Check& check, c10::SymIntArrayRef size, i64 minimum) {
   check.that(size.size() == 1 || size.size() == 2, "size", "must be one integer or 2, got ", size.size());
-  for (const SymInt& extent : size) check_extent(check, "size", extent, least);
+  for (const SymInt& extent : size) check_extent(check, "size", extent, minimum);
   return {size.front(), size.back()};
 }
 

@@ -12,8 +12,8 @@ struct WindowAxis {
   i64 size, before, padded, taps, stride, count;
 };
 
-// The pixel that a padded position shows, or -1.
-BT_FN i64 shown_at(BT_CONSTANT WindowAxis& axis, Border border, i64 position) {
+// The pixel whose value a position of the padded axis has, or -1 for a zero.
+BT_FN i64 source_pixel(BT_CONSTANT WindowAxis& axis, Border border, i64 position) {
   const i64 i = position - axis.before, last = axis.size - 1;
   if (i >= 0 && i <= last) return i;
   if (border == kZeros) return -1;
@@ -21,8 +21,9 @@ BT_FN i64 shown_at(BT_CONSTANT WindowAxis& axis, Border border, i64 position) {
   return i < 0 ? -i : 2 * last - i;
 }
 
-// The positions that show pixel i: side 0 is its own, and sides 1 and 2 are in the padding before and after.
-BT_FN Interval showing(BT_CONSTANT WindowAxis& axis, Border border, i64 i, int side) {
+// The padded positions that have pixel i's value. Side 0 is its own position, and sides 1 and 2 are in the padding
+// before and after.
+BT_FN Interval positions_of_pixel(BT_CONSTANT WindowAxis& axis, Border border, i64 i, int side) {
   const i64 last = axis.size - 1, edge = side == 1 ? 0 : last;
   if (side == 0) return clipped(axis.before + i, axis.before + i + 1, axis.padded);
   if (border == kReflect && i != edge)
@@ -33,7 +34,8 @@ BT_FN Interval showing(BT_CONSTANT WindowAxis& axis, Border border, i64 i, int s
 
 // The windows that hold a padded position.
 BT_FN Interval windows_over(BT_CONSTANT WindowAxis& axis, i64 position) {
-  return clipped(quotient_up(position - axis.taps + 1, axis.stride), quotient(position, axis.stride) + 1, axis.count);
+  return clipped(signed_ceil_div(position - axis.taps + 1, axis.stride), fast_div(position, axis.stride) + 1,
+                 axis.count);
 }
 
 // The pixels of window o that are not padding.

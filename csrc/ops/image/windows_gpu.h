@@ -16,12 +16,12 @@ struct Unfold {
     const Pixel own = own_pixel(at, p.windows);
     if (own.plane >= p.windows.planes) return;
     i64 tap_y = own.y;
-    const i64 o = peel(tap_y, p.y.count), tap_x = peel(tap_y, p.x.taps);
-    const i64 y = shown_at(p.y, p.border, o * p.y.stride + tap_y),
-              x = shown_at(p.x, p.border, own.x * p.x.stride + tap_x);
+    const i64 o = pop_index(tap_y, p.y.count), tap_x = pop_index(tap_y, p.x.taps);
+    const i64 y = source_pixel(p.y, p.border, o * p.y.stride + tap_y),
+              x = source_pixel(p.x, p.border, own.x * p.x.stride + tap_x);
     Span from = channels_at(p.image, own, y, x);
     if (y < 0 || x < 0) from.count = 0;
-    put(windows, channels_at(p.windows, own, own.y, own.x), fetch(image, from));
+    store_raw(windows, channels_at(p.windows, own, own.y, own.x), load_raw(image, from));
   }
 };
 
@@ -48,7 +48,8 @@ struct Fold {
     if (own.plane >= p.image.planes) return;
     Pack sums = splat(0.0f);
     for (int sides = 0; sides < (p.border == kZeros ? 1 : 9); ++sides) {
-      const Interval ys = showing(p.y, p.border, own.y, sides / 3), xs = showing(p.x, p.border, own.x, sides % 3);
+      const Interval ys = positions_of_pixel(p.y, p.border, own.y, sides / 3),
+                     xs = positions_of_pixel(p.x, p.border, own.x, sides % 3);
       for (i64 y = ys.first; y < ys.end; ++y) {
         for (i64 x = xs.first; x < xs.end; ++x) gather(p, windows, own, y, x, sums);
       }

@@ -20,20 +20,23 @@ Border parse_border(const Check& check, std::string_view mode) {
 }
 
 void check_padding(const Check& check, const Sliding& sliding, int axis, const SymInt& size) {
-  const i64 before = sliding.before(axis), after = sliding.after(axis), most = greater(before, after);
-  const i64 cropped = greater<i64>(-before, 0) + greater<i64>(-after, 0);
+  const i64 before = sliding.before(axis), after = sliding.after(axis), maximum = max(before, after);
+  const i64 cropped = max<i64>(-before, 0) + max<i64>(-after, 0);
   check.that(size.sym_ge(cropped), "padding", "must not crop more than the ", size, " there are, got ", before, " and ",
              after);
-  if (sliding.border == kZeros || most <= 0) return;
-  check.that(size.sym_gt(sliding.border == kReflect ? most : 0), "padding", "must be ",
-             sliding.border == kReflect ? "less than the size to reflect" : "0 to replicate", ", got ", most,
+  if (sliding.border == kZeros || maximum <= 0) return;
+  check.that(size.sym_gt(sliding.border == kReflect ? maximum : 0), "padding", "must be ",
+             sliding.border == kReflect ? "less than the size to reflect" : "0 to replicate", ", got ", maximum,
              " for a size of ", size);
 }
 
 void run_unfold(const Check& check, const Sliding& sliding, const Tensor& image, const Tensor& windows,
                 bool channels_last) {
   if (check.fake() || windows.numel() == 0) return;
-  if (image.numel() == 0) return void(windows.zero_());
+  if (image.numel() == 0) {
+    windows.zero_();
+    return;
+  }
   const Tensor dense = dense_images(check, image, channels_last, windows.scalar_type());
   const WindowParams p = sliding.params(dense, windows, channels_last);
   if (check.on_cpu()) return cpu::launch(cpu::unfold, p, dense, windows);
@@ -43,7 +46,10 @@ void run_unfold(const Check& check, const Sliding& sliding, const Tensor& image,
 void run_fold(const Check& check, const Sliding& sliding, const Tensor& windows, const Tensor& image,
               bool channels_last) {
   if (check.fake() || image.numel() == 0) return;
-  if (windows.numel() == 0) return void(image.zero_());
+  if (windows.numel() == 0) {
+    image.zero_();
+    return;
+  }
   const Tensor dense = dense_images(check, windows, channels_last);
   const WindowParams p = sliding.params(image, dense, channels_last);
   if (check.on_cpu()) return cpu::launch(cpu::fold, p, dense, image);
@@ -57,7 +63,7 @@ Tensor pad(const Tensor& x, at::IntArrayRef padding, std::string_view mode) {
   const Check check(kAxes == 1 ? "pad1d" : "pad2d", "x", x);
   check_images(check, "x", x, kAxes);
   Sliding sliding = {
-      {1, 1}, {1, 1}, extents(check, "padding", padding, 2 * kAxes, -kLargestExtent), parse_border(check, mode)};
+      {1, 1}, {1, 1}, extents(check, "padding", padding, 2 * kAxes, -kMaxExtent), parse_border(check, mode)};
   sliding.padding.resize(4, 0);
   Shape shape(x.sym_sizes().begin(), x.sym_sizes().end());
   for (int axis = 2 - kAxes; axis < 2; ++axis) {
@@ -73,7 +79,7 @@ Tensor pad(const Tensor& x, at::IntArrayRef padding, std::string_view mode) {
 Sliding parse_unfolding(const Check& check, at::IntArrayRef kernel_size, at::IntArrayRef stride,
                         at::IntArrayRef padding, std::string_view mode) {
   return {extents(check, "kernel_size", kernel_size, 2, 1), extents(check, "stride", stride, 2, 1),
-          extents(check, "padding", padding, 4, -kLargestExtent), parse_border(check, mode)};
+          extents(check, "padding", padding, 4, -kMaxExtent), parse_border(check, mode)};
 }
 
 void check_fit(const Check& check, const Sliding& sliding, int axis, const SymInt& size) {
@@ -136,7 +142,7 @@ std::pair<Sliding, Shape> parse_pooling(const Check& check, const char* name, c1
     shape.push_back(sliding.count(axis, image[2 + axis]));
   }
   // Kernels hold a place in 32 bits.
-  check.that((image[2] * image[3]).maybe_as_int().value_or(0) <= kLargestExtent, name,
+  check.that((image[2] * image[3]).maybe_as_int().value_or(0) <= kMaxExtent, name,
              "must have at most 2^30 pixels in a plane, got shape ", image);
   return {sliding, shape};
 }
@@ -152,8 +158,11 @@ std::tuple<Tensor, Tensor> max_pool2d(const Tensor& x, at::IntArrayRef kernel_si
   if (check.fake() || y.numel() == 0) return {y, indices};
   const Tensor dense = dense_images(check, x, channels_last);
   const WindowParams p = sliding.params(dense, y, channels_last);
-  check.on_cpu() ? cpu::launch(cpu::max_pool, p, dense, y, indices)
-                 : gpu::launch<gpu::MaxPool>(gpu::pixel_blocks(p.windows), p, dense, y, indices);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::max_pool, p, dense, y, indices);
+  } else {
+    gpu::launch<gpu::MaxPool>(gpu::pixel_blocks(p.windows), p, dense, y, indices);
+  }
   return {y, indices};
 }
 
@@ -172,11 +181,15 @@ Tensor max_pool2d_backward(const Tensor& grad, const Tensor& indices, SymInt hei
   const Tensor dense = dense_images(check, grad, channels_last);
   const Tensor places =
       indices.contiguous(channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
-  if (const auto bad = check.outside(places.as_strided({places.numel()}, {1}), 0, grad_x.size(2) * grad_x.size(3) - 1))
+  if (const auto bad =
+          check.first_out_of_range(places.as_strided({places.numel()}, {1}), 0, grad_x.size(2) * grad_x.size(3) - 1))
     check.fail("indices", "must name pixels, got ", *bad, " for ", height, " by ", width);
   const WindowParams p = sliding.params(grad_x, dense, channels_last);
-  check.on_cpu() ? cpu::launch(cpu::max_unpool, p, dense, places, grad_x)
-                 : gpu::launch<gpu::MaxUnpool>(gpu::pixel_blocks(p.image), p, dense, places, grad_x);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::max_unpool, p, dense, places, grad_x);
+  } else {
+    gpu::launch<gpu::MaxUnpool>(gpu::pixel_blocks(p.image), p, dense, places, grad_x);
+  }
   return grad_x;
 }
 

@@ -15,12 +15,16 @@ namespace {
 Check check_of(const char* op, const char* name, const Tensor& main) {
   const Check check = main.defined() && main.is_floating_point() ? Check(op, name, main)
                                                                  : Check(op, name, main, Check::NoActivations{});
-  check.real(name, main.scalar_type());
+  check.real_dtype(name, main.scalar_type());
   return check;
 }
 
-void check_beside(const Check& check, const char* name, const Tensor& t, const Tensor& main) {
-  main.is_floating_point() ? check.floating(name, t) : check.dtype(name, t, main.scalar_type());
+void check_dtype_with(const Check& check, const char* name, const Tensor& t, const Tensor& main) {
+  if (main.is_floating_point()) {
+    check.floating(name, t);
+  } else {
+    check.dtype(name, t, main.scalar_type());
+  }
 }
 
 // Copies the parts into `whole`, along `dim`, or back, if all are contiguous CPU tensors of one dtype. The threads
@@ -30,8 +34,8 @@ bool copy_dense(const Check& check, const Tensor& whole, at::TensorList parts, i
   if (!check.on_cpu() || !is_plain(whole) || !std::ranges::all_of(parts, is_plain)) return false;
   const i64 bytes = whole.nbytes(), row = bytes / c10::multiply_integers(whole.sizes().slice(0, dim));
   const i64 slice = row / whole.size(dim);
-  constexpr i64 kLine = 64;
-  if (row / i64(parts.size()) < 4 * kLine && row < bytes) return false;
+  constexpr i64 kCacheLine = 64;
+  if (row / i64(parts.size()) < 4 * kCacheLine && row < bytes) return false;
   struct Part {
     char* data;
     i64 width;
@@ -42,14 +46,18 @@ bool copy_dense(const Check& check, const Tensor& whole, at::TensorList parts, i
   c10::SmallVector<Part, 8> runs;
   for (const Tensor& t : parts) runs.push_back({address(t, !into_whole), t.size(dim) * slice});
   char* const joined = address(whole, into_whole);
-  cpu::parallel_for(ceil_div(bytes, kLine), kLine / 8, [&](i64 first, i64 last) {
-    const i64 begin = first * kLine, end = lesser(last * kLine, bytes);
+  cpu::parallel_for(ceil_div(bytes, kCacheLine), kCacheLine / 8, [&](i64 first, i64 last) {
+    const i64 begin = first * kCacheLine, end = min(last * kCacheLine, bytes);
     for (i64 r = begin / row, at = r * row; at < end; ++r) {
       for (const Part& part : runs) {
-        const i64 from = greater(at, begin), count = lesser(at + part.width, end) - from;
+        const i64 from = max(at, begin), count = min(at + part.width, end) - from;
         if (count > 0) {
           char* const own = part.data + r * part.width + (from - at);
-          into_whole ? std::memcpy(joined + from, own, count) : std::memcpy(own, joined + from, count);
+          if (into_whole) {
+            std::memcpy(joined + from, own, count);
+          } else {
+            std::memcpy(own, joined + from, count);
+          }
         }
         at += part.width;
       }
@@ -62,13 +70,12 @@ Tensor concat(const char* op, at::TensorList parts, i64 dim) {
   TORCH_CHECK(!parts.empty(), "brotensor::", op, ": parts must hold a tensor, got none");
   const Tensor& first = parts[0];
   const Check check = check_of(op, "parts", first);
-  check.that(first.dim() > greater<i64>(dim, 0), "parts", "must have a dimension ", dim, ", got shape ",
-             first.sym_sizes());
+  check.that(first.dim() > max<i64>(dim, 0), "parts", "must have a dimension ", dim, ", got shape ", first.sym_sizes());
   dim = dim < 0 ? first.dim() + dim : dim;
   Shape shape(first.sym_sizes().begin(), first.sym_sizes().end());
   SymInt length = 0;
   for (const Tensor& part : parts) {
-    check_beside(check, "parts", part, first);
+    check_dtype_with(check, "parts", part, first);
     if (part.dim() == first.dim()) shape[dim] = part.sym_size(dim);
     check.shape("parts", part, shape);
     length += shape[dim];
@@ -85,7 +92,7 @@ Tensor concat_nchw_channels(at::TensorList parts) { return concat("concat_nchw_c
 
 std::vector<Tensor> split_rows(const Tensor& x, c10::SymIntArrayRef sizes) {
   const Check check = check_of("split_rows", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   SymInt rest = x.sym_size(0);
   bool fits = true;
   for (const SymInt& size : sizes) {
@@ -128,7 +135,7 @@ Tensor window(const Check& check, const Side& side, const Tensor& dense, i64 wid
 void copy(const char* op, const Side& src, const Side& dst, const char* width_name, const SymInt& width,
           const SymInt& height) {
   const Check check = check_of(op, "dst", dst.tensor);
-  check_beside(check, "src", src.tensor, dst.tensor);
+  check_dtype_with(check, "src", src.tensor, dst.tensor);
   for (const auto& [name, value] : {std::pair{width_name, &width},
                                     {"height", &height},
                                     {src.offset_name, &src.offset},
@@ -144,7 +151,7 @@ void copy(const char* op, const Side& src, const Side& dst, const char* width_na
   const Tensor dense = dst.tensor.contiguous();
   const Tensor from = window(check, src, src.tensor.contiguous(), width.expect_int(), height.expect_int());
   const Tensor to = window(check, dst, dense, width.expect_int(), height.expect_int());
-  check.apart("dst", to, "src", from);
+  check.no_overlap("dst", to, "src", from);
   to.copy_(from);
   if (!dense.is_same(dst.tensor)) dst.tensor.copy_(dense);
 }

@@ -3,27 +3,34 @@
 
 namespace bt {
 
-// How many are above each of the two scalars.
 struct CountAbove {
-  BT_CONST int kInputs = 1, kConstants = 0, kOutputs = 0, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    e.term[0] = math::select(e.in[0] > args.scalar[0], V(1), V(0));
-    e.term[1] = math::select(e.in[0] > args.scalar[1], V(1), V(0));
+  BT_INPUTS(x)
+  BT_SCALARS(low, high)
+  BT_SUMS(above_low, above_high)
+  BT_SUMS_PER_PASS(2)
+  BT_RESULTS(above_low, above_high)
+  BT_EACH_ELEMENT {
+    term.above_low = math::select(in.x > scalar.low, V(1), V(0));
+    term.above_high = math::select(in.x > scalar.high, V(1), V(0));
   }
-  BT_SETTLE { results_are_totals<2>(pass == 1, line); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) result = {total.above_low, total.above_high};
+  }
 };
-BT_LINES(CountAbove)
+BT_REDUCTION(CountAbove)
 
-// (x, mask). The constant is how many are kept.
+// The mean of the `count` elements that the mask keeps, or 0 if there are none.
 struct MaskedMean {
-  BT_CONST int kInputs = 2, kConstants = 1, kOutputs = 0, kResults = 1, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 1; }
-  BT_VISIT { e.term[0] = where_kept(e.in[1], e.in[0], V(0)); }
-  BT_SETTLE {
-    if (pass == 1) line.result[0] = line.total[0] / math::at_least(line.given[0], V(1));
+  BT_INPUTS(x, mask)
+  BT_SLICE_INPUTS(count)
+  BT_SUMS(x)
+  BT_SUMS_PER_PASS(1)
+  BT_RESULTS(mean)
+  BT_EACH_ELEMENT { term.x = where(in.mask, in.x, V(0)); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) result.mean = total.x / math::at_least(slice.count, V(1));
   }
 };
-BT_LINES_BOTH_WAYS(MaskedMean)
+BT_REDUCTION_BOTH_WAYS(MaskedMean)
 
 }  // namespace bt

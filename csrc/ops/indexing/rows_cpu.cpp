@@ -11,7 +11,7 @@ namespace {
 
 BT_FN Block row_of(const void* data, const Operand& t, i64 row) { return matrix(data, t).at(row, 0); }
 
-// memcpy is a call, and its string instruction starts slowly. Meanwhile this asks for a later row.
+// An inline copy, since memcpy starts slowly for a short row. It also prefetches the row at `later`.
 BT_FN void copy_bytes(const void* from, const void* later, i64 bytes, void* out) {
   const char* const source = static_cast<const char*>(from);
   char* const to = static_cast<char*>(out);
@@ -32,8 +32,8 @@ BT_FN void copy_entry(const Block& from, const void* later, i64 width, void* to,
   copy_row(from.data, from.dtype, from.step, width, to, dtype, step);
 }
 
-// How many rows ahead to ask for: about a kilobyte.
-BT_FN i64 lead(const EmbeddingParams& p) { return std::clamp<i64>(256 / p.width, 1, 16); }
+// How many rows ahead to prefetch: about a kilobyte.
+BT_FN i64 prefetch_distance(const EmbeddingParams& p) { return std::clamp<i64>(256 / p.width, 1, 16); }
 
 // sums = before + row. The row has a unit step.
 template <typename A>
@@ -48,47 +48,47 @@ BT_FN void add_row(const A* before, const Block& row, i64 width, A* sums) {
 
 void embedding(const EmbeddingParams& call, const void* table, const void* indices, void* rows) {
   parallel_for(call.count, call.width, [&](i64 begin, i64 end) {
-    const EmbeddingParams p = call;  // which no store can alias
+    const EmbeddingParams p = call;  // a local copy, which stores cannot alias
     const auto entry = [&](i64 i) BT_INLINE { return row_of(table, p.table, read_index(indices, p.index_dtype, i)); };
-    for (i64 i = begin, ahead = lead(p); i < end; ++i) {
-      copy_entry(entry(i), entry(lesser(i + ahead, end - 1)).data, p.width,
+    for (i64 i = begin, ahead = prefetch_distance(p); i < end; ++i) {
+      copy_entry(entry(i), entry(min(i + ahead, end - 1)).data, p.width,
                  advance(rows, p.table.dtype, offset(p.rows, i)), p.table.dtype);
     }
   });
 }
 
-// An entry belongs to one thread: by its number, or if the indices are sorted, by where its run starts. Neighbours go
-// together, since the processor reads ahead into the next entry, and would take it from another core. Short
-// rows cost less than finding their owner, so one thread has them all.
+// Each entry of the table is written by one thread, chosen by the entry's number, or if the indices are sorted, by
+// where its run starts. Sixteen neighbouring entries have the same thread, or one core's prefetcher would take the next
+// entry from another. Short rows cost less than choosing a thread, so one thread has them all.
 void scatter_rows(const EmbeddingParams& call, const void* rows, const void* indices, const i64* order, void* table) {
   const i64 owners = call.width < 32 ? 1 : thread_count(), tasks = order ? call.count : owners;
   with_arithmetic_type(call.table.dtype, [&]<typename A>(A) {
     parallel_for(tasks, call.count * call.width / tasks, [=](i64 begin, i64 end) {
-      const EmbeddingParams p = call;  // which no store can alias
+      const EmbeddingParams p = call;  // a local copy, which stores cannot alias
       const auto index = [&](i64 i) BT_INLINE { return read_index(indices, p.index_dtype, i); };
-      const i64 ahead = lead(p);
-      const Scratch<A> spare(round_up(p.width, kLanes<A>));
+      const i64 ahead = prefetch_distance(p);
+      const Scratch<A> staging(round_up(p.width, kLanes<A>));
       for (i64 first = order ? begin : 0; first < (order ? end : p.count); ++first) {
         const i64 entry = index(first), owner = order || owners == 1 ? 0 : i64(u32(entry / 16) % u32(owners));
         if (order ? first > 0 && index(first - 1) == entry : owner < begin || owner >= end) continue;
         void* const to = advance(table, p.table.dtype, offset(p.table, entry));
-        if (owners == 1) __builtin_prefetch(row_of(table, p.table, index(lesser(first + ahead, p.count - 1))).data);
+        if (owners == 1) __builtin_prefetch(row_of(table, p.table, index(min(first + ahead, p.count - 1))).data);
         if (p.op == kScatter) {
           const Block row = row_of(rows, p.rows, first);
           copy_entry(row, row.data, p.width, to, p.table.dtype, p.table.step);
           continue;
         }
-        A* const sums = const_cast<A*>(read_row<A>(to, p.table.dtype, p.table.step, p.width, spare));
+        A* const sums = const_cast<A*>(read_row<A>(to, p.table.dtype, p.table.step, p.width, staging));
         for (i64 i = first; i == first || (order && i < p.count && index(i) == entry); ++i)
           add_row(sums, row_of(rows, p.rows, order ? order[i] : i), p.width, sums);
-        if (sums == spare) write_row(sums, p.width, to, p.table.dtype, p.table.step);
+        if (sums == staging) write_row(sums, p.width, to, p.table.dtype, p.table.step);
       }
     });
   });
 }
 
 void copy_and_scatter(const EmbeddingParams& p, const void* table, const void* rows, const void* indices, void* out) {
-  // An entry's rows form a chain, which -1 ends. For kScatter it holds only the last.
+  // Each entry has a linked list of its rows, which -1 ends. For kScatter it holds only the last.
   const Scratch<i64> first(p.entries), next(p.count);
   std::fill_n(first.get(), p.entries, -1);
   for (i64 i = p.count - 1; i >= 0; --i) {
@@ -101,18 +101,18 @@ void copy_and_scatter(const EmbeddingParams& p, const void* table, const void* r
   };
   with_arithmetic_type(dtype, [&]<typename A>(A) {
     parallel_for(p.entries, p.width, [&](i64 begin, i64 end) {
-      const Scratch<A> spare(round_up(p.width, kLanes<A>));
+      const Scratch<A> staging(round_up(p.width, kLanes<A>));
       for (i64 entry = begin; entry < end; ++entry) {
         void* const to = advance(out, dtype, entry * p.width);
         if (p.op == kScatter || first[entry] < 0) {
-          copy_entry(source(entry), source(lesser(entry + 1, end - 1)).data, p.width, to, dtype);
+          copy_entry(source(entry), source(min(entry + 1, end - 1)).data, p.width, to, dtype);
           continue;
         }
-        A* const sums = dtype == DTypeOf<A>::value ? static_cast<A*>(to) : spare;
-        const A* before = read_row<A>(row_of(table, p.table, entry).data, dtype, p.table.step, p.width, spare);
+        A* const sums = dtype == DTypeOf<A>::value ? static_cast<A*>(to) : staging;
+        const A* before = read_row<A>(row_of(table, p.table, entry).data, dtype, p.table.step, p.width, staging);
         for (i64 i = first[entry]; i >= 0; i = next[i], before = sums)
           add_row(before, row_of(rows, p.rows, i), p.width, sums);
-        if (sums == spare) write_row(sums, p.width, to, dtype);
+        if (sums == staging) write_row(sums, p.width, to, dtype);
       }
     });
   });

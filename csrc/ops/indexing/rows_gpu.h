@@ -26,15 +26,15 @@ struct Embedding {
     if (cell.row >= p.count) return;
     const i64 index = read_index(indices, p.index_dtype, cell.row);
     if (!names_an_entry(at, p, cell, index)) return;
-    put(rows, span(p.rows, offset(p.rows, cell.row), cell.column, p.width),
-        fetch(table, span(p.table, offset(p.table, index), cell.column, p.width)));
+    store_raw(rows, span(p.rows, offset(p.rows, cell.row), cell.column, p.width),
+              load_raw(table, span(p.table, offset(p.table, index), cell.column, p.width)));
   }
 };
 
 // The sorted indices are cut into segments of equal length. One that lies within a run of equal indices is summed
 // ahead, by threads of its own, so that a frequent index, such as padding, costs about the square root of its count.
 struct ScatterParams {
-  EmbeddingParams of;
+  EmbeddingParams base;
   i64 segment;
 };
 
@@ -67,7 +67,7 @@ struct SumSegments {
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& s, BT_GLOBAL const void* rows,
                         BT_GLOBAL const void* sorted, BT_GLOBAL const i64* order, BT_GLOBAL float* segment_sums) {
-    BT_CONSTANT EmbeddingParams& p = s.of;
+    BT_CONSTANT EmbeddingParams& p = s.base;
     const Cell cell = flat_cell(at, p.width);
     const i64 begin = cell.row * s.segment, end = begin + s.segment;
     if (end > p.count || sorted_index(p, sorted, begin) != sorted_index(p, sorted, end - 1)) return;
@@ -95,7 +95,7 @@ struct ScatterRows {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& s, BT_GLOBAL const void* rows,
                         BT_GLOBAL const void* sorted, BT_GLOBAL const i64* order, BT_GLOBAL const float* segment_sums,
                         BT_GLOBAL void* table) {
-    BT_CONSTANT EmbeddingParams& p = s.of;
+    BT_CONSTANT EmbeddingParams& p = s.base;
     const Cell cell = flat_cell(at, p.width);
     if (cell.row >= p.count) return;
     const i64 begin = cell.row, index = sorted_index(p, sorted, begin);
@@ -108,8 +108,8 @@ struct ScatterRows {
 
     // The rows before the run's first whole segment, the segments, and the rows after them.
     Pack sums = p.op == kScatterAdd ? load(table, entry) : splat(0.0f);
-    const i64 first = quotient_up(begin, s.segment), last = greater(first, quotient(end, s.segment));
-    sums = add_rows(p, rows, order, begin, lesser(first * s.segment, end), cell.column, sums);
+    const i64 first = signed_ceil_div(begin, s.segment), last = max(first, fast_div(end, s.segment));
+    sums = add_rows(p, rows, order, begin, min(first * s.segment, end), cell.column, sums);
     for (i64 segment = first; segment < last; ++segment)
       sums = added(sums, load(segment_sums, segment_span(p, segment, cell.column)));
     store(table, entry, add_rows(p, rows, order, last * s.segment, end, cell.column, sums));

@@ -15,7 +15,7 @@ Tensor as_table(const Tensor& t) {
 // The last dimensions of `rows` are one row of the table.
 void gather(const Check& check, IndexOp op, const Tensor& table, const Tensor& indices, const Tensor& rows) {
   const Tensor dense = indices.contiguous();
-  check.names_rows("indices", dense, table.size(0));
+  check.row_indices("indices", dense, table.size(0));
   if (rows.numel() == 0) return;
   const Operand out = {{table.size(1)}, 1, dtype_of(rows), misalignment(rows) == 0};
   const EmbeddingParams p = {dense.numel(), table.size(0), table.size(1), describe(table), out, dtype_of(dense), op};
@@ -28,14 +28,14 @@ void scatter(const Check& check, IndexOp op, const Tensor& table, const Tensor& 
   Tensor dense = indices.contiguous().view(-1), order;
   if (!check.on_cpu() || (op != kScatter && table.element_size() == 2))
     std::tie(dense, order) = dense.sort(/*stable=*/true, 0, false);
-  const Laid rows = as_rows(given_rows);
+  const TensorOperand rows = as_rows(given_rows);
   const EmbeddingParams p = {
       dense.numel(), table.size(0), table.size(1), describe(table), rows.operand, dtype_of(dense), op};
   if (check.on_cpu()) return cpu::launch(cpu::scatter_rows, p, rows, dense, order, table);
 
   // A thread adds up to two segments' rows and count / segment sums. A short call has no whole segment.
   constexpr i64 kFewRows = 128;
-  const gpu::ScatterParams s = {p, p.count <= kFewRows ? p.count + 1 : greater<i64>(std::sqrt(p.count / 2), 32)};
+  const gpu::ScatterParams s = {p, p.count <= kFewRows ? p.count + 1 : max<i64>(std::sqrt(p.count / 2), 32)};
   const i64 segments = op == kScatter ? 0 : p.count / s.segment;
   const Tensor segment_sums = allocate(table, {segments, p.width}, at::kFloat);
   gpu::launch<gpu::SumSegments>(gpu::flat_blocks(segments, p.width), s, rows, dense, order, segment_sums);
@@ -50,7 +50,7 @@ bool copy_and_scatter(const Check& check, IndexOp op, const Tensor& x, const Ten
   const bool spares_sort = op == kScatterAdd && x.element_size() == 2 && 4 * indices.numel() >= x.size(0);
   if (x.numel() / x.size(0) < (spares_sort ? 8 : 64)) return false;
   const Tensor table = as_table(x), dense = indices.contiguous();
-  const Laid rows = as_rows(as_table(given_rows));
+  const TensorOperand rows = as_rows(as_table(given_rows));
   const EmbeddingParams p = {
       dense.numel(), table.size(0), table.size(1), describe(table), rows.operand, dtype_of(dense), op};
   cpu::launch(cpu::copy_and_scatter, p, table, rows, dense, out);
@@ -70,20 +70,20 @@ Tensor embedding_lookup(const Tensor& table, const Tensor& indices) {
 
 Tensor embedding_backward(const Tensor& grad, const Tensor& indices, SymInt entries) {
   const Check check("_embedding_backward", "grad", grad);
-  check.has_rows("grad", grad);
+  check.has_last_dim("grad", grad);
   check.indices("indices", indices);
   check.shape("indices", indices, leading_shape(grad));
   check.that(entries.sym_ge(0), "entries", "must not be negative, got ", entries);
   const Tensor table = allocate(grad, {entries, grad.sym_size(-1)});
   if (check.fake()) return table;
-  check.names_rows("indices", indices, table.size(0));
+  check.row_indices("indices", indices, table.size(0));
   scatter(check, kLookup, table.zero_(), indices, grad);
   return table;
 }
 
 // The shape of the rows of x that the indices name.
 Shape check_rows(const Check& check, const Tensor& x, const Tensor& indices) {
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.indices("indices", indices);
   check.that(indices.dim() <= 1, "indices", "must be a vector, got shape ", indices.sym_sizes());
   Shape shape(x.sym_sizes().begin(), x.sym_sizes().end());
@@ -107,11 +107,11 @@ std::conditional_t<kInPlace, void, Tensor> scatter_rows(const Tensor& x, const T
   check.shape("rows", rows, shape);
   if (kInPlace) {
     check.writable("x", x);
-    check.apart("x", x, "rows", rows);
-    check.apart("x", x, "indices", indices);
+    check.no_overlap("x", x, "rows", rows);
+    check.no_overlap("x", x, "indices", indices);
   }
   const Tensor out = kInPlace ? x : allocate(x);
-  if (!check.fake()) check.names_rows("indices", indices, x.size(0));
+  if (!check.fake()) check.row_indices("indices", indices, x.size(0));
   if (!check.fake() && (kInPlace || !copy_and_scatter(check, kOp, x, indices, rows, out))) {
     const Tensor table = as_table(kInPlace ? x : out.copy_(x));
     scatter(check, kOp, table, indices, as_table(rows));

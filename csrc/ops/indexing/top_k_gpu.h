@@ -1,5 +1,4 @@
-// An element's key is its value's rank and then its index, reversed: the best have the largest keys, and no two are
-// equal.
+// An element's key is (sortable value, ~index) in 64 bits: the best have the largest keys, and no two are equal.
 #pragma once
 #include "gpu/element.h"
 #include "gpu/rows.h"
@@ -8,17 +7,17 @@
 namespace bt {
 namespace gpu {
 
-BT_FN u64 key_of(float value, i64 index) { return u64(rank_of(value)) << 32 | u64(~u32(index)); }
+BT_FN u64 key_of(float value, i64 index) { return u64(sortable_bits(value)) << 32 | u64(~u32(index)); }
 
 // A long row is cut into `parts`, of which the last also takes what is left over, and each gives its k best. A second
 // launch picks among those candidates, which are in order where they tie, and is given their indices as `origins`.
-struct BestOfPartsParams {
-  BestParams of;
+struct TopKPartsParams {
+  TopKParams base;
   i64 parts, part_width;
   int with_origins;
 };
 
-struct BestBuffers {
+struct TopKBuffers {
   BT_GLOBAL const void* x;
   BT_GLOBAL const i64* origins;
   BT_GLOBAL void* values;
@@ -30,29 +29,29 @@ struct RowPart {
   i64 number, row, begin, end;
 };
 
-BT_FN RowPart part_of(BT_CONSTANT BestOfPartsParams& s, i64 number) {
+BT_FN RowPart part_of(BT_CONSTANT TopKPartsParams& s, i64 number) {
   i64 row = number;
-  const i64 part = peel(row, s.parts), begin = part * s.part_width;
-  return {number, row, begin, row >= s.of.rows ? 0 : part + 1 < s.parts ? begin + s.part_width : s.of.width};
+  const i64 part = pop_index(row, s.parts), begin = part * s.part_width;
+  return {number, row, begin, row >= s.base.rows ? 0 : part + 1 < s.parts ? begin + s.part_width : s.base.width};
 }
 
-BT_FN Pack load_part(BT_CONSTANT BestParams& p, BT_GLOBAL const void* x, RowPart part, i64 column) {
+BT_FN Pack load_part(BT_CONSTANT TopKParams& p, BT_GLOBAL const void* x, RowPart part, i64 column) {
   return load(x, span(p.x, offset(p.x, part.row), column, part.end));
 }
 
-BT_FN void write_best(BT_CONSTANT BestOfPartsParams& s, BestBuffers b, RowPart part, i64 place, u64 key) {
-  BT_CONSTANT BestParams& p = s.of;
+BT_FN void write_result(BT_CONSTANT TopKPartsParams& s, TopKBuffers b, RowPart part, i64 place, u64 key) {
+  BT_CONSTANT TopKParams& p = s.base;
   const i64 index = i64(~u32(key)), to = part.number * p.k + place;
   b.indices[to] = s.with_origins ? b.origins[part.row * p.width + index] : index;
-  put(b.values, element(p.x.dtype, to, p.with_values != 0),
-      fetch(b.x, element(p.x.dtype, offset(p.x, part.row) + index * p.x.step, true)));
+  store_raw(b.values, element(p.x.dtype, to, p.with_values != 0),
+            load_raw(b.x, element(p.x.dtype, offset(p.x, part.row) + index * p.x.step, true)));
 }
 
-// For a few: each is the largest key below the one before.
-BT_CONST int kFewBest = 8;
+// For a small k: one pass for each, which finds the largest key below the one before.
+BT_CONST int kMaxKByPasses = 8;
 
-struct BestInTurn {
-  typedef BestOfPartsParams Params;
+struct TopKByPasses {
+  typedef TopKPartsParams Params;
   BT_CONST int kThreads = kRowThreads;
   struct Shared {
     u64 slots[kThreads / kWarp];
@@ -60,11 +59,11 @@ struct BestInTurn {
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& s, BT_GLOBAL const void* x,
                         BT_GLOBAL const i64* origins, BT_GLOBAL void* values, BT_GLOBAL i64* indices) {
-    BT_CONSTANT BestParams& p = s.of;
-    const BestBuffers buffers = {x, origins, values, indices};
+    BT_CONSTANT TopKParams& p = s.base;
+    const TopKBuffers buffers = {x, origins, values, indices};
     const Row row = row_of(at, p.rows * s.parts, s.part_width);
     const RowPart part = part_of(s, row.index);
-    u64 most = ~u64(0);
+    u64 maximum = ~u64(0);
     for (int place = 0; place < p.k; ++place) {
       u64 top = 0;
       for (i64 column = part.begin + row.first; column < part.end; column += row.jump) {
@@ -72,30 +71,31 @@ struct BestInTurn {
         BT_UNROLL
         for (int i = 0; i < kPack; ++i) {
           const u64 key = key_of(pack.v[i], column + i);
-          if (column + i < part.end && key <= most) top = greater(top, key);
+          if (column + i < part.end && key <= maximum) top = max(top, key);
         }
       }
       top = row.team > kWarp ? reduce_block<Max, kThreads>(at, shared.slots, top) : reduce_lanes<Max>(top, row.team);
-      if (row.leader) write_best(s, buffers, part, place, top);
-      most = top - 1;
+      if (row.leader) write_result(s, buffers, part, place, top);
+      maximum = top - 1;
     }
   }
 };
 
-// A block per part finds the least key of the best, a byte at a time, and then gathers and orders them.
-BT_CONST int kMostBest = 1024;
+// Radix select. A block per part finds the k-th largest key, a byte at a time, and then gathers and orders the keys
+// from there up.
+BT_CONST int kMaxKByRadix = 1024;
 
-struct BestByRadix {
-  typedef BestOfPartsParams Params;
+struct TopKByRadix {
+  typedef TopKPartsParams Params;
   BT_CONST int kThreads = 256, kBins = kThreads;
   struct Shared {
-    u64 keys[kMostBest], slots[kThreads / kWarp];
+    u64 keys[kMaxKByRadix], slots[kThreads / kWarp];
     u32 count[kBins], picked, rest, gathered;
   };
 
   // Counts by the byte at `shift` the keys that start as `prefix` does, or if `shift` is negative, gathers those from
   // it on.
-  static BT_FN void sweep(Place at, BT_SHARED Shared& shared, BT_CONSTANT BestParams& p, BT_GLOBAL const void* x,
+  static BT_FN void sweep(Place at, BT_SHARED Shared& shared, BT_CONSTANT TopKParams& p, BT_GLOBAL const void* x,
                           RowPart part, u64 prefix, int shift) {
     for (i64 column = part.begin + at.rank * kPack; column < part.end; column += kThreads * kPack) {
       const Pack pack = load_part(p, x, part, column);
@@ -115,8 +115,8 @@ struct BestByRadix {
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& s, BT_GLOBAL const void* x,
                         BT_GLOBAL const i64* origins, BT_GLOBAL void* values, BT_GLOBAL i64* indices) {
-    BT_CONSTANT BestParams& p = s.of;
-    const BestBuffers buffers = {x, origins, values, indices};
+    BT_CONSTANT TopKParams& p = s.base;
+    const TopKBuffers buffers = {x, origins, values, indices};
     const RowPart part = part_of(s, at.block);
     u64 prefix = 0, wanted = u64(p.k);
     if (at.rank == 0) shared.gathered = 0;
@@ -138,13 +138,13 @@ struct BestByRadix {
       const u64 key = shared.keys[i];
       int place = 0;
       for (int j = 0; j < p.k; ++j) place += int(shared.keys[j] > key);
-      write_best(s, buffers, part, place, key);
+      write_result(s, buffers, part, place, key);
     }
   }
 };
 
-BT_KERNEL(BestInTurn)
-BT_KERNEL(BestByRadix)
+BT_KERNEL(TopKByPasses)
+BT_KERNEL(TopKByRadix)
 
 }  // namespace gpu
 }  // namespace bt

@@ -31,8 +31,8 @@ struct Epilogue {
 
 void linear(const LinearParams& p, const void* x, const void* weight, const void* bias, void* y, void* pre) {
   with_arithmetic_type(p.x.dtype, [&]<typename A>(A) {
-    const Scratch<A> spare(bias ? round_up(p.outputs, kLanes<A>) : 0);
-    const Epilogue<A> finish = {p, bias ? read_row<A>(bias, p.bias.dtype, p.bias.step, p.outputs, spare) : nullptr, y,
+    const Scratch<A> staging(bias ? round_up(p.outputs, kLanes<A>) : 0);
+    const Epilogue<A> finish = {p, bias ? read_row<A>(bias, p.bias.dtype, p.bias.step, p.outputs, staging) : nullptr, y,
                                 pre};
     gemm<A>(p.rows, p.outputs, p.depth, matrix(x, p.x), matrix(weight, p.weight), finish);
   });
@@ -48,8 +48,11 @@ void matmul(const MatmulParams& p, const void* a, const void* b, void* y) {
         write_row(sums, count, advance(y, p.y.dtype, offset(p.y, i, j) + row * p.columns + column), p.y.dtype);
       };
       // One column is the transpose of one row, which streams the matrix instead of packing it.
-      p.columns == 1 ? gemm<A>(1, p.rows, p.depth, right, left, finish)
-                     : gemm<A>(p.rows, p.columns, p.depth, left, right, finish);
+      if (p.columns == 1) {
+        gemm<A>(1, p.rows, p.depth, right, left, finish);
+      } else {
+        gemm<A>(p.rows, p.columns, p.depth, left, right, finish);
+      }
     };
     // Threads take whole products while there is one for each, and then share those that are left.
     const i64 count = p.outer * p.inner, whole = count - count % thread_count();

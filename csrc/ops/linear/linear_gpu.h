@@ -20,14 +20,14 @@ struct LinearProblem {
   static BT_FN DType left_dtype(BT_LOCAL const LinearProblem& q) { return q.p->x.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const LinearProblem& q) { return q.weight_dtype; }
 
-  static BT_FN Raw fetch_left(BT_LOCAL const LinearProblem& q, i64 row, i64 k) {
-    return fetch(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? q.p->depth : 0));
+  static BT_FN RawPack fetch_left(BT_LOCAL const LinearProblem& q, i64 row, i64 k) {
+    return load_raw(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? q.p->depth : 0));
   }
 
-  static BT_FN Raw fetch_right(BT_LOCAL const LinearProblem& q, i64 row, i64 k) {
+  static BT_FN RawPack fetch_right(BT_LOCAL const LinearProblem& q, i64 row, i64 k) {
     Span from = span(q.p->weight, offset(q.p->weight, row), k, row < q.p->outputs ? q.p->depth : 0);
     from.dtype = q.weight_dtype;
-    return fetch(q.weight, from);
+    return load_raw(q.weight, from);
   }
 
   static BT_FN void finish(BT_LOCAL const LinearProblem& q, i64 row, i64 column, Pack sums) {
@@ -50,7 +50,7 @@ struct LinearFewRows {
   }
 };
 
-// The tiles hold x's type, T: a float32 weight beside half activations is rounded to theirs.
+// The tiles hold x's type, T: a float32 weight with half activations is rounded to theirs.
 template <typename T>
 struct LinearTiled {
   typedef LinearParams Params;

@@ -23,37 +23,40 @@ struct Call {
 };
 
 // On a CPU ATen's GEMM means the same only for one dtype, and rounds a half result before any activation.
-bool suits_vendor(const Call& c) {
+bool suits_aten(const Call& c) {
   const i64 rows = row_count(c.x);
-  if (!c.check.on_cpu()) return use_vendor(rows > gpu::kGemvMostRows || c.weight.stride(1) != 1);
+  if (!c.check.on_cpu()) return use_aten(rows > gpu::kGemvMostRows || c.weight.stride(1) != 1);
   const at::ScalarType dtype = c.x.scalar_type();
   if (c.weight.scalar_type() != dtype || c.y.scalar_type() != dtype) return false;
   if (given(c.bias) && c.bias->scalar_type() != dtype) return false;
   if (c.activation != kIdentity && dtype != arithmetic_type(c.x)) return false;
-  return use_vendor(
-      cpu_vendor_is_faster(dtype, {1, rows, c.weight.size(0), c.weight.size(1), c.weight.stride(1) == 1}));
+  return use_aten(aten_is_faster_on_cpu(dtype, {1, rows, c.weight.size(0), c.weight.size(1), c.weight.stride(1) == 1}));
 }
 
-void run_vendor(const Call& c) {
+void run_aten(const Call& c) {
   const i64 rows = row_count(c.x);
   const auto as_matrix = [&](const Tensor& t) { return t.defined() ? t.reshape({rows, t.size(-1)}) : t; };
   const Tensor x = as_matrix(c.x);
   if (!c.check.on_cpu()) {
-    // As in our tiles, a float32 weight beside half activations is rounded to theirs.
+    // As in our tiles, a float32 weight with half activations is rounded to theirs.
     const Epilogue epilogue = {.bias = c.bias, .activation = c.activation, .pre = as_matrix(c.pre)};
     return product_by_aten(x, c.weight.to(x.scalar_type()).t(), epilogue, as_matrix(c.y));
   }
   const Tensor& product = c.pre.defined() ? c.pre : c.y;
   Tensor out = as_matrix(product);
-  given(c.bias) ? at::addmm_out(out, *c.bias, x, c.weight.t()) : at::mm_out(out, x, c.weight.t());
+  if (given(c.bias)) {
+    at::addmm_out(out, *c.bias, x, c.weight.t());
+  } else {
+    at::mm_out(out, x, c.weight.t());
+  }
   if (c.activation != kIdentity)
     pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
 }
 
-void run_own(const Call& c) {
+void run_ours(const Call& c) {
   // The CPU's loaders transpose as they pack; a GPU's need consecutive values to coalesce.
   const bool on_cpu = c.check.on_cpu();
-  const Laid x = as_rows(c.x, /*any_step=*/on_cpu), weight = as_rows(c.weight, /*any_step=*/on_cpu);
+  const TensorOperand x = as_rows(c.x, /*any_step=*/on_cpu), weight = as_rows(c.weight, /*any_step=*/on_cpu);
   const Operand y = as_rows(c.y).operand;
   const LinearParams p = {row_count(c.x),
                           c.weight.size(0),
@@ -75,7 +78,11 @@ void run_own(const Call& c) {
   } else {
     gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
       const i64 blocks = gpu::gemv_blocks(p.rows, p.outputs);
-      p.rows == 1 ? launch(gpu::LinearFewRows<W, 1>{}, blocks) : launch(gpu::LinearFewRows<W, 4>{}, blocks);
+      if (p.rows == 1) {
+        launch(gpu::LinearFewRows<W, 1>{}, blocks);
+      } else {
+        launch(gpu::LinearFewRows<W, 4>{}, blocks);
+      }
     });
   }
 }
@@ -85,7 +92,7 @@ void run_own(const Call& c) {
 std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                                    std::string_view activation, bool keep_pre, bool unrounded) {
   const Check check("linear", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.floating("weight", weight);
   check.rank("weight", weight, 2, "[out, in]");
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
@@ -93,14 +100,20 @@ std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const 
   const Tensor y = allocate(x, with_last(x, weight.sym_size(0)), unrounded ? arithmetic_type(x) : x.scalar_type());
   Call call = {check, x, weight, bias, check.activation("activation", activation), y, {}};
   if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
-  if (!check.fake() && call.y.numel() > 0) suits_vendor(call) ? run_vendor(call) : run_own(call);
+  if (!check.fake() && call.y.numel() > 0) {
+    if (suits_aten(call)) {
+      run_aten(call);
+    } else {
+      run_ours(call);
+    }
+  }
   return {std::move(call.y), std::move(call.pre)};
 }
 
 std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                                           std::string_view activation, bool unrounded) {
   const auto [y, pre] = project(x, weight, bias, activation, true, unrounded);
-  return {y, pre.defined() ? pre : nothing(x)};
+  return {y, pre.defined() ? pre : empty_placeholder(x)};
 }
 
 }  // namespace

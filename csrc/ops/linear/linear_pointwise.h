@@ -4,13 +4,12 @@
 
 namespace bt {
 
-// What is left to do after the vendor's GEMM. The mode is the activation.
+// The activation that follows ATen's GEMM on a CPU.
 struct LinearEpilogue {
-  BT_CONST int kInputs = 1, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::activate(Activation(args.mode[0]), in[0]);
-  }
+  BT_INPUTS(x)
+  BT_MODES(activation)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = math::activate(Activation(mode.activation), in.x); }
 };
 BT_POINTWISE(LinearEpilogue)
 

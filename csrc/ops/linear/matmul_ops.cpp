@@ -12,7 +12,7 @@ namespace {
 // The dimensions before the matrices, broadcast.
 Shape batch_shape(const Check& check, const Tensor& a, const Tensor& b) {
   Shape shape;
-  for (i64 d = -greater(a.dim(), b.dim()); d < -2; ++d) {
+  for (i64 d = -max(a.dim(), b.dim()); d < -2; ++d) {
     const SymInt left = a.dim() + d < 0 ? 1 : a.sym_size(d), right = b.dim() + d < 0 ? 1 : b.sym_size(d);
     const bool left_repeats = TORCH_GUARD_OR_FALSE(left.sym_eq(1));
     check.that(left_repeats || TORCH_GUARD_OR_FALSE(right.sym_eq(1)) || holds(left.sym_eq(right)), "b",
@@ -23,14 +23,14 @@ Shape batch_shape(const Check& check, const Tensor& a, const Tensor& b) {
   return shape;
 }
 
-// Operands of two dtypes are widened, because the vendor's GEMM takes one.
-Tensor run_vendor(const Tensor& a, const Tensor& b) {
+// Operands of two dtypes are widened, because ATen's GEMM takes one.
+Tensor run_aten(const Tensor& a, const Tensor& b) {
   const at::ScalarType dtype = c10::promoteTypes(a.scalar_type(), b.scalar_type());
   return at::matmul(a.to(dtype), b.to(dtype)).to(a.scalar_type()).contiguous();
 }
 
 // Both operands are matrices, or batches of them.
-void run_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
+void run_ours(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
   const i64 depth = a.size(-1), columns = b.size(-1);
   i64 rows = a.size(-2), inner = batch.empty() ? 1 : batch.back(), outer = c10::multiply_integers(batch) / inner;
   const auto as_batch = [&](const Tensor& t) {
@@ -41,9 +41,11 @@ void run_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
   if (b.numel() == depth * columns && depth > 0) {
     // One right operand is packed once for all the rows.
     rows *= std::exchange(outer, 1) * std::exchange(inner, 1);
-    a = a.reshape({1, 1, rows, depth}), b = b.view({1, 1, depth, columns});
+    a = a.reshape({1, 1, rows, depth});
+    b = b.view({1, 1, depth, columns});
   } else {
-    a = as_batch(a), b = as_batch(b);
+    a = as_batch(a);
+    b = as_batch(b);
   }
   const Operand out = {{inner * rows * columns, rows * columns, columns}, 1, dtype_of(y), false};
   cpu::launch(cpu::matmul, MatmulParams{outer, inner, rows, columns, depth, describe(a), describe(b), out}, a, b, y);
@@ -53,9 +55,9 @@ void run_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   const Check check("matmul", "a", a);
-  check.has_rows("a", a);
+  check.has_last_dim("a", a);
   check.floating("b", b);
-  check.has_rows("b", b);
+  check.has_last_dim("b", b);
   check.that(b.sym_size(b.dim() > 1 ? -2 : 0).sym_eq(a.sym_size(-1)), "b", "must have ", a.sym_size(-1),
              " rows for a of shape ", a.sym_sizes(), ", got shape ", b.sym_sizes());
   Shape shape = batch_shape(check, a, b);
@@ -71,16 +73,14 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
                                               : 1,
                                 b.dim() > 1 ? b.size(-1) : 1, a.size(-1), b.stride(b.dim() > 1 ? -2 : 0) == 1};
   if (!check.on_cpu() ||
-      (a.scalar_type() == b.scalar_type() && use_vendor(cpu_vendor_is_faster(a.scalar_type(), product)))) {
-    return run_vendor(a, b);
+      (a.scalar_type() == b.scalar_type() && use_aten(aten_is_faster_on_cpu(a.scalar_type(), product)))) {
+    return run_aten(a, b);
   }
   const Tensor y = allocate(a, shape);
   if (y.numel() > 0)
-    run_own(a.dim() > 1 ? a : a.unsqueeze(0), b.dim() > 1 ? b : b.unsqueeze(1), y, y.sizes().slice(0, batch_dims));
+    run_ours(a.dim() > 1 ? a : a.unsqueeze(0), b.dim() > 1 ? b : b.unsqueeze(1), y, y.sizes().slice(0, batch_dims));
   return y;
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) { define(m, "matmul(Tensor a, Tensor b) -> Tensor", matmul); }
 

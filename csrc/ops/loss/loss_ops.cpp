@@ -4,29 +4,31 @@
 #include "host/reduction.h"
 #include "ops/loss/loss_pointwise.h"
 #include "ops/loss/loss_reduction.h"
+#include "ops/loss/softmax_reduction.h"
 
 namespace bt {
 namespace {
 
 Tensor softmax(const Tensor& x, const OptionalTensor& mask) {
   const Check check("softmax", "x", x);
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.mask("mask", mask, x.sym_sizes());
   const Tensor y = allocate(x);
   if (check.fake()) return y;
   const cpu::FlushSubnormals flush;
-  run_lines(check, given(mask) ? lines_of<Softmax<true>>() : lines_of<Softmax<false>>(), x.sizes(),
-            {.in = {x, {mask, 1}}, .out = {y}});
+  run_reduction(check, given(mask) ? reduction_kernels<Softmax<true>>() : reduction_kernels<Softmax<false>>(),
+                x.sizes(), {.in = {x, {mask, 1}}, .out = {y}});
   return y;
 }
 
 Tensor softmax_backward(const Tensor& grad, const Tensor& y) {
   const Check check("_softmax_backward", "y", y);
-  check.has_rows("y", y);
-  check.twin("grad", grad, y);
+  check.has_last_dim("y", y);
+  check.same_dtype_and_shape("grad", grad, y);
   const Tensor grad_x = allocate(y);
   const cpu::FlushSubnormals flush;
-  if (!check.fake()) run_lines(check, lines_of<SoftmaxBackward>(), y.sizes(), {.in = {y, grad}, .out = {grad_x}});
+  if (!check.fake())
+    run_reduction(check, reduction_kernels<SoftmaxBackward>(), y.sizes(), {.in = {y, grad}, .out = {grad_x}});
   return grad_x;
 }
 
@@ -41,12 +43,12 @@ Shape check_mse(const Check& check, const Tensor& prediction, const Tensor& targ
   if (reduction == "none") return Shape(prediction.sym_sizes().begin(), prediction.sym_sizes().end());
   if (reduction == "mean" || reduction == "sum") return {};
   check.that(reduction == "per_sample", "reduction", "must be mean, sum, none or per_sample, got '", reduction, "'");
-  check.has_rows("prediction", prediction);
+  check.has_last_dim("prediction", prediction);
   return {prediction.sym_size(0)};
 }
 
 // How many elements go into each value of the loss, and what their sum is multiplied by.
-std::pair<i64, double> pooling(const Tensor& prediction, const Tensor& loss, std::string_view reduction) {
+std::pair<i64, double> count_and_factor(const Tensor& prediction, const Tensor& loss, std::string_view reduction) {
   const i64 count = c10::multiply_integers(prediction.sizes().slice(loss.dim()));
   return {count, reduction == "sum" ? 1 : 1 / double(count)};
 }
@@ -60,13 +62,14 @@ Tensor mse(const Tensor& prediction, const Tensor& target, std::string_view redu
     pointwise<Difference>(check, loss.sizes(), {loss}, {prediction, target, at::Scalar(0)}, {.mode = {true}});
     return loss;
   }
-  // Two channels-last images are summed as they lie.
-  const bool turned = wants_channels_last(prediction.dim(), {&prediction});
-  const auto [count, factor] = pooling(prediction, loss, reduction);
+  // Channels-last images are summed in the order of memory, which saves a copy.
+  const bool channels_last = wants_channels_last(prediction.dim(), {&prediction});
+  const auto [count, factor] = count_and_factor(prediction, loss, reduction);
   const i64 shape[] = {loss.numel(), count};
-  const auto as_lines = [&](const Tensor& t) { return (turned ? t.movedim(1, -1) : t).reshape(shape); };
-  sum_lines(check, lines_of<SquaredDistance>(), shape,
-            {.in = {as_lines(prediction), as_lines(target)}, .result = {loss.view(-1)}, .settings = {{factor}}});
+  const auto as_slices = [&](const Tensor& t) { return (channels_last ? t.movedim(1, -1) : t).reshape(shape); };
+  run_chunked_sum(
+      check, reduction_kernels<SquaredDistance>(), shape,
+      {.in = {as_slices(prediction), as_slices(target)}, .result = {loss.view(-1)}, .settings = {.scalar = {factor}}});
   return loss;
 }
 
@@ -80,13 +83,13 @@ Tensor mse_backward(const Tensor& grad, const Tensor& prediction, const Tensor& 
   at::DimVector shape(grad.sizes());
   shape.resize(out.dim(), 1);
   pointwise<Difference>(check, out.sizes(), {out}, {prediction, target, grad.view(shape)},
-                        {.scalar = {2 * pooling(prediction, grad, reduction).second}});
+                        {.scalar = {2 * count_and_factor(prediction, grad, reduction).second}});
   return out;
 }
 
 void check_bce(const Check& check, const Tensor& logits, const Tensor& target, const OptionalTensor& mask,
                double pos_weight) {
-  check.has_rows("logits", logits);
+  check.has_last_dim("logits", logits);
   check_target(check, target, logits);
   check.mask("mask", mask, logits.sym_sizes());
   check.finite("pos_weight", pos_weight);
@@ -97,8 +100,8 @@ Tensor bce_with_logits(const Tensor& logits, const Tensor& target, const Optiona
   check_bce(check, logits, target, mask, pos_weight);
   const Tensor loss = allocate(logits, leading_shape(logits), arithmetic_type(logits));
   if (check.fake()) return loss;
-  sum_lines(check, lines_of<Bce>(), logits.sizes(),
-            {.in = {logits, target, {mask, 1}}, .result = {loss}, .settings = {{pos_weight}}});
+  run_chunked_sum(check, reduction_kernels<Bce>(), logits.sizes(),
+                  {.in = {logits, target, {mask, 1}}, .result = {loss}, .settings = {.scalar = {pos_weight}}});
   return loss;
 }
 
@@ -110,9 +113,12 @@ Tensor bce_backward(const Tensor& grad, const Tensor& logits, const Tensor& targ
   check.shape("grad", grad, leading_shape(logits));
   const Tensor out = allocate(of_target ? target : logits);
   if (check.fake()) return out;
-  run_lines(
-      check, lines_of<BceBackward>(), logits.sizes(),
-      {{logits, target, {mask, 1}}, {grad}, {out}, {}, {{pos_weight}, {of_target}}, false, chunk_length(check, false)});
+  run_reduction(check, reduction_kernels<BceBackward>(), logits.sizes(),
+                {.in = {logits, target, {mask, 1}},
+                 .slice_in = {grad},
+                 .out = {out},
+                 .settings = {.scalar = {pos_weight}, .mode = {of_target}},
+                 .chunk = chunk_length(check, false)});
   return out;
 }
 

@@ -3,12 +3,16 @@
 
 namespace bt {
 
-// (a, b, c) to (a - b) c times the scalar. With the mode set, a - b takes c's place.
+// With `squared`, (prediction - target)^2, which is the unreduced MSE. Otherwise factor grad (prediction - target),
+// which is its gradient.
 struct Difference {
-  BT_CONST int kInputs = 3, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = (in[0] - in[1]) * (args.mode[0] ? in[0] - in[1] : in[2] * args.scalar[0]);
+  BT_INPUTS(prediction, target, grad)
+  BT_SCALARS(factor)
+  BT_MODES(squared)
+  BT_OUTPUTS(y)
+  BT_APPLY {
+    const V difference = in.prediction - in.target;
+    out.y = difference * (mode.squared ? difference : in.grad * scalar.factor);
   }
 };
 BT_POINTWISE(Difference)

@@ -10,7 +10,7 @@ struct ClassParams {
 };
 
 // Reports a target that is no class. The loss's kernel only compares targets with positions, so none does harm.
-struct VetClasses {
+struct CheckClasses {
   typedef ClassParams Params;
   typedef NoShared Shared;
   BT_CONST int kThreads = kFlatThreads;
@@ -24,7 +24,7 @@ struct VetClasses {
   }
 };
 
-BT_KERNEL(VetClasses)
+BT_KERNEL(CheckClasses)
 
 }  // namespace gpu
 }  // namespace bt

@@ -1,17 +1,24 @@
-// Cross-entropy, of whole rows or of segments. Between the two directions only four numbers a line are kept.
+// Cross-entropy, of whole rows or of segments. Only four numbers a row are saved for the backward.
 #include <algorithm>
 
 #include "cpu/threads.h"
 #include "host/library.h"
 #include "host/reduction.h"
-#include "ops/loss/loss_reduction.h"
 #include "ops/loss/xent_gpu.h"
+#include "ops/loss/xent_reduction.h"
 
 namespace bt {
 namespace {
 
 // A position is compared with a class in float32.
-constexpr i64 kMostClasses = 1 << 24;
+constexpr i64 kMaxClasses = 1 << 24;
+
+// What Xent leaves for XentBackward, for each row of one segment.
+struct Saved {
+  Tensor shift, z, mass, uniform_share;
+};
+
+Saved unpack(const Tensor& statistics) { return {statistics[0], statistics[1], statistics[2], statistics[3]}; }
 
 class Call {
  public:
@@ -28,20 +35,24 @@ class Call {
                 : given(mask) || smoothing > 0 ? kClasses
                                                : kOnlyClasses),
         settings{{smoothing, double(ignore_index)}} {
-    check.has_rows("logits", logits);
-    classes ? check.indices("target", target) : check.floating("target", target);
+    check.has_last_dim("logits", logits);
+    if (classes) {
+      check.indices("target", target);
+    } else {
+      check.floating("target", target);
+    }
     check.shape("target", target, classes ? c10::SymIntArrayRef(leading_shape(logits)) : logits.sym_sizes());
     check.mask("mask", mask, logits.sym_sizes());
     check.that(classes || ignore_index == -100, "ignore_index", "needs a target of classes, got ", ignore_index,
                " beside probabilities");
-    check.fraction("label_smoothing", smoothing);
+    check.probability("label_smoothing", smoothing);
     if (offsets && !(!offsets->empty() && offsets->front() >= 0 && std::ranges::is_sorted(*offsets) &&
                      holds(logits.sym_size(-1).sym_ge(offsets->back())))) {
       check.fail("offsets", "must rise within the ", logits.sym_size(-1), " columns, got ",
                  std::string_view(c10::str(*offsets)));
     }
     if (classes && !check.fake())
-      check.that(logits.size(-1) <= kMostClasses, "logits", "must have at most ", kMostClasses, " classes, got ",
+      check.that(logits.size(-1) <= kMaxClasses, "logits", "must have at most ", kMaxClasses, " classes, got ",
                  logits.size(-1));
   }
 
@@ -53,66 +64,72 @@ class Call {
   }
 
   std::tuple<Tensor, Tensor> forward(bool keep) const {
-    const Tensor loss = wide(leading_shape(logits)), statistics = keep ? wide(statistics_shape()) : Tensor();
+    const Tensor loss = allocate_unrounded(leading_shape(logits)),
+                 statistics = keep ? allocate_unrounded(statistics_shape()) : Tensor();
     if (check.fake()) return {loss, statistics};
-    if (classes) vet_classes();
-    const Tensor parts = offsets ? wide(with_last(logits, segments())) : Tensor();
+    if (classes) check_classes();
+    const Tensor parts = offsets ? allocate_unrounded(with_last(logits, segments())) : Tensor();
     const cpu::FlushSubnormals flush;
-    const LineKernels kernels[] = {lines_of<Xent<kOnlyClasses>>(), lines_of<Xent<kClasses>>(),
-                                   lines_of<Xent<kProbabilities>>()};
+    const ReductionKernels kernels[] = {reduction_kernels<Xent<kOnlyClasses>>(), reduction_kernels<Xent<kClasses>>(),
+                                        reduction_kernels<Xent<kProbabilities>>()};
     for (i64 i = 0; i < segments(); ++i) {
-      const std::vector<Tensor> kept = keep ? statistics[i].unbind() : std::vector<Tensor>(4);
+      const Saved saved = keep ? unpack(statistics[i]) : Saved{};
       const Tensor x = segment(logits, i);
-      run_lines(check, kernels[targets], x.sizes(),
-                {{x, {segment(mask, i), 1}, probabilities(i)},
-                 {class_slot()},
-                 {},
-                 {offsets ? parts.select(-1, i) : loss, kept[0], kept[1], kept[2], kept[3]},
-                 settings});
+      run_reduction(
+          check, kernels[targets], x.sizes(),
+          {.in = {x, {segment(mask, i), 1}, probabilities(i)},
+           .slice_in = {class_slot()},
+           .result = {offsets ? parts.select(-1, i) : loss, saved.shift, saved.z, saved.mass, saved.uniform_share},
+           .settings = settings});
     }
-    if (offsets) total(check, parts, loss);
+    if (offsets) sum_last_dim(check, parts, loss);
     return {loss, statistics};
   }
 
   std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics, bool target_grad) const {
     check.that(!classes || !target_grad, "target_grad", "needs a target of probabilities, got ", target.scalar_type());
-    const Tensor grad_logits = allocate(logits), grad_target = target_grad ? allocate(target) : nothing(logits);
+    const Tensor grad_logits = allocate(logits),
+                 grad_target = target_grad ? allocate(target) : empty_placeholder(logits);
     if (check.fake()) return {grad_logits, grad_target};
-    if (classes) vet_classes();
-    if (offsets && offsets->back() - offsets->front() < logits.size(-1)) grad_logits.zero_(), grad_target.zero_();
+    if (classes) check_classes();
+    if (offsets && offsets->back() - offsets->front() < logits.size(-1)) {
+      grad_logits.zero_();
+      grad_target.zero_();
+    }
     const cpu::FlushSubnormals flush;
-    const LineKernels kernels[] = {lines_of<XentBackward<kOnlyClasses>>(), lines_of<XentBackward<kClasses>>(),
-                                   lines_of<XentBackward<kProbabilities>>()};
+    const ReductionKernels kernels[] = {reduction_kernels<XentBackward<kOnlyClasses>>(),
+                                        reduction_kernels<XentBackward<kClasses>>(),
+                                        reduction_kernels<XentBackward<kProbabilities>>()};
     for (i64 i = 0; i < segments(); ++i) {
-      const std::vector<Tensor> kept = statistics[i].unbind();
+      const Saved saved = unpack(statistics[i]);
       const Tensor x = segment(logits, i);
-      run_lines(check, kernels[targets], x.sizes(),
-                {{x, {segment(mask, i), 1}, probabilities(i)},
-                 {class_slot(), grad, kept[0], kept[1], kept[2], kept[3]},
-                 {segment(grad_logits, i), target_grad ? segment(grad_target, i) : Tensor()},
-                 {},
-                 settings,
-                 false,
-                 chunk_length(check, false)});
+      run_reduction(check, kernels[targets], x.sizes(),
+                    {.in = {x, {segment(mask, i), 1}, probabilities(i)},
+                     .slice_in = {class_slot(), grad, saved.shift, saved.z, saved.mass, saved.uniform_share},
+                     .out = {segment(grad_logits, i), target_grad ? segment(grad_target, i) : Tensor()},
+                     .settings = settings,
+                     .chunk = chunk_length(check, false)});
     }
     return {grad_logits, grad_target};
   }
 
  private:
   i64 segments() const { return offsets ? offsets->size() - 1 : 1; }
-  Tensor wide(c10::SymIntArrayRef shape) const { return allocate(logits, shape, arithmetic_type(logits)); }
+  Tensor allocate_unrounded(c10::SymIntArrayRef shape) const {
+    return allocate(logits, shape, arithmetic_type(logits));
+  }
   Tensor probabilities(i64 i) const { return classes ? Tensor() : segment(target, i); }
-  LineSlot class_slot() const { return classes ? LineSlot(target) : LineSlot(); }
+  ReductionArg class_slot() const { return classes ? ReductionArg(target) : ReductionArg(); }
 
   Tensor segment(const OptionalTensor& t, i64 i) const {
     if (!given(t)) return {};
     return offsets ? t->expand(logits.sizes()).slice(-1, (*offsets)[i], (*offsets)[i + 1]) : *t;
   }
 
-  void vet_classes() const {
+  void check_classes() const {
     const Tensor dense = target.contiguous();
     const gpu::ClassParams p = {dense.numel(), logits.size(-1), ignore_index, dtype_of(dense)};
-    if (!check.on_cpu()) return gpu::launch<gpu::VetClasses>(ceil_div(p.count, gpu::kFlatThreads), p, dense);
+    if (!check.on_cpu()) return gpu::launch<gpu::CheckClasses>(ceil_div(p.count, gpu::kFlatThreads), p, dense);
     for (i64 i = 0; i < p.count; ++i) {
       const i64 found = read_index(dense.const_data_ptr(), p.dtype, i);
       check.that(found == ignore_index || (found >= 0 && found < p.classes), "target",
@@ -127,28 +144,28 @@ class Call {
   const at::OptionalIntArrayRef offsets;
   const bool classes;
   const Targets targets;
-  const Settings settings;
+  const FunctorSettings settings;
 };
 
-using In = const Tensor&;
-using Maybe = const OptionalTensor&;
-
 template <bool kKeep>
-std::tuple<Tensor, Tensor> forward(In logits, In target, Maybe mask, i64 ignore_index, double smoothing,
-                                   at::OptionalIntArrayRef offsets) {
+std::tuple<Tensor, Tensor> forward(const Tensor& logits, const Tensor& target, const OptionalTensor& mask,
+                                   i64 ignore_index, double smoothing, at::OptionalIntArrayRef offsets) {
   const Check check(offsets ? "softmax_xent_segments" : "softmax_xent", "logits", logits);
   return Call(check, logits, target, mask, ignore_index, smoothing, offsets).forward(kKeep);
 }
 
-Tensor softmax_xent(In logits, In target, Maybe mask, i64 ignore_index, double smoothing) {
+Tensor softmax_xent(const Tensor& logits, const Tensor& target, const OptionalTensor& mask, i64 ignore_index,
+                    double smoothing) {
   return std::get<0>(forward<false>(logits, target, mask, ignore_index, smoothing, std::nullopt));
 }
 
-Tensor softmax_xent_segments(In logits, In target, at::IntArrayRef offsets, Maybe mask) {
+Tensor softmax_xent_segments(const Tensor& logits, const Tensor& target, at::IntArrayRef offsets,
+                             const OptionalTensor& mask) {
   return std::get<0>(forward<false>(logits, target, mask, -100, 0, offsets));
 }
 
-std::tuple<Tensor, Tensor> backward(In grad, In statistics, bool target_grad, In logits, In target, Maybe mask,
+std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics, bool target_grad,
+                                    const Tensor& logits, const Tensor& target, const OptionalTensor& mask,
                                     i64 ignore_index, double smoothing, at::OptionalIntArrayRef offsets) {
   const Check check("_xent_backward", "logits", logits);
   const Call call(check, logits, target, mask, ignore_index, smoothing, offsets);

@@ -1,254 +1,163 @@
-// Means are found in two steps, so that values far from zero lose nothing: a first `centre`, and then the mean of the
-// exact distances from it, `low`.
+// Group norm and batch norm. A slice is one channel of one sample. A set is the slices that share a mean and a
+// variance: a group of a sample, or a channel of the batch. ops/norm/moments.h explains `centre` and `residual`.
+//
+//   n = (x - mean) rstd     y = activation(n weight + bias)     g = grad activation'(n weight + bias)
 #pragma once
 #include "common/activation.h"
 #include "host/reduction_functor.h"
+#include "ops/norm/moments.h"
 
 namespace bt {
 
-// From the sums of the distances and of their squares.
-template <typename V>
-BT_FN V variance_of(V low, V squares, V count) {
-  return math::at_least(squares / count - low * low, V(0));
-}
-
-// (x - centre - low) rstd, where `shift` is -low rstd.
-template <typename V>
-BT_FN V standardised(V x, V centre, V rstd, V shift) {
-  return math::fma(x - centre, rstd, shift);
-}
-
-// Leaves the centre, rstd and shift in `held`.
-template <typename V>
-BT_FN void settle_moments(int pass, BT_LOCAL Line<V>& line, V eps) {
-  if (pass == 1) line.held[0] = line.total[0] / line.length;
-  if (pass != 2) return;
-  const V low = line.total[0] / line.length;
-  line.held[1] = math::rsqrt(variance_of(low, line.total[1], line.length) + eps);
-  line.held[2] = V(0) - low * line.held[1];
-}
-
-template <typename V>
-BT_FN void visit_moments(int pass, BT_LOCAL const Line<V>& line, BT_LOCAL Element<V>& e) {
-  e.term[0] = pass == 0 ? e.in[0] : e.in[0] - line.held[0];
-  e.term[1] = e.term[0] * e.term[0];
-}
-
-// (x, weight, bias). The scalar is eps.
-struct LayerNorm {
-  BT_CONST int kInputs = 3, kConstants = 0, kOutputs = 1, kResults = 0, kPasses = 3, kStyle = kPlain;
-  static BT_FN constexpr int terms(int pass) { return pass < 2 ? pass + 1 : 0; }
-  BT_VISIT {
-    if (pass < 2) return visit_moments(pass, line, e);
-    e.out[0] = math::fma(standardised(e.in[0], line.held[0], line.held[1], line.held[2]), e.in[1], e.in[2]);
-  }
-  BT_SETTLE { settle_moments(pass, line, args.scalar[0]); }
-};
-BT_LINES(LayerNorm)
-
-// (x, weight, grad). With n the standardised x and h = grad weight, x's gradient is rstd (h - mean(h) - n mean(h n)).
-// The results are the centre, rstd and shift.
-struct LayerNormBackward {
-  BT_CONST int kInputs = 3, kConstants = 0, kOutputs = 1, kResults = 3, kPasses = 3, kStyle = kPlain;
-  static BT_FN constexpr int terms(int pass) { return pass == 0 ? 1 : pass == 1 ? 4 : 0; }
-  BT_VISIT {
-    const V h = e.in[2] * e.in[1];
-    if (pass < 2) {
-      visit_moments(pass, line, e);
-      e.term[2] = h;
-      e.term[3] = h * e.term[0];
-    } else {
-      const V n = standardised(e.in[0], line.held[0], line.held[1], line.held[2]);
-      e.out[0] = line.held[1] * (h - math::fma(n, line.total[3], line.total[2]));
-    }
-  }
-  BT_SETTLE {
-    settle_moments(pass, line, args.scalar[0]);
-    if (pass != 2) return;
-    line.total[3] = math::fma(line.total[3], line.held[1], line.total[2] * line.held[2]) / line.length;
-    line.total[2] = line.total[2] / line.length;
-    BT_UNROLL
-    for (int k = 0; k < 3; ++k) line.result[k] = line.held[k];
-  }
-};
-BT_LINES(LayerNormBackward)
-
-// (x, grad, centre, rstd, shift), down the rows, to the gradients of the weight and the bias.
-struct LayerNormSums {
-  BT_CONST int kInputs = 5, kConstants = 0, kOutputs = 0, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    e.term[0] = e.in[1] * standardised(e.in[0], e.in[2], e.in[3], e.in[4]);
-    e.term[1] = e.in[1];
-  }
-  BT_SETTLE { results_are_totals<2>(pass == 1, line); }
-};
-BT_LINES_BOTH_WAYS(LayerNormSums)
-
-// x / max(|x|, eps). The scalar is 1 / eps.
-struct UnitLength {
-  BT_CONST int kInputs = 1, kConstants = 0, kOutputs = 1, kResults = 0, kPasses = 2, kStyle = kPlain;
-  static BT_FN constexpr int terms(int pass) { return pass == 0; }
-  BT_VISIT {
-    if (pass == 0) e.term[0] = e.in[0] * e.in[0];
-    if (pass == 1) e.out[0] = e.in[0] * line.held[0];
-  }
-  BT_SETTLE {
-    if (pass == 1) line.held[0] = math::at_most(math::rsqrt(line.total[0]), args.scalar[0]);
-  }
-};
-BT_LINES_BOTH_WAYS(UnitLength)
-
-// (x, grad).
-struct UnitLengthBackward {
-  BT_CONST int kInputs = 2, kConstants = 0, kOutputs = 1, kResults = 0, kPasses = 2, kStyle = kPlain;
-  static BT_FN constexpr int terms(int pass) { return pass == 0 ? 2 : 0; }
-  BT_VISIT {
-    e.term[0] = e.in[0] * e.in[0];
-    e.term[1] = e.in[0] * e.in[1];
-    if (pass == 1) e.out[0] = line.held[0] * (e.in[1] - e.in[0] * line.held[1]);
-  }
-  BT_SETTLE {
-    if (pass != 1) return;
-    const V inverse = math::rsqrt(line.total[0]);
-    line.held[0] = math::at_most(inverse, args.scalar[0]);
-    line.held[1] = math::select(inverse > args.scalar[0], V(0), line.total[1] * inverse * inverse);
-  }
-};
-BT_LINES_BOTH_WAYS(UnitLengthBackward)
-
-// In the channel norms a line is one channel of one sample, and a set is the lines that share their statistics.
-
-// To a chunk's centre, the sums of its distances and of their squares, and its length.
+// The partial statistics of one chunk of a slice.
 struct Moments {
-  BT_CONST int kInputs = 1, kConstants = 0, kOutputs = 0, kResults = 4, kPasses = 2, kStyle = kPlain;
-  static BT_FN constexpr int terms(int pass) { return pass + 1; }
-  BT_VISIT { visit_moments(pass, line, e); }
-  BT_SETTLE {
-    if (pass == 1) line.held[0] = line.total[0] / line.length;
-    if (pass != 2) return;
-    line.result[0] = line.held[0];
-    line.result[1] = line.total[0];
-    line.result[2] = line.total[1];
-    line.result[3] = line.length;
+  BT_INPUTS(x)
+  BT_SUMS(x, distance, square)
+  BT_SUMS_PER_PASS(1, 2)
+  BT_STATE(centre)
+  BT_RESULTS(centre, sum_of_distances, sum_of_squares, count)
+  BT_EACH_ELEMENT { set_moment_terms(pass, in.x, state, term); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) state.centre = total.x / length;
+    if (passes_done == 2) result = {state.centre, total.distance, total.square, length};
   }
 };
-BT_LINES_BOTH_WAYS(Moments)
+BT_REDUCTION_BOTH_WAYS(Moments)
 
-// Those four, of a set's chunks, to its mean, its variance, and what the mean's rounding left out.
+// A set's statistics, from the Moments of its chunks, which are the elements here. With e = a chunk's centre less the
+// set's, its sums become sum_of_distances + count e, and sum_of_squares + e (2 sum_of_distances + count e).
+// The result's `residual` is what rounding took from the mean.
 struct MergeMoments {
-  BT_CONST int kInputs = 4, kConstants = 0, kOutputs = 0, kResults = 3, kPasses = 2, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    const V apart = pass == 0 ? e.in[0] : e.in[0] - line.held[0];
-    e.term[0] = pass == 0 ? e.in[3] * apart : math::fma(e.in[3], apart, e.in[1]);
-    e.term[1] = pass == 0 ? e.in[3] : math::fma(apart, e.term[0] + e.in[1], e.in[2]);
-  }
-  BT_SETTLE {
-    if (pass == 1) {
-      line.held[0] = line.total[0] / line.total[1];
-      line.held[1] = line.total[1];
-    } else if (pass == 2) {
-      const V low = line.total[0] / line.held[1];
-      line.result[0] = line.held[0] + low;
-      line.result[1] = variance_of(low, line.total[1], line.held[1]);
-      line.result[2] = line.held[0] - line.result[0] + low;
+  BT_INPUTS(centre, sum_of_distances, sum_of_squares, count)
+  BT_SUMS(weighted_centre, count, distance, square)
+  BT_SUMS_PER_PASS(2, 2)
+  BT_STATE(centre)
+  BT_RESULTS(mean, variance, residual)
+  BT_EACH_ELEMENT {
+    if (pass == 0) {
+      term.weighted_centre = in.count * in.centre;
+      term.count = in.count;
+    } else {
+      const V e = in.centre - state.centre;
+      term.distance = math::fma(in.count, e, in.sum_of_distances);
+      term.square = math::fma(e, term.distance + in.sum_of_distances, in.sum_of_squares);
     }
   }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) state.centre = total.weighted_centre / total.count;
+    if (passes_done != 2) return;
+    const V residual = total.distance / total.count;
+    result.mean = state.centre + residual;
+    result.variance = variance_of(residual, total.square, total.count);
+    result.residual = state.centre - result.mean + residual;
+  }
 };
-BT_LINES(MergeMoments)
+BT_REDUCTION(MergeMoments)
 
-// The next four have the constants (mean, variance, low, weight, bias), the scalar eps, and an activation for a mode.
-template <typename V>
-BT_FN void settle_channel(int pass, BT_LOCAL Line<V>& line, BT_LOCAL const Arguments<V>& args) {
-  if (pass != 0) return;
-  line.held[0] = math::rsqrt(line.given[1] + args.scalar[0]);
-  line.held[1] = V(0) - line.given[2] * line.held[0];
+template <typename V, typename SliceInputs, typename State>
+BT_FN void set_rstd_and_shift(BT_LOCAL const SliceInputs& slice, V eps, BT_LOCAL State& state) {
+  state.rstd = math::rsqrt(slice.variance + eps);
+  state.shift = V(0) - slice.residual * state.rstd;
 }
 
-template <typename V>
-BT_FN V standardised(V x, BT_LOCAL const Line<V>& line) {
-  return standardised(x, line.given[0], line.held[0], line.held[1]);
-}
-
-// The gradient of the activation's argument.
-template <typename V>
-BT_FN V through_activation(V grad, V n, BT_LOCAL const Line<V>& line, int activation) {
+// g.
+template <typename V, typename SliceInputs>
+BT_FN V grad_before_activation(V grad, V n, BT_LOCAL const SliceInputs& slice, int activation) {
   if (activation == kIdentity) return grad;
-  return grad * math::activation_derivative(Activation(activation), 1, math::fma(n, line.given[3], line.given[4]));
+  return grad * math::activation_derivative(Activation(activation), 1, math::fma(n, slice.weight, slice.bias));
 }
 
 struct ChannelNorm {
   BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
-  BT_CONST int kInputs = 1, kConstants = 5, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT {
-    e.out[0] =
-        math::activate(Activation(args.mode[0]), math::fma(standardised(e.in[0], line), line.given[3], line.given[4]));
+  BT_INPUTS(x)
+  BT_SLICE_INPUTS(mean, variance, residual, weight, bias)
+  BT_SCALARS(eps)
+  BT_MODES(activation)
+  BT_SUMS_PER_PASS(0)
+  BT_STATE(rstd, shift)
+  BT_OUTPUTS(y)
+  BT_EACH_ELEMENT {
+    const V n = normalized(in.x, slice.mean, state.rstd, state.shift);
+    out.y = math::activate(Activation(mode.activation), math::fma(n, slice.weight, slice.bias));
   }
-  BT_SETTLE { settle_channel(pass, line, args); }
-};
-BT_LINES_BOTH_WAYS(ChannelNorm)
-
-// (x, grad), to a line's share of the gradients of the weight and the bias.
-struct ChannelSums {
-  BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
-  BT_CONST int kInputs = 2, kConstants = 5, kOutputs = 0, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    const V n = standardised(e.in[0], line);
-    e.term[1] = through_activation(e.in[1], n, line, args.mode[0]);
-    e.term[0] = e.term[1] * n;
-  }
-  BT_SETTLE {
-    settle_channel(pass, line, args);
-    results_are_totals<2>(pass == 1, line);
+  BT_BETWEEN_PASSES {
+    if (passes_done == 0) set_rstd_and_shift(slice, scalar.eps, state);
   }
 };
-BT_LINES_BOTH_WAYS(ChannelSums)
+BT_REDUCTION_BOTH_WAYS(ChannelNorm)
 
-// The same for statistics that were given. The gradient of x then needs no sum, so it is written on the way.
-struct GivenNormBackward {
-  BT_CONST int kUsualModes = 1 << kIdentity;
-  BT_CONST int kInputs = 2, kConstants = 5, kOutputs = 1, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    ChannelSums::visit(pass, line, e, args);
-    e.out[0] = e.term[1] * line.given[3] * line.held[0];
+// A slice's share of grad_weight = sum(g n) and grad_bias = sum(g). Where the statistics are constants, as at
+// inference, grad_x = g weight rstd needs no sum, and is written on the way.
+template <bool kConstantStatistics>
+struct ChannelNormSums {
+  BT_CONST int kUsualModes = kConstantStatistics ? 1 << kIdentity : 1 << kIdentity | 1 << kSilu;
+  BT_INPUTS(x, grad)
+  BT_SLICE_INPUTS(mean, variance, residual, weight, bias)
+  BT_SCALARS(eps)
+  BT_MODES(activation)
+  BT_SUMS(g_times_n, g)
+  BT_SUMS_PER_PASS(2)
+  BT_STATE(rstd, shift)
+  BT_FIRST_OUTPUTS(kConstantStatistics ? 1 : 0, grad_x)
+  BT_RESULTS(grad_weight, grad_bias)
+  BT_EACH_ELEMENT {
+    const V n = normalized(in.x, slice.mean, state.rstd, state.shift);
+    term.g = grad_before_activation(in.grad, n, slice, mode.activation);
+    term.g_times_n = term.g * n;
+    if (kConstantStatistics) out.grad_x = term.g * slice.weight * state.rstd;
   }
-  BT_SETTLE { ChannelSums::settle(pass, line, args); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 0) set_rstd_and_shift(slice, scalar.eps, state);
+    if (passes_done == 1) result = {total.g_times_n, total.g};
+  }
 };
-BT_LINES_BOTH_WAYS(GivenNormBackward)
+BT_REDUCTION_BOTH_WAYS(ChannelNormSums<false>)
+BT_REDUCTION_BOTH_WAYS(ChannelNormSums<true>)
 
-// (x, grad), with two more constants: what the statistics add to the gradient is the first times n, plus the second.
+// The part of grad_x that flows through a set's mean and variance is slope n + intercept. Over its m elements,
+//
+//   slope = (2 grad_variance / rstd - rstd sum(weight g n)) / m     intercept = (grad_mean - rstd sum(weight g)) / m
+//
+// Here the elements are the set's channels, each with its ChannelNormSums.
+struct StatisticsBackward {
+  BT_INPUTS(g_times_n, g, weight)
+  BT_SLICE_INPUTS(variance, grad_mean, grad_variance)
+  BT_SCALARS(eps, inverse_m)
+  BT_SUMS(weighted_g_times_n, weighted_g)
+  BT_SUMS_PER_PASS(2)
+  BT_RESULTS(slope, intercept)
+  BT_EACH_ELEMENT {
+    term.weighted_g_times_n = in.g_times_n * in.weight;
+    term.weighted_g = in.g * in.weight;
+  }
+  BT_BETWEEN_PASSES {
+    if (passes_done != 1) return;
+    const V rstd = math::rsqrt(slice.variance + scalar.eps);
+    result.slope = (V(2) * slice.grad_variance / rstd - rstd * total.weighted_g_times_n) * scalar.inverse_m;
+    result.intercept = (slice.grad_mean - rstd * total.weighted_g) * scalar.inverse_m;
+  }
+};
+BT_REDUCTION(StatisticsBackward)
+
+// grad_x = g weight rstd + slope n + intercept.
 struct ChannelNormBackward {
   BT_CONST int kUsualModes = 1 << kIdentity | 1 << kSilu;
-  BT_CONST int kInputs = 2, kConstants = 7, kOutputs = 1, kResults = 0, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 0; }
-  BT_VISIT {
-    const V n = standardised(e.in[0], line), direct = through_activation(e.in[1], n, line, args.mode[0]);
-    e.out[0] = math::fma(direct * line.given[3], line.held[0], math::fma(n, line.given[5], line.given[6]));
+  BT_INPUTS(x, grad)
+  BT_SLICE_INPUTS(mean, variance, residual, weight, bias, slope, intercept)
+  BT_SCALARS(eps)
+  BT_MODES(activation)
+  BT_SUMS_PER_PASS(0)
+  BT_STATE(rstd, shift)
+  BT_OUTPUTS(grad_x)
+  BT_EACH_ELEMENT {
+    const V n = normalized(in.x, slice.mean, state.rstd, state.shift);
+    const V g = grad_before_activation(in.grad, n, slice, mode.activation);
+    out.grad_x = math::fma(g * slice.weight, state.rstd, math::fma(n, slice.slope, slice.intercept));
   }
-  BT_SETTLE { settle_channel(pass, line, args); }
-};
-BT_LINES_BOTH_WAYS(ChannelNormBackward)
-
-// A set's two sums and weights, to those two constants. Its own are the variance, and the gradients of the mean and the
-// variance. The scalars are eps, and one over the set's elements.
-struct MergeSums {
-  BT_CONST int kInputs = 3, kConstants = 3, kOutputs = 0, kResults = 2, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 2; }
-  BT_VISIT {
-    e.term[0] = e.in[0] * e.in[2];
-    e.term[1] = e.in[1] * e.in[2];
-  }
-  BT_SETTLE {
-    if (pass != 1) return;
-    const V rstd = math::rsqrt(line.given[0] + args.scalar[0]);
-    line.result[0] = (V(2) * line.given[2] / rstd - rstd * line.total[0]) * args.scalar[1];
-    line.result[1] = (line.given[1] - rstd * line.total[1]) * args.scalar[1];
+  BT_BETWEEN_PASSES {
+    if (passes_done == 0) set_rstd_and_shift(slice, scalar.eps, state);
   }
 };
-BT_LINES(MergeSums)
+BT_REDUCTION_BOTH_WAYS(ChannelNormBackward)
 
 }  // namespace bt

@@ -1,12 +1,12 @@
 #include "host/library.h"
 #include "host/reduction.h"
-#include "ops/norm/channel_norm_reduction.h"
+#include "ops/norm/layer_norm_reduction.h"
 
 namespace bt {
 namespace {
 
 void check_layer(const Check& check, const Tensor& x, const OptionalTensor& weight, double eps) {
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.floating("weight", weight, {x.sym_size(-1)});
   check.at_least("eps", eps, 0);
 }
@@ -17,17 +17,18 @@ Tensor layer_norm(const Tensor& x, const OptionalTensor& weight, const OptionalT
   check.floating("bias", bias, {x.sym_size(-1)});
   const Tensor y = allocate(x);
   if (check.fake()) return y;
-  run_lines(check, lines_of<LayerNorm>(), x.sizes(),
-            {.in = {x, {weight, 1}, {bias, 0}}, .out = {y}, .settings = {{eps}}});
+  run_reduction(check, reduction_kernels<LayerNorm>(), x.sizes(),
+                {.in = {x, {weight, 1}, {bias, 0}}, .out = {y}, .settings = {.scalar = {eps}}});
   return y;
 }
 
-// The statistics cost little to find again, beside a row that is in cache. The last two results are wide.
+// The statistics are computed again, which costs little once a row is in cache. The gradients of the weight and the
+// bias are in the arithmetic type.
 std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(const Tensor& grad, const Tensor& x,
                                                        const OptionalTensor& weight, double eps, bool affine_grads) {
   const Check check("_layer_norm_backward", "x", x);
   check_layer(check, x, weight, eps);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   const auto vector = [&](const SymInt& size) { return allocate(x, {affine_grads ? size : 0}, arithmetic_type(x)); };
   const Tensor grad_x = allocate(x), grad_weight = vector(x.sym_size(-1)), grad_bias = vector(x.sym_size(-1));
   if (check.fake()) return {grad_x, grad_weight, grad_bias};
@@ -35,14 +36,14 @@ std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(const Tensor& grad, const
   const i64 count = row_count(x), width = x.size(-1);
   const Tensor rows = x.reshape({count, width}), grads = grad.reshape({count, width});
   const Tensor centre = vector(count), rstd = vector(count), shift = vector(count);
-  run_lines(check, lines_of<LayerNormBackward>(), rows.sizes(),
-            {.in = {rows, {weight, 1}, grads},
-             .out = {grad_x.view({count, width})},
-             .result = {centre, rstd, shift},
-             .settings = {{eps}}});
+  run_reduction(check, reduction_kernels<LayerNormBackward>(), rows.sizes(),
+                {.in = {rows, {weight, 1}, grads},
+                 .out = {grad_x.view({count, width})},
+                 .result = {centre, rstd, shift},
+                 .settings = {.scalar = {eps}}});
   if (affine_grads) {
-    sum_lines(
-        check, lines_of<LayerNormSums>(), {width, count},
+    run_chunked_sum(
+        check, reduction_kernels<LayerNormSums>(), {width, count},
         {.in = {rows.t(), grads.t(), centre, rstd, shift}, .result = {grad_weight, grad_bias}, .across = width > 1});
   }
   return {grad_x, grad_weight, grad_bias};

@@ -10,15 +10,15 @@ namespace {
 
 // weight + weight_offset, or ones, as a dense row.
 template <typename A>
-const A* gains(const void* weight, const Operand& t, A shift, i64 width, A* spare) {
+const A* gains(const void* weight, const Operand& t, A shift, i64 width, A* staging) {
   if (t.dtype == kAbsent) {
-    fill<A>(spare, width, 1);
-    return spare;
+    fill<A>(staging, width, 1);
+    return staging;
   }
-  const A* row = read_row(weight, t.dtype, t.step, width, spare);
+  const A* row = read_row(weight, t.dtype, t.step, width, staging);
   if (shift == 0) return row;
-  for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE { store(spare + i, load(row + i, count) + Vec<A>(shift)); });
-  return spare;
+  for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE { store(staging + i, load(row + i, count) + Vec<A>(shift)); });
+  return staging;
 }
 
 template <typename T, typename A = Acc<T>>
@@ -74,7 +74,7 @@ void backward(const RmsNormBackwardParams& p, const T* grads, const T* grad_sums
     for (i64 chunk = begin; chunk < end; ++chunk) {
       A* partial = partials ? partials + offset(p.partials, chunk) : nullptr;
       if (partial) fill<A>(partial, width, 0);
-      for (i64 row = chunk * chunk_rows; row < lesser(p.rows, (chunk + 1) * chunk_rows); ++row) {
+      for (i64 row = chunk * chunk_rows; row < min(p.rows, (chunk + 1) * chunk_rows); ++row) {
         const T* grad = grads + offset(p.grad, row);
         const T* grad_sum = grad_sums ? grad_sums + offset(p.grad_sum, row) : nullptr;
         const T* x = xs + offset(p.x, row);
@@ -85,9 +85,9 @@ void backward(const RmsNormBackwardParams& p, const T* grads, const T* grad_sums
           if (partial) store(partial + i, load(partial + i, count) + product, count);
           return product * load(gain + i, count);
         });
-        const Vec<A> pull = rstd * Vec<A>(dot / A(p.divisor));
+        const Vec<A> projection = rstd * Vec<A>(dot / A(p.divisor));
         for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE {
-          const Vec<A> v = rstd * (load(grad + i, count) * load(gain + i, count) - load(x + i, count) * pull);
+          const Vec<A> v = rstd * (load(grad + i, count) * load(gain + i, count) - load(x + i, count) * projection);
           store(grad_x + i, grad_sum ? v + load(grad_sum + i, count) : v, count);
         });
       }

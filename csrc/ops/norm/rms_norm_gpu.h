@@ -21,7 +21,7 @@ struct RmsNorm {
 
   static BT_FN Pack load_sum(BT_CONSTANT Params& p, BT_GLOBAL const void* x, BT_GLOBAL const void* residual, Row row,
                              i64 column) {
-    const Raw raw = fetch(x, span(p.x, row, column));
+    const RawPack raw = load_raw(x, span(p.x, row, column));
     if (p.residual.dtype == kAbsent) return unpack(raw, p.x.dtype);
     const Pack other = load(residual, span(p.residual, row, column));
     Pack sum = unpack(raw, p.x.dtype);
@@ -65,7 +65,7 @@ struct RmsNormBackward {
 
   static BT_FN Terms load_terms(BT_CONSTANT Params& p, BT_GLOBAL const void* grad, BT_GLOBAL const void* x,
                                 BT_GLOBAL const void* weight, float rstd, Row row, i64 column) {
-    const Raw raw_grad = fetch(grad, span(p.grad, row, column)), raw_x = fetch(x, span(p.x, row, column));
+    const RawPack raw_grad = load_raw(grad, span(p.grad, row, column)), raw_x = load_raw(x, span(p.x, row, column));
     const Pack gains = load_gains(weight, p.weight, p.weight_offset.value, column, p.width);
     Terms terms = {unpack(raw_grad, p.grad.dtype), unpack(raw_x, p.x.dtype)};
     BT_UNROLL
@@ -109,10 +109,10 @@ struct RmsNormWeightPartials {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
                         BT_GLOBAL const void* x, BT_GLOBAL const float* rstds, BT_GLOBAL float* partials) {
     i64 chunk = at.block;
-    const i64 column = peel(chunk, ceil_div(p.width, kStrip)) * kStrip + lane_of(at) * kPack;
+    const i64 column = pop_index(chunk, ceil_div(p.width, kStrip)) * kStrip + lane_of(at) * kPack;
     Pack sums = splat(0.0f);
     for (i64 row = chunk * kStripWarps + warp_of(at); row < p.rows; row += p.chunks * kStripWarps) {
-      const Raw raw_grad = fetch(grad, span(p.grad, offset(p.grad, row), column, p.width));
+      const RawPack raw_grad = load_raw(grad, span(p.grad, offset(p.grad, row), column, p.width));
       const Pack v = load(x, span(p.x, offset(p.x, row), column, p.width)), g = unpack(raw_grad, p.grad.dtype);
       const float rstd = rstds[row];
       BT_UNROLL

@@ -6,7 +6,7 @@ namespace bt {
 namespace {
 
 void check_weight(const Check& check, const Tensor& x, const OptionalTensor& weight, double weight_offset) {
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.floating("weight", weight, {x.sym_size(-1)});
   check.finite("weight_offset", weight_offset);
   check.that(given(weight) || weight_offset == 0, "weight_offset", "needs a weight to be added to, got ",
@@ -34,7 +34,7 @@ Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residua
                 keep_rstd ? allocate(x, leading_shape(x), arithmetic_type(x)) : Tensor()};
   if (check.fake()) return out;
 
-  const Laid rows = as_rows(x), residuals = as_rows(residual);
+  const TensorOperand rows = as_rows(x), residuals = as_rows(residual);
   const RmsNormParams p = {.rows = row_count(x),
                            .width = x.size(-1),
                            .divisor = squares == Squares::sum ? 1 : x.size(-1),
@@ -70,7 +70,7 @@ std::tuple<Tensor, Tensor, Tensor> rms_norm_forward(const Tensor& x, const Optio
                                                     bool as_pixel_norm) {
   const Normed out =
       normalise(as_pixel_norm ? Squares::pixel : Squares::mean, x, residual, weight, eps, weight_offset, true);
-  return {out.y, residual ? out.sum : nothing(x), out.rstd};
+  return {out.y, residual ? out.sum : empty_placeholder(x), out.rstd};
 }
 
 std::tuple<Tensor, Tensor> normalise_backward(Squares squares, const Tensor& grad, const OptionalTensor& grad_sum,
@@ -78,18 +78,18 @@ std::tuple<Tensor, Tensor> normalise_backward(Squares squares, const Tensor& gra
                                               double weight_offset, bool weight_grad) {
   const Check check(squares == Squares::sum ? "_l2_norm_backward" : "_rms_norm_backward", "x", x);
   check_weight(check, x, weight, weight_offset);
-  check.twin("grad", grad, x);
-  if (given(grad_sum)) check.twin("grad_sum", *grad_sum, x);
+  check.same_dtype_and_shape("grad", grad, x);
+  if (given(grad_sum)) check.same_dtype_and_shape("grad_sum", *grad_sum, x);
   check.dtype("rstd", rstd, arithmetic_type(x));
   check.shape("rstd", rstd, leading_shape(x));
   check.that(given(weight) || !weight_grad, "weight_grad", "needs a weight, got None");
-  const Tensor grad_x = allocate(x), grad_weight = weight_grad ? allocate(*weight) : nothing(x);
+  const Tensor grad_x = allocate(x), grad_weight = weight_grad ? allocate(*weight) : empty_placeholder(x);
   if (check.fake()) return {grad_x, grad_weight};
   if (x.numel() == 0) return {grad_x, grad_weight.zero_()};
 
   const i64 count = row_count(x), width = x.size(-1), chunks = chunks_for(check, count, width);
   const Tensor partials = weight_grad ? allocate(x, {chunks, width}, arithmetic_type(x)) : Tensor();
-  const Laid grads = as_rows(grad), grad_sums = as_rows(grad_sum), rows = as_rows(x);
+  const TensorOperand grads = as_rows(grad), grad_sums = as_rows(grad_sum), rows = as_rows(x);
   const Tensor rstds = rstd.contiguous();
   const RmsNormBackwardParams p = {.rows = count,
                                    .width = width,

@@ -6,25 +6,25 @@ namespace bt {
 namespace gpu {
 
 // Params hold no pointers, so a launch takes as many parameters as Metal has buffers for.
-BT_CONST int kMembers = 5;
+BT_CONST int kParametersPerLaunch = 5;
 
 struct UpdateParams {
-  Rule rule;
-  Member member[kMembers];
-  i64 end[kMembers];  // of each one's blocks
+  UpdateRule rule;
+  Parameter parameter[kParametersPerLaunch];
+  i64 end[kParametersPerLaunch];  // of each one's blocks
 };
 
-struct MemberBuffers {
-  BT_GLOBAL void *param, *first, *second;
+struct ParameterBuffers {
+  BT_GLOBAL void *param, *first_moment, *second_moment;
   BT_GLOBAL const void *grad, *step;
 };
 
-#define BT_MEMBER(i)                                                                                            \
-  BT_GLOBAL void *param##i, BT_GLOBAL const void *grad##i, BT_GLOBAL void *first##i, BT_GLOBAL void *second##i, \
-      BT_GLOBAL const void *step##i
-#define BT_BUFFERS_OF(i) {param##i, first##i, second##i, grad##i, step##i}
+#define BT_PARAMETER(i)                                                                     \
+  BT_GLOBAL void *param##i, BT_GLOBAL const void *grad##i, BT_GLOBAL void *first_moment##i, \
+      BT_GLOBAL void *second_moment##i, BT_GLOBAL const void *step##i
+#define BT_BUFFERS_OF(i) {param##i, first_moment##i, second_moment##i, grad##i, step##i}
 
-struct Update {
+struct OptimizerStep {
   typedef UpdateParams Params;
   typedef NoShared Shared;
   BT_CONST int kThreads = kFlatThreads;
@@ -32,65 +32,68 @@ struct Update {
   static BT_FN float value_of(BT_GLOBAL const void* data, BT_CONSTANT Setting& s) {
     return read_element(data, s.dtype, 0, float(s.value.value));
   }
-  static BT_FN float rest_of(float value, BT_CONSTANT Setting& s) {
-    return s.dtype == kAbsent ? float(s.rest.value) : 1.0f - value;
+  static BT_FN float complement_of(float value, BT_CONSTANT Setting& s) {
+    return s.dtype == kAbsent ? float(s.complement.value) : 1.0f - value;
   }
 
   // 1 - beta^step. The last term of the logarithm is what rounding beta lost.
-  static BT_FN float correction(float beta, float rest, float step) {
-    return beta == 0.0f ? 1.0f : -math::expm1_of_negative(step * (math::log(beta) + (1.0f - beta - rest)));
+  static BT_FN float correction(float beta, float complement, float step) {
+    return beta == 0.0f ? 1.0f : -math::expm1_of_negative(step * (math::log(beta) + (1.0f - beta - complement)));
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* lrs,
-                        BT_GLOBAL const void* beta1s, BT_GLOBAL const void* beta2s, BT_MEMBER(0), BT_MEMBER(1),
-                        BT_MEMBER(2), BT_MEMBER(3), BT_MEMBER(4)) {
-    const MemberBuffers all[kMembers] = {BT_BUFFERS_OF(0), BT_BUFFERS_OF(1), BT_BUFFERS_OF(2), BT_BUFFERS_OF(3),
-                                         BT_BUFFERS_OF(4)};
-    MemberBuffers b = all[0];
+                        BT_GLOBAL const void* beta1s, BT_GLOBAL const void* beta2s, BT_PARAMETER(0), BT_PARAMETER(1),
+                        BT_PARAMETER(2), BT_PARAMETER(3), BT_PARAMETER(4)) {
+    const ParameterBuffers all[kParametersPerLaunch] = {BT_BUFFERS_OF(0), BT_BUFFERS_OF(1), BT_BUFFERS_OF(2),
+                                                        BT_BUFFERS_OF(3), BT_BUFFERS_OF(4)};
+    ParameterBuffers b = all[0];
     int index = 0;
     BT_UNROLL
-    for (int m = 1; m < kMembers; ++m) {
+    for (int m = 1; m < kParametersPerLaunch; ++m) {
       if (at.block < p.end[m - 1]) continue;
       b = all[m];
       index = m;
     }
-    BT_CONSTANT Member& member = p.member[index];
-    BT_CONSTANT Rule& rule = p.rule;
+    BT_CONSTANT Parameter& parameter = p.parameter[index];
+    BT_CONSTANT UpdateRule& rule = p.rule;
     const i64 column = ((at.block - (index > 0 ? p.end[index - 1] : 0)) * kThreads + at.rank) * kPack;
-    if (column >= member.count) return;
-    const Span of_param = span(member.param, 0, column, member.count),
-               of_grad = span(member.grad, 0, column, member.count);
-    const Span of_first = span(member.first, 0, column, member.first.dtype == kAbsent ? 0 : member.count);
-    const Span of_second = span(member.second, 0, column, rule.adam ? member.count : 0);
-    const Raw raw[4] = {fetch(b.param, of_param), fetch(b.grad, of_grad), fetch(b.first, of_first),
-                        fetch(b.second, of_second)};
+    if (column >= parameter.count) return;
+    const Span param_span = span(parameter.param, 0, column, parameter.count),
+               grad_span = span(parameter.grad, 0, column, parameter.count);
+    const Span first_span =
+        span(parameter.first_moment, 0, column, parameter.first_moment.dtype == kAbsent ? 0 : parameter.count);
+    const Span second_span = span(parameter.second_moment, 0, column, rule.adam ? parameter.count : 0);
+    const RawPack raw[4] = {load_raw(b.param, param_span), load_raw(b.grad, grad_span),
+                            load_raw(b.first_moment, first_span), load_raw(b.second_moment, second_span)};
 
     const float beta1 = value_of(beta1s, rule.beta1), beta2 = value_of(beta2s, rule.beta2),
-                step = value_of(b.step, member.step);
-    const float rest1 = rest_of(beta1, rule.beta1), rest2 = rest_of(beta2, rule.beta2);
-    if (member.first.dtype == kAbsent && beta1 != 0.0f) {
+                step = value_of(b.step, parameter.step);
+    const float one_minus_beta1 = complement_of(beta1, rule.beta1), one_minus_beta2 = complement_of(beta2, rule.beta2);
+    if (parameter.first_moment.dtype == kAbsent && beta1 != 0.0f) {
       if (column == 0)
         report(at, "brotensor::sgd_step: momentum must be 0 when there are no velocities, got thousandths: ",
                i64(beta1 * 1000.0f));
       return;
     }
-    const Rates<float> rates = rates_of<float, float>(
-        rule, value_of(lrs, rule.lr), beta1, rest1, beta2, rest2, rule.adam ? correction(beta1, rest1, step) : 1.0f,
-        rule.adam ? math::rsqrt(correction(beta2, rest2, step)) : 1.0f, rule.weight_decay.value, rule.eps.value);
-    const Pack grad = unpack(raw[1], of_grad.dtype);
-    Pack param = unpack(raw[0], of_param.dtype), first = unpack(raw[2], of_first.dtype),
-         second = unpack(raw[3], of_second.dtype);
+    const StepConstants<float> constants =
+        step_constants<float, float>(rule, value_of(lrs, rule.lr), beta1, one_minus_beta1, beta2, one_minus_beta2,
+                                     rule.adam ? correction(beta1, one_minus_beta1, step) : 1.0f,
+                                     rule.adam ? math::rsqrt(correction(beta2, one_minus_beta2, step)) : 1.0f,
+                                     rule.weight_decay.value, rule.eps.value);
+    const Pack grad = unpack(raw[1], grad_span.dtype);
+    Pack param = unpack(raw[0], param_span.dtype), first_moment = unpack(raw[2], first_span.dtype),
+         second_moment = unpack(raw[3], second_span.dtype);
     BT_UNROLL
     for (int i = 0; i < kPack; ++i)
-      update(rule.adam != 0, rule.nesterov != 0, rates.pull != 0.0f, rates, grad.v[i], param.v[i], first.v[i],
-             second.v[i]);
-    store(b.param, of_param, param);
-    store(b.first, of_first, first);
-    store(b.second, of_second, second);
+      update(rule.adam != 0, rule.nesterov != 0, constants.l2_decay != 0.0f, constants, grad.v[i], param.v[i],
+             first_moment.v[i], second_moment.v[i]);
+    store(b.param, param_span, param);
+    store(b.first_moment, first_span, first_moment);
+    store(b.second_moment, second_span, second_moment);
   }
 };
 
-BT_KERNEL(Update)
+BT_KERNEL(OptimizerStep)
 
 }  // namespace gpu
 }  // namespace bt

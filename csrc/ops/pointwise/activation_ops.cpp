@@ -23,7 +23,7 @@ Tensor activate(const Tensor& x, Parameter... parameter) {
 Tensor activation_backward(const Tensor& grad, const Tensor& x, std::string_view activation, int64_t order,
                            double parameter) {
   const Check check("_activation_backward", "x", x);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   const int kind = std::find(std::begin(kNames), std::end(kNames), activation) - std::begin(kNames);
   check.that(kind <= kLeakyRelu, "activation", "must be none or the name of one, got '", activation, "'");
   check.that(order == 1 || order == 2, "order", "must be 1 or 2, got ", order);
@@ -39,15 +39,15 @@ Tensor activation_backward(const Tensor& grad, const Tensor& x, std::string_view
 Shape check_gated(const Check& check, const Tensor& x, const OptionalTensor& other) {
   check.floating("other", other, x.sym_sizes());
   if (given(other)) return Shape(x.sym_sizes().begin(), x.sym_sizes().end());
-  check.has_rows("x", x);
+  check.has_last_dim("x", x);
   check.that((x.sym_size(-1) % 2).sym_eq(0), "x", "must have an even last dimension, got shape ", x.sym_sizes());
   return with_last(x, x.sym_size(-1) / 2);
 }
 
 // What is activated, and what multiplies that. Of one tensor, SwiGLU activates the first half and GEGLU the second.
-std::pair<Slot, Slot> gate_and_value(Activation kind, const Tensor& x, const Tensor* other) {
+std::pair<PointwiseArg, PointwiseArg> gate_and_value(Activation kind, const Tensor& x, const Tensor* other) {
   if (other) return {x, *other};
-  const Slot first(x), second(x, x.size(-1) / 2);
+  const PointwiseArg first(x), second(x, x.size(-1) / 2);
   return kind == kSilu ? std::pair(first, second) : std::pair(second, first);
 }
 
@@ -66,7 +66,7 @@ std::tuple<Tensor, Tensor> gated_backward(Activation kind, const Tensor& grad, c
   const Check check(kind == kSilu ? "_swiglu_backward" : "_geglu_backward", "x", x);
   check.dtype("grad", grad, x.scalar_type());
   check.shape("grad", grad, check_gated(check, x, other));
-  const Tensor grad_x = allocate(x), grad_other = given(other) ? allocate(*other) : nothing(x);
+  const Tensor grad_x = allocate(x), grad_other = given(other) ? allocate(*other) : empty_placeholder(x);
   if (!check.fake()) {
     const auto [gate, value] = gate_and_value(kind, x, given(other) ? &*other : nullptr);
     const auto [grad_gate, grad_value] = gate_and_value(kind, grad_x, given(other) ? &grad_other : nullptr);

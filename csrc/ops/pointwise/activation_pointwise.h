@@ -4,20 +4,21 @@
 
 namespace bt {
 
-// The activations that no product fuses. They are numbered on from those that one does.
+// The activations that `linear` cannot fuse. Their numbers follow those of enum Activation.
 BT_CONST int kTanh = kQuickGelu + 1, kSigmoid = kTanh + 1, kElu = kTanh + 2, kLeakyRelu = kTanh + 3;
 
-// The scalar is elu's alpha, or leaky_relu's slope.
+// `alpha` is elu's, or leaky_relu's negative slope.
 template <int kKind>
 struct Activate {
-  BT_CONST int kInputs = 1, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    if (kKind < kTanh) out[0] = math::activate(Activation(kKind), in[0]);
-    if (kKind == kTanh) out[0] = math::tanh(in[0]);
-    if (kKind == kSigmoid) out[0] = math::sigmoid(in[0]);
-    if (kKind == kElu) out[0] = math::elu(in[0], args.scalar[0]);
-    if (kKind == kLeakyRelu) out[0] = math::leaky_relu(in[0], args.scalar[0]);
+  BT_INPUTS(x)
+  BT_SCALARS(alpha)
+  BT_OUTPUTS(y)
+  BT_APPLY {
+    if (kKind < kTanh) out.y = math::activate(Activation(kKind), in.x);
+    if (kKind == kTanh) out.y = math::tanh(in.x);
+    if (kKind == kSigmoid) out.y = math::sigmoid(in.x);
+    if (kKind == kElu) out.y = math::elu(in.x, scalar.alpha);
+    if (kKind == kLeakyRelu) out.y = math::leaky_relu(in.x, scalar.alpha);
   }
 };
 BT_POINTWISE(Activate<kRelu>)
@@ -30,65 +31,66 @@ BT_POINTWISE(Activate<kSigmoid>)
 BT_POINTWISE(Activate<kElu>)
 BT_POINTWISE(Activate<kLeakyRelu>)
 
-// (grad, x) to grad times the slope at x, or for order 2 times the slope's derivative. The modes are the activation and
-// whether the order is 2. For tanh and sigmoid x is the result, which gives the slope too, and relu takes either.
+// grad f'(x), or with `second_order` grad times the derivative of f' with respect to x. For tanh and sigmoid, x is the
+// activation's result and not its argument. For relu it may be either.
 struct ActivationBackward {
-  BT_CONST int kInputs = 2, kOutputs = 1, kUsualModes = (2 << kLeakyRelu) - 2;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    const V grad = in[0], x = in[1];
-    const int kind = args.mode[0];
-    const bool first = args.mode[1] == 0;
-    if (kind == kRelu) {
-      out[0] = first ? math::select(x <= V(0), V(0), grad) : V(0);
-    } else if (kind == kLeakyRelu) {
-      out[0] = first ? math::select(x > V(0), grad, grad * args.scalar[0]) : V(0);
-    } else if (kind == kElu) {
-      out[0] = math::select(x > V(0), first ? grad : V(0), grad * args.scalar[0] * math::exp(x));
-    } else if (kind == kTanh) {
-      out[0] = grad * (first ? (V(1) - x) * (V(1) + x) : V(-2) * x);
-    } else if (kind == kSigmoid) {
-      out[0] = grad * (first ? x * (V(1) - x) : V(1) - V(2) * x);
+  BT_CONST int kUsualModes = (2 << kLeakyRelu) - 2;  // every kind but the identity
+  BT_INPUTS(grad, x)
+  BT_SCALARS(alpha)
+  BT_MODES(kind, second_order)
+  BT_OUTPUTS(grad_x)
+  BT_APPLY {
+    const V grad = in.grad, x = in.x;
+    const bool first = mode.second_order == 0;
+    if (mode.kind == kRelu) {
+      out.grad_x = first ? math::select(x <= V(0), V(0), grad) : V(0);
+    } else if (mode.kind == kLeakyRelu) {
+      out.grad_x = first ? math::select(x > V(0), grad, grad * scalar.alpha) : V(0);
+    } else if (mode.kind == kElu) {
+      out.grad_x = math::select(x > V(0), first ? grad : V(0), grad * scalar.alpha * math::exp(x));
+    } else if (mode.kind == kTanh) {
+      out.grad_x = grad * (first ? (V(1) - x) * (V(1) + x) : V(-2) * x);
+    } else if (mode.kind == kSigmoid) {
+      out.grad_x = grad * (first ? x * (V(1) - x) : V(1) - V(2) * x);
     } else {
-      out[0] = grad * math::activation_derivative(Activation(kind), first ? 1 : 2, x);
+      out.grad_x = grad * math::activation_derivative(Activation(mode.kind), first ? 1 : 2, x);
     }
   }
 };
 BT_POINTWISE(ActivationBackward)
 
-// (a, b) to activation(a) b.
 template <Activation kKind>
 struct Gated {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    out[0] = math::activate(kKind, in[0]) * in[1];
-  }
+  BT_INPUTS(gate, value)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = math::activate(kKind, in.gate) * in.value; }
 };
 BT_POINTWISE(Gated<kSilu>)
 BT_POINTWISE(Gated<kGelu>)
 BT_POINTWISE(Gated<kGeluExact>)
 
-// (grad, a, b) to the gradients of a and b.
+// With s = sigmoid(gate), silu(gate) is gate s, and its derivative is s (1 + gate (1 - s)).
 struct SwigluBackward {
-  BT_CONST int kInputs = 3, kOutputs = 2;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    const math::Logistic<V> s = math::logistic(in[1]);
-    out[0] = in[0] * in[2] * (s.value * math::fma(in[1], s.rest, V(1)));
-    out[1] = in[0] * (in[1] * s.value);
+  BT_INPUTS(grad, gate, value)
+  BT_OUTPUTS(grad_gate, grad_value)
+  BT_APPLY {
+    const math::Logistic<V> s = math::logistic(in.gate);
+    out.grad_gate = in.grad * in.value * (s.value * math::fma(in.gate, s.complement, V(1)));
+    out.grad_value = in.grad * (in.gate * s.value);
   }
 };
 BT_POINTWISE(SwigluBackward)
 
-// The same. The mode is whether the GELU is exact.
+// gelu(gate) is gate cdf(gate), where cdf is the normal distribution's, or its approximation by tanh.
 struct GegluBackward {
-  BT_CONST int kInputs = 3, kOutputs = 2, kUsualModes = 3;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    const math::Gate<V> gate = math::gate(args.mode[0] ? kGeluExact : kGelu, in[1]);
-    out[0] = in[0] * in[2] * math::fma(in[1], gate.slope, gate.value);
-    out[1] = in[0] * (in[1] * gate.value);
+  BT_CONST int kUsualModes = 3;  // both
+  BT_INPUTS(grad, gate, value)
+  BT_MODES(exact)
+  BT_OUTPUTS(grad_gate, grad_value)
+  BT_APPLY {
+    const math::Gate<V> cdf = math::gate(mode.exact ? kGeluExact : kGelu, in.gate);
+    out.grad_gate = in.grad * in.value * math::fma(in.gate, cdf.slope, cdf.value);
+    out.grad_value = in.grad * (in.gate * cdf.value);
   }
 };
 BT_POINTWISE(GegluBackward)

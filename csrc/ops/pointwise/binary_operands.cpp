@@ -21,7 +21,7 @@ Operands::Operands(const char* op, std::initializer_list<Named> inputs, Named wr
     : main_(on_the_device(inputs, written)), check(op, main_.name, *main_.tensor, Check::NoActivations{}) {
   const auto admit = [&](const Named& operand, bool by_value) {
     if (!by_value) check.device(operand.name, *operand.tensor);
-    check.real(operand.name, operand.tensor->scalar_type(), by_value);
+    check.real_dtype(operand.name, operand.tensor->scalar_type(), by_value);
   };
   for (const Named& input : inputs) {
     if (input.tensor) admit(input, goes_anywhere(*input.tensor));
@@ -29,13 +29,14 @@ Operands::Operands(const char* op, std::initializer_list<Named> inputs, Named wr
   if (written.tensor) admit(written, false);
 }
 
-at::ScalarType Operands::promoted(Named first, const char* second_name, const Slot& second, bool to_floating) const {
+at::ScalarType Operands::promoted(Named first, const char* second_name, const PointwiseArg& second,
+                                  bool to_floating) const {
   using at::native::update_result_type_state;
   const at::native::ResultTypeState state = update_result_type_state(*first.tensor, {});
   at::ScalarType dtype = at::native::result_type(second.tensor ? update_result_type_state(*second.tensor, state)
                                                                : update_result_type_state(second.number, state));
   if (to_floating && !at::isFloatingType(dtype)) dtype = c10::get_default_dtype_as_scalartype();
-  check.real(first.tensor->scalar_type() == dtype ? first.name : second_name, dtype);
+  check.real_dtype(first.tensor->scalar_type() == dtype ? first.name : second_name, dtype);
   return dtype;
 }
 

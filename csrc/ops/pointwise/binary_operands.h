@@ -19,7 +19,8 @@ class Operands {
   const Tensor& like() const { return *main_.tensor; }
 
   // torch's result type of two operands, the second of which may be a number.
-  at::ScalarType promoted(Named first, const char* second_name, const Slot& second, bool to_floating = false) const;
+  at::ScalarType promoted(Named first, const char* second_name, const PointwiseArg& second,
+                          bool to_floating = false) const;
 
   void number(const char* name, const at::Scalar& value) const;
 

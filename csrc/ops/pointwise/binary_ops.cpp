@@ -13,7 +13,7 @@ enum Kind { kAdd, kSub, kMul, kDiv };
 constexpr const char* kNames[][2] = {{"add", "add_"}, {"sub", "sub_"}, {"mul", "mul_"}, {"div", "div_"}};
 
 // Every form of every op. The result goes to `written` if that is given, which `self` is for an op in place.
-Tensor binary(Kind kind, const Tensor& self, const Slot& other, const Scalar& alpha, Named written = {}) {
+Tensor binary(Kind kind, const Tensor& self, const PointwiseArg& other, const Scalar& alpha, Named written = {}) {
   const bool in_place = written.name && std::string_view(written.name) == "self";
   const Operands operands(kNames[kind][in_place], {{"self", &self}, {"other", other.tensor}}, written);
   const Check& check = operands.check;
@@ -38,8 +38,8 @@ Tensor binary(Kind kind, const Tensor& self, const Slot& other, const Scalar& al
     check.that(at::canCast(dtype, out->scalar_type()), written.name, "must be able to hold a result in ", dtype,
                ", got ", out->scalar_type());
     check.writable(written.name, *out);
-    check.apart_or_same(written.name, *out, "self", self);
-    if (other.tensor) check.apart_or_same(written.name, *out, "other", *other.tensor);
+    check.no_partial_overlap(written.name, *out, "self", self);
+    if (other.tensor) check.no_partial_overlap(written.name, *out, "other", *other.tensor);
   }
   const Tensor y =
       written.tensor ? *written.tensor : allocate_following(operands.like(), shape, dtype, {&self, other.tensor});
@@ -103,13 +103,14 @@ Tensor monomial(const Tensor& a, const OptionalTensor& b, const OptionalTensor& 
   check.that(power >= 0 && power <= 64 && (power > 0) == (third != nullptr), "power",
              "must be from 1 to 64 with a divisor, and else 0, got ", power);
   check.that(at::isFloatingType(dtype), "dtype", "must be floating, got ", dtype);
-  check.real("dtype", dtype);
+  check.real_dtype("dtype", dtype);
   Shape shape = check.broadcast("a", a.sym_sizes(), "b", second ? second->sym_sizes() : c10::SymIntArrayRef());
   if (third) shape = check.broadcast("the product", shape, "divisor", third->sym_sizes());
   const Tensor y = allocate_following(operands.like(), shape, dtype, {&a, second, third});
   if (!check.fake()) {
     pointwise<Monomial>(check, y.sizes(), {y},
-                        {a, second ? Slot(*second) : Slot(Scalar(1)), third ? Slot(*third) : Slot(Scalar(1))},
+                        {a, second ? PointwiseArg(*second) : PointwiseArg(Scalar(1)),
+                         third ? PointwiseArg(*third) : PointwiseArg(Scalar(1))},
                         {.scalar = {factor}, .mode = {int(power)}});
   }
   return y;

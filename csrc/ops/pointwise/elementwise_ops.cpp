@@ -11,7 +11,7 @@ namespace {
 
 using Bound = std::optional<double>;
 
-constexpr const char* kNames[] = {"log", "exp", "round", "sin", "cos", "rsqrt", "scale", "clamp"};
+constexpr const char* kNames[] = {"log", "exp", "round", "sin", "cos", "rsqrt", "clamp"};
 
 template <Function kFunction>
 Tensor unary(const Tensor& x) {
@@ -22,7 +22,7 @@ Tensor unary(const Tensor& x) {
 }
 
 Tensor scale_into(const Check& check, const Tensor& y, const Tensor& x, double factor) {
-  if (!check.fake()) pointwise<Elementwise<kScale>>(check, y.sizes(), {y}, {x}, {.scalar = {factor}});
+  if (!check.fake()) pointwise<Scale>(check, y.sizes(), {y}, {x}, {.scalar = {factor}});
   return y;
 }
 
@@ -42,7 +42,7 @@ Tensor clamp_into(const Check& check, const Tensor& y, const Tensor& x, Bound mi
   check.that(min || max, "min", "or max must be given, got None for both");
   const double low = min.value_or(-INFINITY), high = max.value_or(INFINITY);
   if (std::isnan(low) || std::isnan(high)) return scale_into(check, y, x, NAN);
-  if (!check.fake()) pointwise<Elementwise<kClamp>>(check, y.sizes(), {y}, {x}, {.scalar = {lesser(low, high), high}});
+  if (!check.fake()) pointwise<Clamp>(check, y.sizes(), {y}, {x}, {.scalar = {bt::min(low, high), high}});
   return y;
 }
 
@@ -68,8 +68,8 @@ Tensor axpby(const Tensor& x, const Tensor& y, double a, double b) {
 
 Tensor cast(const Tensor& x, at::ScalarType dtype) {
   const Check check("cast", "x", x, Check::NoActivations{});
-  check.real("x", x.scalar_type());
-  check.real("dtype", dtype);
+  check.real_dtype("x", x.scalar_type());
+  check.real_dtype("dtype", dtype);
   const Tensor y = allocate_following(x, dtype);
   if (!check.fake()) {
     const auto run = x.is_floating_point() ? pointwise<Move> : pointwise<IntegerMove>;
@@ -83,7 +83,7 @@ Tensor threshold_u8(const Tensor& x, double threshold) {
   const Tensor y = allocate_following(x, at::kByte);
   if (!check.fake()) {
     pointwise<Threshold>(check, y.sizes(), {y}, {x},
-                         {.scalar = {comparable(threshold, x)}, .computes_as = x.scalar_type()});
+                         {.scalar = {round_for_comparison(threshold, x)}, .computes_as = x.scalar_type()});
   }
   return y;
 }
@@ -91,7 +91,7 @@ Tensor threshold_u8(const Tensor& x, double threshold) {
 Tensor elementwise_backward(const Tensor& grad, const Tensor& x, std::string_view function, int64_t order, Bound min,
                             Bound max) {
   const Check check("_elementwise_backward", "x", x);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   const int kind = std::find(std::begin(kNames), std::end(kNames), function) - std::begin(kNames);
   check.that(kind == kSin || kind == kCos || kind == kRsqrt || kind == kClamp, "function",
              "must be sin, cos, rsqrt or clamp, got '", function, "'");
@@ -100,7 +100,7 @@ Tensor elementwise_backward(const Tensor& grad, const Tensor& x, std::string_vie
   if (!check.fake()) {
     pointwise<ElementwiseBackward>(
         check, x.sizes(), {out}, {grad, x},
-        {.scalar = {comparable(min.value_or(-INFINITY), x), comparable(max.value_or(INFINITY), x)},
+        {.scalar = {round_for_comparison(min.value_or(-INFINITY), x), round_for_comparison(max.value_or(INFINITY), x)},
          .mode = {kind, int(order)}});
   }
   return out;

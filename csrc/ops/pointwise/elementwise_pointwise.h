@@ -3,22 +3,19 @@
 
 namespace bt {
 
-enum Function : int { kLog, kExp, kRound, kSin, kCos, kRsqrt, kScale, kClamp };
+enum Function : int { kLog, kExp, kRound, kSin, kCos, kRsqrt, kClamp };
 
-// The scalars are scale's factor, or clamp's bounds in order.
 template <Function kFunction>
 struct Elementwise {
-  BT_CONST int kInputs = 1, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    if (kFunction == kLog) out[0] = math::log(in[0]);
-    if (kFunction == kExp) out[0] = math::exp(in[0]);
-    if (kFunction == kRound) out[0] = math::round_to_even(in[0]);
-    if (kFunction == kSin) out[0] = math::sin(in[0]);
-    if (kFunction == kCos) out[0] = math::cos(in[0]);
-    if (kFunction == kRsqrt) out[0] = math::rsqrt(in[0]);
-    if (kFunction == kScale) out[0] = in[0] * args.scalar[0];
-    if (kFunction == kClamp) out[0] = math::clamp(in[0], args.scalar[0], args.scalar[1]);
+  BT_INPUTS(x)
+  BT_OUTPUTS(y)
+  BT_APPLY {
+    if (kFunction == kLog) out.y = math::log(in.x);
+    if (kFunction == kExp) out.y = math::exp(in.x);
+    if (kFunction == kRound) out.y = math::round_to_even(in.x);
+    if (kFunction == kSin) out.y = math::sin(in.x);
+    if (kFunction == kCos) out.y = math::cos(in.x);
+    if (kFunction == kRsqrt) out.y = math::rsqrt(in.x);
   }
 };
 BT_POINTWISE(Elementwise<kLog>)
@@ -27,55 +24,68 @@ BT_POINTWISE(Elementwise<kRound>)
 BT_POINTWISE(Elementwise<kSin>)
 BT_POINTWISE(Elementwise<kCos>)
 BT_POINTWISE(Elementwise<kRsqrt>)
-BT_POINTWISE(Elementwise<kScale>)
-BT_POINTWISE(Elementwise<kClamp>)
 
-// (grad, x) to grad times a derivative at x. The modes are the function and the order, 1 or 2.
+struct Scale {
+  BT_INPUTS(x)
+  BT_SCALARS(factor)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = in.x * scalar.factor; }
+};
+BT_POINTWISE(Scale)
+
+struct Clamp {
+  BT_INPUTS(x)
+  BT_SCALARS(low, high)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = math::clamp(in.x, scalar.low, scalar.high); }
+};
+BT_POINTWISE(Clamp)
+
+// grad times the derivative of order 1 or 2 of clamp, rsqrt, sin or cos. The scalars are clamp's bounds.
 struct ElementwiseBackward {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    const V grad = in[0], x = in[1];
-    const int function = args.mode[0];
-    const bool first = args.mode[1] == 1;
-    if (function == kClamp) {
-      out[0] = first ? math::select(x >= args.scalar[0], math::select(x <= args.scalar[1], grad, V(0)), V(0)) : V(0);
-    } else if (function == kRsqrt) {
+  BT_INPUTS(grad, x)
+  BT_SCALARS(low, high)
+  BT_MODES(function, order)
+  BT_OUTPUTS(grad_x)
+  BT_APPLY {
+    const V grad = in.grad, x = in.x;
+    const bool first = mode.order == 1;
+    if (mode.function == kClamp) {
+      out.grad_x = first ? math::select(x >= scalar.low, math::select(x <= scalar.high, grad, V(0)), V(0)) : V(0);
+    } else if (mode.function == kRsqrt) {
       const V y = math::rsqrt(x), cube = y * y * y;
-      out[0] = grad * (first ? V(-0.5f) * cube : V(0.75f) * cube * y * y);
+      out.grad_x = grad * (first ? V(-0.5f) * cube : V(0.75f) * cube * y * y);
     } else {
-      const V wave = (function == kSin) == first ? math::cos(x) : math::sin(x);
-      out[0] = grad * wave * V(function == kSin && first ? 1.0f : -1.0f);
+      // sin' = cos, sin'' = -sin, cos' = -sin and cos'' = -cos.
+      const V wave = (mode.function == kSin) == first ? math::cos(x) : math::sin(x);
+      out.grad_x = grad * wave * V(mode.function == kSin && first ? 1.0f : -1.0f);
     }
   }
 };
 BT_POINTWISE(ElementwiseBackward)
 
 struct Axpby {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::fma(args.scalar[0], in[0], args.scalar[1] * in[1]);
-  }
+  BT_INPUTS(x, y)
+  BT_SCALARS(a, b)
+  BT_OUTPUTS(sum)
+  BT_APPLY { out.sum = math::fma(scalar.a, in.x, scalar.b * in.y); }
 };
 BT_POINTWISE(Axpby)
 
 struct Threshold {
-  BT_CONST int kInputs = 1, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = math::select(in[0] > args.scalar[0], V(1), V(0));
-  }
+  BT_INPUTS(x)
+  BT_SCALARS(threshold)
+  BT_OUTPUTS(above)
+  BT_APPLY { out.above = math::select(in.x > scalar.threshold, V(1), V(0)); }
 };
 BT_POINTWISE_MIXED_ONLY(Threshold)
 
-// The engines do the converting.
+// Move, for integers that float32 would not hold.
 struct IntegerMove {
-  BT_CONST int kInputs = 1, kOutputs = 1, kMoves = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {
-    out[0] = in[0];
-  }
+  BT_CONST bool kMoves = true;
+  BT_INPUTS(x)
+  BT_OUTPUTS(y)
+  BT_APPLY { out.y = in.x; }
 };
 BT_POINTWISE_INTEGERS(IntegerMove)
 

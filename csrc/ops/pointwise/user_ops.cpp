@@ -1,5 +1,5 @@
-// Serves the ops that users define. Python declares one, and has its formulas compiled into libraries that hold only
-// loops and kernels; the host function is here.
+// Serves the ops that users define. Python declares one, and compiles its generated source into libraries that hold
+// only loops and kernels. The host function is here.
 #include <algorithm>
 #include <deque>
 
@@ -35,7 +35,7 @@ Tensor fake(const Tensor& a, const Tensor& b, std::string name, DTypes dtypes) {
 // Kernels and the dispatcher keep pointers into it, so it is never destroyed.
 class UserOp final : public c10::OperatorKernel {
  public:
-  UserOp(std::string name, DTypes dtypes, const cpu::DenseLoops& loops, std::string gpu_text, std::string no_cuda)
+  UserOp(std::string name, DTypes dtypes, const cpu::PointwiseLoops& loops, std::string gpu_text, std::string no_cuda)
       : name_(std::move(name)),
         dtypes_(std::move(dtypes)),
         gpu_text_(std::move(gpu_text)),
@@ -51,13 +51,13 @@ class UserOp final : public c10::OperatorKernel {
       return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
     }
     Tensor y = check_and_allocate(operands, a, b, dtypes_);
-    run_pointwise(operands.check, kernels_, y.sizes(), {Slot(y)}, {Slot(a), Slot(b)}, {});
+    run_pointwise(operands.check, kernels_, y.sizes(), {PointwiseArg(y)}, {PointwiseArg(a), PointwiseArg(b)}, {});
     torch::jit::drop(*stack, 2);
     stack->emplace_back(std::move(y));
   }
 
  private:
-  // All pointwise kernels are launched alike.
+  // Every pointwise kernel has the same block size and buffers, so those of Add serve.
   const gpu::Kernel* kernel(const char* before, const char* after) {
     const gpu::Kernel& model = *if_listed<gpu::Pointwise<Add>>();
     const char* name = kernel_names_.emplace_back(before + name_ + after).c_str();
@@ -74,8 +74,8 @@ class UserOp final : public c10::OperatorKernel {
   PointwiseKernels kernels_;
 };
 
-const cpu::DenseLoops& loops_in(const std::string& library) {
-  return *function_in<const cpu::DenseLoops*()>(library.c_str(), "bt_loops")();
+const cpu::PointwiseLoops& loops_in(const std::string& library) {
+  return *function_in<const cpu::PointwiseLoops*()>(library.c_str(), "bt_loops")();
 }
 
 // `no_cuda` says why there is no CUDA kernel, or is empty.
@@ -83,7 +83,7 @@ void serve(std::string name, DTypes dtypes, std::string cpu_library, std::string
   static auto* m = new torch::Library(torch::Library::FRAGMENT, "brotensor", std::nullopt, __FILE__, __LINE__);
   auto op =
       std::make_unique<UserOp>(name, std::move(dtypes), loops_in(cpu_library), std::move(gpu_text), std::move(no_cuda));
-  serve_back_ends(*m, name.c_str(), c10::KernelFunction::makeFromBoxedFunctor(std::move(op)));
+  register_for_back_ends(*m, name.c_str(), c10::KernelFunction::makeFromBoxedFunctor(std::move(op)));
 }
 
 }  // namespace

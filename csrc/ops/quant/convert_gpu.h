@@ -43,8 +43,8 @@ struct QuantizeBlocks {
     const QType type = p.packed.type;
     const int per_block = block_groups(type), bytes = block_bytes(type);
     const i64 first = at.block * kThreads;
-    i64 row = lesser(first + at.rank, groups(p) - 1);
-    const i64 column = peel(row, p.packed.columns / kGroupSize) * kGroupSize;
+    i64 row = min(first + at.rank, groups(p) - 1);
+    const i64 column = pop_index(row, p.packed.columns / kGroupSize) * kGroupSize;
     float x[kGroupSize];
     BT_UNROLL
     for (int n = 0; n < kGroupSize; n += kPack) {
@@ -55,13 +55,13 @@ struct QuantizeBlocks {
     const Fit<float> fit = fit_group(type, x);
     shared.fits[3 * at.rank] = fit.scale[0];
     shared.fits[3 * at.rank + 1] = fit.scale[1];
-    shared.fits[3 * at.rank + 2] = fit.least;
+    shared.fits[3 * at.rank + 2] = fit.min;
     barrier();
     const int g = at.rank % per_block;
     code_group(type, x, shared.fits + 3 * (at.rank - g), g, shared.groups[at.rank]);
     barrier();
     BT_GLOBAL u8* to = packed + first / per_block * bytes;
-    const int total = int(lesser(groups(p) - first, i64(kThreads))) / per_block * bytes;
+    const int total = int(min(groups(p) - first, i64(kThreads))) / per_block * bytes;
     for (int i = at.rank; i < total; i += kThreads) {
       touch(to + i, 1);
       to[i] = block_byte(type, shared.groups + i / bytes * per_block, i % bytes);
@@ -77,14 +77,14 @@ struct QuantizeInt8 {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* weight,
                         BT_GLOBAL u8* packed, BT_GLOBAL float* scales) {
     const Row row = row_of(at, p.packed.rows, p.packed.columns);
-    float peak = 0.0f;
+    float absmax = 0.0f;
     for (i64 column = row.first; column < row.width; column += row.jump) {
       const Pack pack = load(weight, span(p.weight, row, column));
       BT_UNROLL
       for (int i = 0; i < kPack; ++i)
-        peak = greater(peak, pack.v[i] == pack.v[i] ? math::abs(pack.v[i]) : math::infinity());
+        absmax = max(absmax, pack.v[i] == pack.v[i] ? math::abs(pack.v[i]) : math::infinity());
     }
-    const float scale = int8_scale(reduce_row<Max>(at, shared, row, peak));
+    const float scale = int8_scale(reduce_row<Max>(at, shared, row, absmax));
     if (row.leader) scales[row.index] = scale;
     for (i64 column = row.first; column < row.width; column += row.jump) {
       const Pack pack = load(weight, span(p.weight, row, column));
@@ -92,7 +92,7 @@ struct QuantizeInt8 {
       u64 bytes = 0;
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) bytes |= u64(int(int8_code(pack.v[i], scale)) & 255) << 8 * i;
-      if (p.packed.wide) {
+      if (p.packed.vectorizable) {
         touch(to, 8);
         *(BT_GLOBAL u64*)to = bytes;
       } else {

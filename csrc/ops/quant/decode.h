@@ -37,13 +37,13 @@ BT_FN Pack dequantize_pack(QType type, BT_GLOBAL const u8* row, i64 column) {
   BT_GLOBAL const u8* block = row + (column >> (large ? 8 : 5)) * block_bytes(type);
   BT_GLOBAL const u8* s = block + scales_at(type);
   const int g = large ? int(column >> 5) & 7 : 0, i = int(column) & 31;
-  float scale = half_at(block + d_at(type)), least = has_least(type) ? half_at(block + 2) : 0.0f;
+  float scale = half_at(block + d_at(type)), group_min = has_min(type) ? half_at(block + 2) : 0.0f;
   if (type == kQ6_K) {
     scale *= signed_byte(two_bytes(s + 2 * g), i / 16);
   } else if (large) {
     const SixBitScales six = unpack_scales(four_bytes(s), four_bytes(s + 4), four_bytes(s + 8));
     scale *= signed_byte(g < 4 ? six.s[0] : six.s[1], g % 4);
-    least *= -signed_byte(g < 4 ? six.t[0] : six.t[1], g % 4);
+    group_min *= -signed_byte(g < 4 ? six.t[0] : six.t[1], g % 4);
   }
   Pack pack;
   BT_UNROLL
@@ -51,9 +51,9 @@ BT_FN Pack dequantize_pack(QType type, BT_GLOBAL const u8* row, i64 column) {
     const u32 codes = four_codes(type, block, g, i + 4 * part);
     BT_UNROLL
     for (int j = 0; j < 4; ++j) {
-      // A byte under the exponent of 2^23 is a float, with no conversion.
+      // With the exponent of 2^23 above it, a byte is the float 2^23 + byte, which saves a conversion.
       const float code = math::from_bits(0x4b000000u | (codes >> 8 * j & 255u)) - float(8388608 + code_zero(type));
-      pack.v[4 * part + j] = code * scale + least;
+      pack.v[4 * part + j] = code * scale + group_min;
     }
   }
   return pack;
@@ -66,7 +66,7 @@ BT_FN Pack load_packed(QType type, BT_CONSTANT Packed& w, BT_GLOBAL const u8* da
   if (type != kInt8) return dequantize_pack(type, data + row * w.stride, column);
   BT_GLOBAL const u8* from = data + row * w.stride + column;
   u64 bytes = 0;
-  if (w.wide && column + kPack <= w.columns) {
+  if (w.vectorizable && column + kPack <= w.columns) {
     touch(from, 8);
     bytes = *(BT_GLOBAL const u64*)from;
   } else {

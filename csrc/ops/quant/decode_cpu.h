@@ -73,7 +73,10 @@ BT_FN Codes nibbles(const u8* from) {
   return {bytes & 15, bytes >> 4};
 #else
   u8 out[32];
-  for (int i = 0; i < 16; ++i) out[i] = from[i] & 15, out[i + 16] = from[i] >> 4;
+  for (int i = 0; i < 16; ++i) {
+    out[i] = from[i] & 15;
+    out[i + 16] = from[i] >> 4;
+  }
   return read<Codes>(out);
 #endif
 }
@@ -148,7 +151,7 @@ BT_FN Floats8 signed_bytes(u64 bytes) {
 
 // A K block has a lane for each group, or Q6_K for each half of one. The others have their one value in all lanes.
 struct BlockScales {
-  Floats8 scale[2], least;
+  Floats8 scale[2], min;
 };
 
 template <QType kType>
@@ -161,7 +164,7 @@ BT_FN BlockScales block_scales(const u8* block) {
     const SixBitScales six = unpack_scales(read<u32>(s), read<u32>(s + 4), read<u32>(s + 8));
     return {{d * signed_bytes(read<u64>(six.s))}, -splat_half(block + 2) * signed_bytes(read<u64>(six.t))};
   } else {
-    return {{d}, has_least(kType) ? splat_half(block + 2) : Floats8{}};
+    return {{d}, has_min(kType) ? splat_half(block + 2) : Floats8{}};
   }
 }
 
@@ -195,7 +198,7 @@ BT_FN void for_group_values(const u8* block, const BlockScales& scales, int g, U
   BT_UNROLLED
   for (int i = 0; i < kGroupSize; i += kLanes<float>) {
     const Vec<float> scale(scale_of<kType>(scales, g, i / 16));
-    use(i, has_least(kType) ? math::fma(codes_from(i), scale, Vec<float>(scales.least[g])) : codes_from(i) * scale);
+    use(i, has_min(kType) ? math::fma(codes_from(i), scale, Vec<float>(scales.min[g])) : codes_from(i) * scale);
   }
 }
 
@@ -208,7 +211,7 @@ BT_FN void load_transposed(i64 count, i64 depth, float* to, i64 pitch, MakeRow&&
   const i64 row_pitch = round_up(depth, kLanes<float>) + kLanes<float>;
   const Scratch<float> rows(kLanes<float> * row_pitch);
   for (i64 first = 0; first < count; first += kLanes<float>) {
-    const i64 n = lesser<i64>(kLanes<float>, count - first);
+    const i64 n = min<i64>(kLanes<float>, count - first);
     for (i64 i = 0; i < n; ++i) make_row(first + i, rows + i * row_pitch);
     read_block<float>({rows, kF32, 1, row_pitch}, depth, n, to + first, pitch);
   }

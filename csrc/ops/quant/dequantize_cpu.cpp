@@ -25,14 +25,14 @@ void dequantize(const DequantizeParams& p, const u8* blocks, const void* indices
   constexpr i64 kPiece = 1024;
   const i64 width = p.blocks.columns;
   parallel_for(p.count, width, [&](i64 begin, i64 end) {
-    alignas(64) float spare[kPiece];
+    alignas(64) float staging[kPiece];
     for (i64 i = begin; i < end; ++i) {
       const u8* row = blocks + (indices ? read_index(indices, p.index_dtype, i) : i) * p.blocks.stride;
       for (i64 first = 0; first < width; first += kPiece) {
-        const i64 count = lesser(kPiece, width - first);
+        const i64 count = min(kPiece, width - first);
         void* to = advance(out, p.out.dtype, offset(p.out, i) + first);
-        dequantize_row(p.blocks.type, row, first, count, p.out.dtype == kF32 ? static_cast<float*>(to) : spare);
-        if (p.out.dtype != kF32) write_row(spare, count, to, p.out.dtype);
+        dequantize_row(p.blocks.type, row, first, count, p.out.dtype == kF32 ? static_cast<float*>(to) : staging);
+        if (p.out.dtype != kF32) write_row(staging, count, to, p.out.dtype);
       }
     }
   });

@@ -17,13 +17,13 @@ BT_FN V ratio(V a, V b) {
   return math::select(b == V(0), V(0), a / b);
 }
 
-// A group's ideal scale, for each half, and least value. A weight that is not finite makes the scale NaN.
+// A group's ideal scale, for each half, and its min. A weight that is not finite makes the scale NaN.
 template <typename V>
 struct Fit {
-  V scale[2], least;
+  V scale[2], min;
 };
 
-// The first of those with the largest magnitude.
+// The value with the largest magnitude, or the first of several.
 template <typename V>
 BT_FN V extreme(BT_LOCAL const V* x, int n) {
   V found = V(0);
@@ -38,10 +38,10 @@ BT_FN float grid_offset(int i) { return 0.25f * float(i - kGrids / 2); }
 
 template <typename V>
 BT_FN V search_scale(BT_LOCAL const V* x) {
-  const V peak = extreme(x, 16);
+  const V absmax = extreme(x, 16);
   V best = V(0), best_gain = V(0);
   for (int grid = 0; grid < kGrids; ++grid) {
-    const V inverse = ratio(V(-32.0f - grid_offset(grid)), peak);
+    const V inverse = ratio(V(-32.0f - grid_offset(grid)), absmax);
     V xq = V(0), qq = V(0);
     BT_UNROLL
     for (int i = 0; i < 16; ++i) {
@@ -56,9 +56,9 @@ BT_FN V search_scale(BT_LOCAL const V* x) {
   return best;
 }
 
-// The least value cannot be positive.
+// The format cannot store a positive min.
 template <typename V>
-BT_FN Fit<V> search_scale_and_least(BT_LOCAL const V* x, V low, V high, float top) {
+BT_FN Fit<V> search_scale_and_min(BT_LOCAL const V* x, V low, V high, float top) {
   low = math::select(low < V(0), low, V(0));
   V sum = V(0);
   BT_UNROLL
@@ -75,12 +75,12 @@ BT_FN Fit<V> search_scale_and_least(BT_LOCAL const V* x, V low, V high, float to
       qq = qq + q * q;
       xq = xq + x[i] * q;
     }
-    const V spread = V(kGroupSize) * qq - q1 * q1, free_least = ratio(qq * sum - q1 * xq, spread);
-    const V least = math::select(free_least < V(0), free_least, V(0));
-    const V scale = ratio(xq - least * q1, qq),
-            gain = scale * xq + least * sum;  // what the fit takes off the squared error
+    const V determinant = V(kGroupSize) * qq - q1 * q1, free_min = ratio(qq * sum - q1 * xq, determinant);
+    const V group_min = math::select(free_min < V(0), free_min, V(0));
+    const V scale = ratio(xq - group_min * q1, qq),
+            gain = scale * xq + group_min * sum;  // what the fit takes off the squared error
     best.scale[0] = math::select(gain > best_gain, scale, best.scale[0]);
-    best.least = math::select(gain > best_gain, least, best.least);
+    best.min = math::select(gain > best_gain, group_min, best.min);
     best_gain = math::select(gain > best_gain, gain, best_gain);
   }
   return best;
@@ -88,12 +88,12 @@ BT_FN Fit<V> search_scale_and_least(BT_LOCAL const V* x, V low, V high, float to
 
 template <typename V>
 BT_FN Fit<V> fit_group(QType type, BT_LOCAL const V* x) {
-  V low = x[0], high = x[0], poison = V(0);
+  V low = x[0], high = x[0], nan_unless_finite = V(0);
   BT_UNROLL
   for (int i = 0; i < kGroupSize; ++i) {
     low = math::select(x[i] < low, x[i], low);
     high = math::select(x[i] > high, x[i], high);
-    poison = poison + x[i] * V(0);
+    nan_unless_finite = nan_unless_finite + x[i] * V(0);
   }
   const float top = float((1 << code_bits(type)) - 1);
   Fit<V> fit = {{V(0), V(0)}, V(0)};
@@ -101,15 +101,15 @@ BT_FN Fit<V> fit_group(QType type, BT_LOCAL const V* x) {
     fit.scale[0] = search_scale(x);
     fit.scale[1] = search_scale(x + 16);
   } else if (type >= kQ4_K) {
-    fit = search_scale_and_least(x, low, high, top);
-  } else if (has_least(type)) {
+    fit = search_scale_and_min(x, low, high, top);
+  } else if (has_min(type)) {
     fit.scale[0] = (high - low) / V(top);
-    fit.least = low;
+    fit.min = low;
   } else {
-    const V peak = extreme(x, kGroupSize);
-    fit.scale[0] = type == kQ8_0 ? math::abs(peak) / V(127) : peak / V(float(-code_zero(type)));
+    const V absmax = extreme(x, kGroupSize);
+    fit.scale[0] = type == kQ8_0 ? math::abs(absmax) / V(127) : absmax / V(float(-code_zero(type)));
   }
-  fit.scale[0] = fit.scale[0] - poison;
+  fit.scale[0] = fit.scale[0] - nan_unless_finite;
   return fit;
 }
 
@@ -121,26 +121,27 @@ struct CodedGroup {
 };
 
 // NaN gives `low`.
-BT_FN int to_code(float x, float low, float high) { return int(lesser(greater(low, x), high)); }
+BT_FN int to_code(float x, float low, float high) { return int(min(max(low, x), high)); }
 
 // A row with a weight that is not finite gets a scale of NaN, and codes of 0.
-BT_FN float int8_scale(float peak) { return peak / 127.0f + peak * 0.0f; }
+BT_FN float int8_scale(float absmax) { return absmax / 127.0f + absmax * 0.0f; }
 template <typename V>
 BT_FN V int8_code(V x, V scale) {
   return math::select(scale > V(0), math::clamp(nearest(x / scale), V(-127), V(127)), V(0));
 }
 
-// Codes group g of a block. `fits` holds (scale, scale, least) for each of the block's groups.
+// Quantises group g of a block. `fits` holds (first half's scale, second half's scale, min) for each of the block's
+// groups.
 BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float* fits, int g,
                       BT_SHARED CodedGroup& out) {
   const float zero = float(code_zero(type)), top = float((1 << code_bits(type)) - 1);
-  float scale[2] = {fits[3 * g], fits[3 * g]}, least = fits[3 * g + 2], d = scale[0], m = least;
+  float scale[2] = {fits[3 * g], fits[3 * g]}, group_min = fits[3 * g + 2], d = scale[0], m = group_min;
   if (type >= kQ4_K) {
     float largest = 0.0f, lowest = 0.0f;
     for (int i = 0; i < 16; ++i) {
       const float other = fits[i / 2 * 3 + i % 2];
       if (math::abs(other) > math::abs(largest) || other != other) largest = other;
-      lowest = lesser(lowest, float(fits[i / 2 * 3 + 2]));
+      lowest = min(lowest, float(fits[i / 2 * 3 + 2]));
     }
     d = widen(to_f16(largest / (type == kQ6_K ? -128.0f : 63.0f)));
     m = widen(to_f16((0.0f - lowest) / 63.0f));
@@ -151,9 +152,9 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
       out.s[h] = u8(s);
       scale[h] = d * float(s);
     }
-    const int t = to_code(nearest(ratio(-least, m)), 0.0f, 63.0f);
+    const int t = to_code(nearest(ratio(-group_min, m)), 0.0f, 63.0f);
     out.t = u8(t);
-    least = -m * float(t);
+    group_min = -m * float(t);
   }
   out.d = u16(to_f16(d));
   out.m = u16(to_f16(m));
@@ -163,7 +164,7 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
     const float inverse = ratio(1.0f, scale[h]);
     BT_UNROLL
     for (int i = 16 * h; i < 16 * h + 16; ++i) {
-      const float steps = math::rounded_product(x[i] - least, inverse);
+      const float steps = math::rounded_product(x[i] - group_min, inverse);
       // Q8_0 rounds halves away from zero, and the others upwards.
       const float half_step = math::from_bits((math::bits_of(steps) & 0x80000000u) | 0x3f000000u);
       codes[i] =
@@ -178,7 +179,7 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const float
 BT_FN u8 block_byte(QType type, BT_SHARED const CodedGroup* groups, int i) {
   const int d = i - d_at(type), code = i - codes_at(type), upper = i - upper_bits_at(type), scale = i - scales_at(type);
   if (d >= 0 && d < 2) return u8(groups[0].d >> 8 * d);
-  if (has_least(type) && i < 4) return u8(groups[0].m >> 8 * (i - 2));
+  if (has_min(type) && i < 4) return u8(groups[0].m >> 8 * (i - 2));
   int bits = 0;
   if (type == kQ8_0) {
     bits = groups[0].code[code] ^ 0x80;

@@ -9,23 +9,26 @@ namespace {
 
 void quantise(const float* x, QType type, int zero, Group& group) {
   using V = Vec<float>;
-  V peak(0), poison(0);
+  V absmax(0), nan_unless_finite(0);
   for (int i = 0; i < kGroupSize; i += kLanes<float>) {
-    peak = larger(peak, load(x + i).abs());
-    poison = math::fma(load(x + i), V(0), poison);
+    absmax = max_per_lane(absmax, load(x + i).abs());
+    nan_unless_finite = math::fma(load(x + i), V(0), nan_unless_finite);
   }
   // A value that is not finite makes the scale NaN, and the codes 0.
-  group.scale = max_lanes(peak) / 127 + sum_lanes(poison);
+  group.scale = max_lanes(absmax) / 127 + sum_lanes(nan_unless_finite);
   const bool usable = group.scale >= std::numeric_limits<float>::min();
   const float inverse = usable ? 1 / group.scale : 0;
   int codes[kGroupSize] = {}, sums[2] = {};
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   for (int i = 0; usable && i < kGroupSize; ++i) codes[i] = int(math::bits_of(x[i] * inverse + 0x1.8p23f)) - 0x4b400000;
   for (int i = 0; i < kGroupSize; ++i) group.codes[i] = u8(codes[i]);
-  for (int i = 0; i < 16; ++i) sums[0] += codes[i], sums[1] += codes[16 + i];
+  for (int i = 0; i < 16; ++i) {
+    sums[0] += codes[i];
+    sums[1] += codes[16 + i];
+  }
   group.start[0] = -zero * (type == kQ6_K ? sums[0] : sums[0] + sums[1]);
   group.start[1] = -zero * sums[1];
-  if (has_least(type)) group.sum = group.scale * float(sums[0] + sums[1]);
+  if (has_min(type)) group.sum = group.scale * float(sums[0] + sums[1]);
 }
 
 #if !defined(BT_NEON)
@@ -33,7 +36,7 @@ void quantise(const float* x, QType type, int zero, Group& group) {
 template <QType kType, bool kExtended>
 void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, float* out) {
   constexpr int kGroups = block_groups(kType);
-  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
+  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
     Floats8 sums[4] = {};
     const Group* groups = x;
     for (i64 at = 0, end = w.columns / block_values(kType) * block_bytes(kType); at < end;
@@ -50,7 +53,7 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
         const BlockScales block = block_scales<kType>(rows[j] + at);
         scales[j][0] = block.scale[0];
         scales[j][1] = block.scale[1];
-        if (has_least(kType)) sums[j] = multiply_add(block.least, x_sums, sums[j]);
+        if (has_min(kType)) sums[j] = multiply_add(block.min, x_sums, sums[j]);
       }
       BT_UNROLL_GROUPS
       for (int g = 0; g < kGroups; ++g) {
@@ -74,7 +77,7 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
     }
     for (int j = 0; j < 4; ++j) {
       const Floats8 s = sums[j];
-      out[column + j * apart] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+      out[column + j * spacing] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
     }
   });
 }
@@ -116,7 +119,7 @@ void unpack_row(const u8* block, i64 next_row, i64 count, Group* groups) {
       const Codes codes = group_codes<kType>(block, g);
       std::memcpy(groups->codes, &codes, kGroupSize);
       groups->scale = scale_of<kType>(scales, g, 0);
-      groups->least = kType == kQ6_K ? scale_of<kType>(scales, g, 1) : scales.least[g];
+      groups->min = kType == kQ6_K ? scale_of<kType>(scales, g, 1) : scales.min[g];
     }
   }
 }
@@ -145,7 +148,7 @@ void integer_tile(const Multiply<float>& job, const float* a, const float* b, fl
       for (int n = 0; n < kCount; ++n) {
         const Floats scale = read<Floats>(w(n, kScaleWord + part)) * *x(n, kScaleWord);
         sums[n] = multiply_add(__builtin_convertvector(dots[n], Floats), scale, sums[n]);
-        if (has_least(kType))
+        if (has_min(kType))
           sums[n] = multiply_add(read<Floats>(w(n, kExtraWord)), *x(n, kExtraWord) - Floats{}, sums[n]);
       }
     }
@@ -173,7 +176,7 @@ void integer_multiply(const Multiply<float>& job) {
 }
 
 // Once unpacked, the formats differ in only four ways.
-constexpr QType unpacked_like(QType type) { return has_least(type) ? kQ5_1 : type == kQ4_0 ? kQ5_0 : type; }
+constexpr QType unpacked_like(QType type) { return has_min(type) ? kQ5_1 : type == kQ4_0 ? kQ5_0 : type; }
 
 template <QType kType, bool kExtended>
 void run(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
@@ -181,9 +184,9 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
   const i64 count = w.columns / kGroupSize;
   const Scratch<Group> groups(p.rows * count);
   parallel_for(p.rows, 2 * w.columns, [&](i64 begin, i64 end) {
-    const Scratch<float> spare(w.columns);
+    const Scratch<float> staging(w.columns);
     for (i64 row = begin; row < end; ++row) {
-      const float* values = read_row<float>(x.at(row, 0).data, x.dtype, x.step, w.columns, spare);
+      const float* values = read_row<float>(x.at(row, 0).data, x.dtype, x.step, w.columns, staging);
       for (i64 g = 0; g < count; ++g)
         quantise(values + g * kGroupSize, kType, kZeroToCorrect<kType>, groups[row * count + g]);
     }
@@ -196,7 +199,7 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
       const i64 piece = p.rows == 1 ? n : 64;
       for (i64 j = 0; j < n; j += piece) {
         for (i64 row = 0; row < p.rows; ++row) {
-          streamed.dots(row * count, weight + (column + j) * w.stride, w, lesser(piece, n - j), sums + row * pitch + j);
+          streamed.dots(row * count, weight + (column + j) * w.stride, w, min(piece, n - j), sums + row * pitch + j);
         }
       }
     };

@@ -13,16 +13,16 @@ struct Group {
   u8 codes[kGroupSize];
   float scale;
   union {
-    float sum;     // of x, for weights that have a least value
+    float sum;     // of x, for weights that have a min
     int start[2];  // of x, for the others: minus their zero times the sum of its codes, by halves for Q6_K
-    float least;   // of a weight
+    float min;     // of a weight
     float upper;   // of a Q6_K weight: the second half's scale
   };
 };
 inline constexpr int kWords = sizeof(Group) / 4, kScaleWord = 8, kExtraWord = 9;
 
 #if defined(CPU_CAPABILITY_AVX512)
-// In assembly, so that the rest of the AVX-512 build does not require the extension.
+// const Tensor& assembly, so that the rest of the AVX-512 build does not require the extension.
 template <typename I>
 BT_FN I dot_bytes(I sums, I codes, I x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
@@ -37,7 +37,7 @@ BT_FN Ints dot_bytes(Ints sums, Ints codes, Ints x) {
 #if defined(__ARM_FEATURE_DOTPROD)
     return Ints(vdotq_s32(int32x4_t(sums), a, b));
 #else
-    // In assembly, so that the rest of the build does not require the extension.
+    // const Tensor& assembly, so that the rest of the build does not require the extension.
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
 #endif
@@ -69,7 +69,7 @@ BT_FN void add_products(I (&sums)[kCount], Step&& step) {
       sums[n] = dot_bytes(sums[n], codes, x);
 #elif defined(CPU_CAPABILITY_AVX2)
       // As many steps as 16 bits hold are added before they are widened.
-      constexpr int kRun = lesser(kSteps, code_bits(kType) <= 5 ? 4 : kType == kQ6_K ? 2 : 1);
+      constexpr int kRun = min(kSteps, code_bits(kType) <= 5 ? 4 : kType == kQ6_K ? 2 : 1);
       const __m256i w = __m256i(kType == kQ8_0 ? codes ^ int(0x80808080) : codes);
       const __m256i pairs = kType == kQ8_0 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w))
                                            : _mm256_maddubs_epi16(w, __m256i(x));

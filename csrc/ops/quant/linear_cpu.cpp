@@ -7,7 +7,7 @@ namespace {
 // One row of x against n rows of the weight, which go from their blocks straight into the sums.
 template <QType kType>
 void fused_dots(const float* x, const u8* weight, const Packed& w, i64 n, float* out) {
-  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
+  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
     Vec<float> sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     for (i64 b = 0; b < w.columns / block_values(kType); ++b) {
       BlockScales scales[4];
@@ -28,7 +28,7 @@ void fused_dots(const float* x, const u8* weight, const Packed& w, i64 n, float*
         }
       }
     }
-    for (int j = 0; j < 4; ++j) out[column + j * apart] = sum_lanes(sums[j]);
+    for (int j = 0; j < 4; ++j) out[column + j * spacing] = sum_lanes(sums[j]);
   });
 }
 
@@ -41,7 +41,7 @@ void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, con
     if (p.rows == 1) return with_qtype(w.type, [&](auto type) { fused_dots<type.value>(rows, first, w, n, sums); });
     const Scratch<float> four(4 * w.columns);
     for (i64 j = 0; j < n; j += 4) {
-      const i64 count = lesser<i64>(4, n - j);
+      const i64 count = min<i64>(4, n - j);
       for (i64 i = 0; i < count; ++i)
         dequantize_row(w.type, first + (j + i) * w.stride, 0, w.columns, four + i * w.columns);
       dots<float>({p.rows, count, w.columns, rows, w.columns, {four, kF32, w.columns, 1}, sums + j, pitch, 0});
@@ -60,13 +60,13 @@ void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* we
   const Scratch<float> rows(p.rows * pitch);
   read_block<float>(x, p.rows, w.rows, rows, pitch);
   parallel_for(ceil_div(w.columns, kWidth), kWidth * w.rows, [&](i64 begin, i64 end) {
-    const i64 first = begin * kWidth, n = lesser(end * kWidth, w.columns) - first;
+    const i64 first = begin * kWidth, n = min(end * kWidth, w.columns) - first;
     const Scratch<float> values(kDepth * kWidth), sums(p.rows * n), stretch(p.rows * n);
     fill<float>(sums, p.rows * n, 0);
     for (i64 k = 0; k < w.rows; k += kDepth) {
-      const i64 depth = lesser(kDepth, w.rows - k);
+      const i64 depth = min(kDepth, w.rows - k);
       for (i64 j = 0; j < n; j += kWidth) {
-        const i64 count = lesser(kWidth, n - j);
+        const i64 count = min(kWidth, n - j);
         for (i64 i = 0; i < depth; ++i)
           dequantize_row(w.type, weight + (k + i) * w.stride, first + j, count, values + i * kWidth);
         multiply<float>({p.rows, count, depth, rows + k, pitch, 1, values, kWidth, stretch + j, n, k % 256 > 0});
@@ -83,11 +83,12 @@ void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* we
 
 void PackedEpilogue::operator()(i64 row, i64 column, i64 n, float* sums) const {
   constexpr i64 kPiece = 256;
-  alignas(64) float spare[kPiece];
+  alignas(64) float staging[kPiece];
   const auto combine = [&](const void* data, const Operand& t, auto operation) {
     for (i64 first = 0; data && first < n; first += kPiece) {
-      const i64 length = lesser(kPiece, n - first);
-      const float* values = read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, spare);
+      const i64 length = min(kPiece, n - first);
+      const float* values =
+          read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, staging);
       for_lanes<float>(length, [&](i64 i, auto count) BT_INLINE {
         store(sums + first + i, operation(load(sums + first + i, count), load(values + i, count)), count);
       });

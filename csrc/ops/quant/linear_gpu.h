@@ -9,7 +9,7 @@ namespace bt {
 namespace gpu {
 
 BT_FN Pack scaled_by_row(BT_CONSTANT PackedLinearParams& p, BT_GLOBAL const void* scales, i64 row, Pack pack) {
-  const float scale = load(scales, span(p.scales, 0, row, lesser(row + 1, i64(p.weight.rows)))).v[0];
+  const float scale = load(scales, span(p.scales, 0, row, min(row + 1, i64(p.weight.rows)))).v[0];
   BT_UNROLL
   for (int i = 0; i < kPack; ++i) pack.v[i] *= scale;
   return pack;
@@ -28,13 +28,13 @@ struct PackedProblem {
   static BT_FN DType left_dtype(BT_LOCAL const PackedProblem& q) { return q.p->x.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const PackedProblem&) { return kF32; }
 
-  static BT_FN Raw fetch_left(BT_LOCAL const PackedProblem& q, i64 row, i64 k) {
+  static BT_FN RawPack fetch_left(BT_LOCAL const PackedProblem& q, i64 row, i64 k) {
     const i64 depth = kBackward ? q.p->weight.rows : q.p->weight.columns;
-    return fetch(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? depth : 0));
+    return load_raw(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? depth : 0));
   }
 
   // Forward, an int8 weight enters a half tile exactly, and its scales wait for the sums.
-  static BT_FN Raw fetch_right(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
+  static BT_FN RawPack fetch_right(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
     Pack pack = load_packed(q.type, q.p->weight, q.weight, row, column);
     if (kBackward && q.type == kInt8) pack = scaled_by_row(*q.p, q.scales, row, pack);
     return round_to(kF32, pack);

@@ -9,7 +9,7 @@ namespace bt::cpu::BT_ISA {
 template <QType kType, bool kExtended>
 void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, float* out) {
   constexpr int kGroups = block_groups(kType), kParts = kType == kQ6_K ? 2 : 1;
-  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
+  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
     Vec<float> sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     const Group* groups = x;
     for (i64 at = 0, end = w.columns / block_values(kType) * block_bytes(kType); at < end;
@@ -36,13 +36,13 @@ void integer_dots(const Group* x, const u8* weight, const Packed& w, i64 n, floa
             sums[j] = vfmaq_n_f32(sums[j], vcvtq_f32_s32(dot[0]), scale_of<kType>(scales[j], g, part) * group.scale);
           }
           // A quarter in each lane.
-          if (has_least(kType)) sums[j] = vfmaq_n_f32(sums[j], vdupq_n_f32(group.sum / 4), scales[j].least[g]);
+          if (has_min(kType)) sums[j] = vfmaq_n_f32(sums[j], vdupq_n_f32(group.sum / 4), scales[j].min[g]);
         }
       }
     }
     float totals[4];
     sum_lanes4(sums, totals);
-    for (int j = 0; j < 4; ++j) out[column + j * apart] = totals[j];
+    for (int j = 0; j < 4; ++j) out[column + j * spacing] = totals[j];
   });
 }
 

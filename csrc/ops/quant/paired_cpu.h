@@ -68,7 +68,7 @@ BT_FN Ints paired_codes(const u8* block, int pair) {
 
 template <QType kType>
 void paired_dots(const PairedBlock<kType>* x, const u8* weight, const Packed& w, i64 n, float* out) {
-  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 apart) {
+  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
     Floats sums[4] = {};
     for (i64 b = 0; b < w.columns / block_values(kType); ++b) {
       BT_UNROLLED
@@ -76,7 +76,7 @@ void paired_dots(const PairedBlock<kType>* x, const u8* weight, const Packed& w,
         const u8* block = rows[j] + b * kBytesOf<kType>;
         prefetch_block<kType>(block);
         const Floats factors = block_factors<kType>(block) * x[b].factors;
-        Floats total = has_least(kType) ? Floats(_mm512_maskz_mov_ps(0xff00, factors)) : Floats{};
+        Floats total = has_min(kType) ? Floats(_mm512_maskz_mov_ps(0xff00, factors)) : Floats{};
         BT_UNROLLED
         for (int pair = 0; pair < 4; ++pair) {
           const Ints dot =
@@ -93,7 +93,7 @@ void paired_dots(const PairedBlock<kType>* x, const u8* weight, const Packed& w,
     const Vec<float> vectors[4] = {__m512(sums[0]), __m512(sums[1]), __m512(sums[2]), __m512(sums[3])};
     float totals[4];
     sum_lanes4(vectors, totals);
-    for (int j = 0; j < 4; ++j) out[column + j * apart] = totals[j];
+    for (int j = 0; j < 4; ++j) out[column + j * spacing] = totals[j];
   });
 }
 

@@ -18,7 +18,7 @@ QType parse_qtype(const Check& check, std::string_view name) {
 // Returns how many values a row holds.
 SymInt check_blocks(const Check& check, const char* name, const Tensor& blocks, QType type, std::string_view qtype) {
   check.dtype(name, blocks, at::kByte);
-  check.has_rows(name, blocks);
+  check.has_last_dim(name, blocks);
   const SymInt bytes = blocks.sym_size(-1);
   check.that((bytes % block_bytes(type)).sym_eq(0), name, "must have rows of whole ", qtype, " blocks, ",
              block_bytes(type), " bytes each, got shape ", blocks.sym_sizes());
@@ -34,19 +34,20 @@ void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) 
 
 // A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks at even addresses.
 struct PackedRows {
-  PackedRows(const Check& check, const Tensor& t, QType type) : laid(as_rows(t)) {
-    const bool odd = !check.on_cpu() && type != kInt8 && (misalignment(laid.tensor) | laid.operand.stride[0]) % 2;
-    if (odd) laid = as_rows(t.clone(at::MemoryFormat::Contiguous));
-    const i64 bytes = t.size(-1), stride = laid.operand.stride[0];
+  PackedRows(const Check& check, const Tensor& t, QType type) : described(as_rows(t)) {
+    const bool odd =
+        !check.on_cpu() && type != kInt8 && (misalignment(described.tensor) | described.operand.stride[0]) % 2;
+    if (odd) described = as_rows(t.clone(at::MemoryFormat::Contiguous));
+    const i64 bytes = t.size(-1), stride = described.operand.stride[0];
     packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
-              (misalignment(laid.tensor) | stride) % 8 == 0};
+              (misalignment(described.tensor) | stride) % 8 == 0};
   }
 
-  Laid laid;
+  TensorOperand described;
   Packed packed;
 };
 
-enum class Way { exact, integer, backward };
+enum class Method { exact, integer, backward };
 
 // Without VNNI, integer products are AVX2's, which AVX-512's floats overtake once decoding is shared by enough rows.
 bool integers_pay(const PackedLinearParams& p) {
@@ -54,27 +55,32 @@ bool integers_pay(const PackedLinearParams& p) {
   return processor.isa != cpu::Isa::avx512 || processor.int8_dot || p.rows <= (p.weight.type == kQ8_0 ? 3 : 32);
 }
 
-void launch_on_cpu(Way way, const PackedLinearParams& p, const auto&... tensors) {
-  if (way == Way::integer && !integers_pay(p)) way = Way::exact;
-  auto kernel = way == Way::exact     ? cpu::packed_linear
-                : way == Way::integer ? cpu::integer_linear
-                                      : cpu::packed_backward;
-  if (way == Way::integer && !cpu::processor().int8_dot) kernel.avx512 = nullptr;
+void launch_on_cpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
+  if (method == Method::integer && !integers_pay(p)) method = Method::exact;
+  auto kernel = method == Method::exact     ? cpu::packed_linear
+                : method == Method::integer ? cpu::integer_linear
+                                            : cpu::packed_backward;
+  if (method == Method::integer && !cpu::processor().int8_dot) kernel.avx512 = nullptr;
   cpu::launch(kernel, p, tensors...);
 }
 
-void launch_on_gpu(Way way, const PackedLinearParams& p, const auto&... tensors) {
-  if (way == Way::backward || p.rows > gpu::kGemvMostRows) {
+void launch_on_gpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
+  if (method == Method::backward || p.rows > gpu::kGemvMostRows) {
     return gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) {
-      way == Way::backward
-          ? gpu::launch<gpu::PackedTiled<T, true>>(gpu::gemm_blocks(p.rows, p.weight.columns), p, tensors...)
-          : gpu::launch<gpu::PackedTiled<T, false>>(gpu::gemm_blocks(p.rows, p.weight.rows), p, tensors...);
+      if (method == Method::backward) {
+        gpu::launch<gpu::PackedTiled<T, true>>(gpu::gemm_blocks(p.rows, p.weight.columns), p, tensors...);
+      } else {
+        gpu::launch<gpu::PackedTiled<T, false>>(gpu::gemm_blocks(p.rows, p.weight.rows), p, tensors...);
+      }
     });
   }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.weight.rows);
   const auto launch = [&]<QType kType>() {
-    p.rows == 1 ? gpu::launch<gpu::PackedFewRows<kType, 1>>(blocks, p, tensors...)
-                : gpu::launch<gpu::PackedFewRows<kType, 4>>(blocks, p, tensors...);
+    if (p.rows == 1) {
+      gpu::launch<gpu::PackedFewRows<kType, 1>>(blocks, p, tensors...);
+    } else {
+      gpu::launch<gpu::PackedFewRows<kType, 4>>(blocks, p, tensors...);
+    }
   };
   [&]<int... kTypes>(std::integer_sequence<int, kTypes...>) {
     ((p.weight.type == kTypes ? launch.template operator()<QType(kTypes)>() : void()), ...);
@@ -86,21 +92,21 @@ Tensor expanded(const Check& check, const Tensor& x, const Tensor& weight, QType
   const PackedRows w(check, weight, type);
   const Tensor out = allocate(x, {w.packed.rows, w.packed.columns});
   const PackedLinearParams p = {0, w.packed, {}, describe(scales), {}, describe(out)};
-  gpu::launch<gpu::ExpandWeight>(gpu::flat_blocks(w.packed.rows, w.packed.columns), p, w.laid, scales, out);
+  gpu::launch<gpu::ExpandWeight>(gpu::flat_blocks(w.packed.rows, w.packed.columns), p, w.described, scales, out);
   return out;
 }
 
 // Expands the weight a panel at a time for ATen's GEMM. A panel gives whole columns of y, so no sum spans two.
-void multiply_by_panels(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
+void multiply_by_panels(const Check& check, Method method, const Tensor& x, const Tensor& weight, QType type,
                         const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
-  constexpr i64 kPanelValues = 1 << 24, kLargestBlock = 256;
+  constexpr i64 kPanelValues = 1 << 24, kMaxBlock = 256;
   const i64 rows = row_count(x), depth = x.size(-1), columns = y.size(-1);
-  const i64 most = round_up(ceil_div(kPanelValues, depth), kLargestBlock);
+  const i64 maximum = round_up(ceil_div(kPanelValues, depth), kMaxBlock);
   const Tensor left = x.reshape({rows, depth}), result = y.view({rows, columns});
-  for (i64 first = 0; first < columns; first += most) {
-    const i64 count = lesser(most, columns - first);
+  for (i64 first = 0; first < columns; first += maximum) {
+    const i64 count = min(maximum, columns - first);
     const Tensor part = result.narrow(1, first, count);
-    if (way == Way::backward) {
+    if (method == Method::backward) {
       const auto bytes = [&](i64 values) {
         return type == kInt8 ? values : values / block_values(type) * block_bytes(type);
       };
@@ -116,24 +122,27 @@ void multiply_by_panels(const Check& check, Way way, const Tensor& x, const Tens
 }
 
 // `y` has rows that one stride walks.
-void multiply(const Check& check, Way way, const Tensor& x, const Tensor& weight, QType type,
+void multiply(const Check& check, Method method, const Tensor& x, const Tensor& weight, QType type,
               const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
   if (check.fake() || y.numel() == 0) return;
-  if (!check.on_cpu() && x.size(-1) > 0 && use_vendor(way == Way::backward || row_count(x) > gpu::kGemvMostRows))
-    return multiply_by_panels(check, way, x, weight, type, scales, bias, y);
-  const Laid rows = as_rows(x, /*any_step=*/check.on_cpu());
+  if (!check.on_cpu() && x.size(-1) > 0 && use_aten(method == Method::backward || row_count(x) > gpu::kGemvMostRows))
+    return multiply_by_panels(check, method, x, weight, type, scales, bias, y);
+  const TensorOperand rows = as_rows(x, /*any_step=*/check.on_cpu());
   const PackedRows w(check, weight, type);
   const PackedLinearParams p = {row_count(x),     w.packed,       rows.operand,
                                 describe(scales), describe(bias), as_rows(y, /*any_step=*/true).operand};
-  check.on_cpu() ? launch_on_cpu(way, p, rows, w.laid, scales, bias, y)
-                 : launch_on_gpu(way, p, rows, w.laid, scales, bias, y);
+  if (check.on_cpu()) {
+    launch_on_cpu(method, p, rows, w.described, scales, bias, y);
+  } else {
+    launch_on_gpu(method, p, rows, w.described, scales, bias, y);
+  }
 }
 
 Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype, const OptionalTensor& bias,
                    bool int8_activations) {
   const Check check("gguf_linear", "x", x);
-  check.narrow("x", x.scalar_type());
-  check.has_rows("x", x);
+  check.float32_or_half("x", x.scalar_type());
+  check.has_last_dim("x", x);
   const QType type = parse_qtype(check, qtype);
   const SymInt depth = check_blocks(check, "blocks", blocks, type, qtype);
   check.rank("blocks", blocks, 2, "[out, bytes per row]");
@@ -141,44 +150,44 @@ Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype
              blocks.sym_sizes(), ", which is ", depth, " in ", qtype);
   check.floating("bias", bias, {blocks.sym_size(0)});
   const Tensor y = allocate(x, with_last(x, blocks.sym_size(0)));
-  multiply(check, int8_activations ? Way::integer : Way::exact, x, blocks, type, std::nullopt, bias, y);
+  multiply(check, int8_activations ? Method::integer : Method::exact, x, blocks, type, std::nullopt, bias, y);
   return y;
 }
 
 Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias) {
   const Check check("linear_int8w", "x", x);
-  check.narrow("x", x.scalar_type());
-  check.has_rows("x", x);
+  check.float32_or_half("x", x.scalar_type());
+  check.has_last_dim("x", x);
   check_int8(check, weight, scales);
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
   check.floating("bias", bias, {weight.sym_size(0)});
   const Tensor y = allocate(x, with_last(x, weight.sym_size(0)));
-  multiply(check, Way::exact, x, weight, kInt8, scales, bias, y);
+  multiply(check, Method::exact, x, weight, kInt8, scales, bias, y);
   return y;
 }
 
 Tensor matmul_int8w(const Tensor& weight, const Tensor& scales, const Tensor& x) {
   const Check check("matmul_int8w", "x", x);
-  check.narrow("x", x.scalar_type());
+  check.float32_or_half("x", x.scalar_type());
   check.rank("x", x, 2, "[in, B]");
   check_int8(check, weight, scales);
   check.shape("x", x, {weight.sym_size(1), x.sym_size(1)});
   const Tensor y = allocate(x, {weight.sym_size(0), x.sym_size(1)});
-  if (!check.fake()) multiply(check, Way::exact, x.t(), weight, kInt8, scales, std::nullopt, y.t());
+  if (!check.fake()) multiply(check, Method::exact, x.t(), weight, kInt8, scales, std::nullopt, y.t());
   return y;
 }
 
 Tensor packed_backward(const Tensor& grad, const Tensor& weight, const OptionalTensor& scales, std::string_view qtype) {
   const Check check("_packed_backward", "grad", grad);
-  check.narrow("grad", grad.scalar_type());
-  check.has_rows("grad", grad);
+  check.float32_or_half("grad", grad.scalar_type());
+  check.has_last_dim("grad", grad);
   const QType type = qtype == "int8" ? kInt8 : parse_qtype(check, qtype);
   check.that(given(scales) == (type == kInt8), "scales", "must be given for int8 alone, got qtype '", qtype, "'");
   if (type == kInt8) check_int8(check, weight, *scales);
   const SymInt width = type == kInt8 ? weight.sym_size(1) : check_blocks(check, "weight", weight, type, qtype);
   check.shape("weight", weight, {grad.sym_size(-1), weight.sym_size(-1)});
   const Tensor grad_x = allocate(grad, with_last(grad, width));
-  multiply(check, Way::backward, grad, weight, type, scales, std::nullopt, grad_x);
+  multiply(check, Method::backward, grad, weight, type, scales, std::nullopt, grad_x);
   return grad_x;
 }
 
@@ -186,7 +195,7 @@ Tensor expand(const Check& check, const Tensor& blocks, std::string_view qtype, 
               std::optional<at::ScalarType> dtype) {
   const QType type = parse_qtype(check, qtype);
   const SymInt width = check_blocks(check, "blocks", blocks, type, qtype);
-  check.narrow("dtype", dtype.value_or(at::kFloat));
+  check.float32_or_half("dtype", dtype.value_or(at::kFloat));
   Shape shape = leading_shape(blocks);
   if (indices) {
     check.rank("blocks", blocks, 2, "[entries, bytes per row]");
@@ -198,14 +207,14 @@ Tensor expand(const Check& check, const Tensor& blocks, std::string_view qtype, 
   if (check.fake()) return out;
 
   const Tensor dense = indices ? indices->contiguous() : Tensor();
-  if (indices) check.names_rows("indices", dense, blocks.size(0));
+  if (indices) check.row_indices("indices", dense, blocks.size(0));
   if (out.numel() == 0) return out;
   const PackedRows rows(check, blocks, type);
   const DequantizeParams p = {row_count(out), rows.packed, as_rows(out).operand, indices ? dtype_of(dense) : kAbsent};
   if (check.on_cpu()) {
-    cpu::launch(cpu::dequantize, p, rows.laid, dense, out);
+    cpu::launch(cpu::dequantize, p, rows.described, dense, out);
   } else {
-    gpu::launch<gpu::Dequantize>(gpu::flat_blocks(p.count, p.blocks.columns), p, rows.laid, dense, out);
+    gpu::launch<gpu::Dequantize>(gpu::flat_blocks(p.count, p.blocks.columns), p, rows.described, dense, out);
   }
   return out;
 }
@@ -221,8 +230,8 @@ Tensor gguf_embedding(const Tensor& blocks, std::string_view qtype, const Tensor
 
 Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
   const Check check("gguf_quantize", "weight", weight);
-  check.narrow("weight", weight.scalar_type());
-  check.has_rows("weight", weight);
+  check.float32_or_half("weight", weight.scalar_type());
+  check.has_last_dim("weight", weight);
   const QType type = parse_qtype(check, qtype);
   check.that((weight.sym_size(-1) % block_values(type)).sym_eq(0), "weight", "must have rows of whole ", qtype,
              " blocks, ", block_values(type), " values each, got shape ", weight.sym_sizes());
@@ -230,7 +239,7 @@ Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
       allocate(weight, with_last(weight, weight.sym_size(-1) / block_values(type) * block_bytes(type)), at::kByte);
   if (check.fake()) return blocks;
 
-  const Laid rows = as_rows(weight);
+  const TensorOperand rows = as_rows(weight);
   const QuantizeParams p = {rows.operand, PackedRows(check, blocks, type).packed};
   if (check.on_cpu()) {
     cpu::launch(cpu::quantize_blocks, p, rows, blocks);
@@ -243,13 +252,13 @@ Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
 
 std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
   const Check check("quantize_int8", "weight", weight);
-  check.narrow("weight", weight.scalar_type());
+  check.float32_or_half("weight", weight.scalar_type());
   check.that(weight.dim() >= 2, "weight", "must be [out, ...], got shape ", weight.sym_sizes());
   const Tensor codes = allocate(weight, weight.sym_sizes(), at::kChar),
                scales = allocate(weight, {weight.sym_size(0)}, at::kFloat);
   if (check.fake()) return {codes, scales};
 
-  const Laid rows = as_rows(weight.flatten(1));
+  const TensorOperand rows = as_rows(weight.flatten(1));
   const i64 width = rows.tensor.size(1);
   const QuantizeParams p = {rows.operand, {weight.size(0), width, width, kInt8, width % 8 == 0}};
   if (check.on_cpu()) {

@@ -24,12 +24,12 @@ BT_FN void store_int8(u8* to, V codes, Count count) {
 // Searches a vector of groups at a time, one to a lane.
 void fit_groups(QType type, const float* values, int count, float* fits) {
   for (int first = 0; first < count; first += kLanes<float>) {
-    const int n = lesser(kLanes<float>, count - first);
+    const int n = min(kLanes<float>, count - first);
     V x[kGroupSize];
     read_block<float>({values + first * kGroupSize, kF32, 1, kGroupSize}, kGroupSize, n, reinterpret_cast<float*>(x),
                       kLanes<float>);
     const Fit<V> fit = fit_group(type, x);
-    const V parts[3] = {fit.scale[0], fit.scale[1], fit.least};
+    const V parts[3] = {fit.scale[0], fit.scale[1], fit.min};
     for (int i = 0; i < 3; ++i) write_row(reinterpret_cast<const float*>(parts + i), n, fits + 3 * first + i, kF32, 3);
   }
 }
@@ -50,12 +50,12 @@ void lay_out(const float* values, const float* fits, int count, u8* to) {
 void quantize_blocks(const QuantizeParams& p, const void* weight, u8* packed) {
   const Packed& w = p.packed;
   parallel_for(w.rows, 8 * w.columns, [&](i64 begin, i64 end) {
-    alignas(64) float spare[kBatch * kGroupSize], fits[kBatch * 3];
+    alignas(64) float staging[kBatch * kGroupSize], fits[kBatch * 3];
     for (i64 row = begin; row < end; ++row) {
       for (i64 first = 0; first < w.columns; first += kBatch * kGroupSize) {
-        const int count = int(lesser<i64>(kBatch, (w.columns - first) / kGroupSize));
+        const int count = int(min<i64>(kBatch, (w.columns - first) / kGroupSize));
         const float* values =
-            read_row(matrix(weight, p.weight).at(row, first).data, p.weight.dtype, 1, count * kGroupSize, spare);
+            read_row(matrix(weight, p.weight).at(row, first).data, p.weight.dtype, 1, count * kGroupSize, staging);
         fit_groups(w.type, values, count, fits);
         u8* to = packed + row * w.stride + first / block_values(w.type) * block_bytes(w.type);
         with_qtype(w.type, [&](auto type) { lay_out<type.value>(values, fits, count, to); });
@@ -67,12 +67,12 @@ void quantize_blocks(const QuantizeParams& p, const void* weight, u8* packed) {
 void quantize_int8(const QuantizeParams& p, const void* weight, u8* packed, float* scales) {
   const i64 width = p.packed.columns;
   parallel_for(p.packed.rows, width, [&](i64 begin, i64 end) {
-    const Scratch<float> spare(round_up(width, kLanes<float>));
+    const Scratch<float> staging(round_up(width, kLanes<float>));
     for (i64 row = begin; row < end; ++row) {
-      const float* x = read_row<float>(matrix(weight, p.weight).at(row, 0).data, p.weight.dtype, 1, width, spare);
-      const float peak =
+      const float* x = read_row<float>(matrix(weight, p.weight).at(row, 0).data, p.weight.dtype, 1, width, staging);
+      const float absmax =
           reduce_row<Max, float>(width, [=](i64 i, auto count) BT_INLINE { return load(x + i, count).abs(); });
-      const float scale = scales[row] = int8_scale(width > 0 ? peak : 0);
+      const float scale = scales[row] = int8_scale(width > 0 ? absmax : 0);
       u8* to = packed + row * width;
       for_lanes<float>(width, [=](i64 i, auto count)
                                   BT_INLINE { store_int8(to + i, int8_code(load(x + i, count), V(scale)), count); });

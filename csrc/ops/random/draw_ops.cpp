@@ -9,7 +9,8 @@ namespace {
 
 using OptionalType = std::optional<at::ScalarType>;
 
-// The nearest value of a dtype that is not past the bound, on the side that `inward` gives, 1 or -1.
+// The value of the dtype that is nearest the bound without passing it: at or above it if `inward` is 1, and at or below
+// it if that is -1.
 float within(double bound, at::ScalarType dtype, int inward) {
   const auto step = [&]<typename T, typename Bits>(T value, Bits) {
     if ((double(value) - bound) * inward >= 0 || double(value) == bound) return float(value);
@@ -20,10 +21,13 @@ float within(double bound, at::ScalarType dtype, int inward) {
   return dtype == at::kBFloat16 ? step(at::BFloat16(float(bound)), u16{}) : step(float(bound), u32{});
 }
 
-DrawParams uniform(double low, double high, double most, at::ScalarType dtype) {
+DrawParams uniform(double low, double high, double maximum, at::ScalarType dtype) {
   DrawParams p = {};
-  p.distribution = kUniform, p.offset = low < high ? float(low / (low - high)) : 0, p.factor = float(high - low);
-  p.low = within(low, dtype, 1), p.high = within(most, dtype, -1);
+  p.distribution = kUniform;
+  p.offset = low < high ? float(low / (low - high)) : 0;
+  p.factor = float(high - low);
+  p.low = within(low, dtype, 1);
+  p.high = within(maximum, dtype, -1);
   return p;
 }
 
@@ -36,25 +40,34 @@ double log_tail(double z) {
 
 DrawParams normal(double low, double high, at::ScalarType dtype) {
   DrawParams p = {};
-  p.distribution = kNormal, p.low = within(low, dtype, 1), p.high = within(high, dtype, -1);
+  p.distribution = kNormal;
+  p.low = within(low, dtype, 1);
+  p.high = within(high, dtype, -1);
   if (low < 0 && high > 0) {
-    p.below = float(std::exp(log_tail(-low))), p.above = float(std::exp(log_tail(high)));
+    p.below = float(std::exp(log_tail(-low)));
+    p.above = float(std::exp(log_tail(high)));
     p.mass = float((std::erf(high / std::numbers::sqrt2) - std::erf(low / std::numbers::sqrt2)) / 2);
     return p;
   }
   // On one side of 0, the tail beyond the nearer bound is the unit, and the other side's never counts.
   const double near = log_tail(low >= 0 ? low : -high), far = log_tail(low >= 0 ? high : -low);
-  p.depth = float(-2 * near), p.mass = float(-std::expm1(far - near));
-  p.below = 2, p.above = float(std::exp(far - near));
+  p.depth = float(-2 * near);
+  p.mass = float(-std::expm1(far - near));
+  p.below = 2;
+  p.above = float(std::exp(far - near));
   if (low < 0) std::swap(p.below, p.above);
   return p;
 }
 
 void fill(const Check& check, DrawParams p, const Tensor& rng, const Tensor& out) {
-  p.count = out.numel(), p.rng_step = rng.stride(0),
+  p.count = out.numel();
+  p.rng_step = rng.stride(0);
   p.out = {{}, 1, element_type(out.scalar_type()), misalignment(out) == 0};
-  check.on_cpu() ? cpu::launch(cpu::draw, p, rng, out)
-                 : gpu::launch<gpu::Draw>(gpu::flat_blocks(1, p.count), p, rng, out);
+  if (check.on_cpu()) {
+    cpu::launch(cpu::draw, p, rng, out);
+  } else {
+    gpu::launch<gpu::Draw>(gpu::flat_blocks(1, p.count), p, rng, out);
+  }
 }
 
 // A checked call that makes a tensor.
@@ -63,7 +76,11 @@ struct Call {
       : check(op, "rng", rng, Check::NoActivations{}), rng(rng), size(size), dtype(wanted.value_or(at::kFloat)) {
     check.rng(rng);
     for (const SymInt& length : size) check.that(length.sym_ge(0), "size", "must not be negative, got ", size);
-    of_integers_too && !at::isFloatingType(dtype) ? check.real("dtype", dtype) : check.narrow("dtype", dtype);
+    if (of_integers_too && !at::isFloatingType(dtype)) {
+      check.real_dtype("dtype", dtype);
+    } else {
+      check.float32_or_half("dtype", dtype);
+    }
   }
 
   Tensor draw(const DrawParams& p) const {
@@ -90,9 +107,10 @@ Tensor randn(const Tensor& rng, c10::SymIntArrayRef size, OptionalType dtype) {
 
 Tensor rand_bernoulli(const Tensor& rng, c10::SymIntArrayRef size, double p, OptionalType dtype) {
   const Call call("rand_bernoulli", rng, size, dtype, true);
-  call.check.fraction("p", p);
+  call.check.probability("p", p);
   DrawParams params = {};
-  params.distribution = kBernoulli, params.offset = within(p, at::kFloat, 1);
+  params.distribution = kBernoulli;
+  params.offset = within(p, at::kFloat, 1);
   return call.draw(params);
 }
 
@@ -109,11 +127,11 @@ Tensor randn_truncated(const Tensor& rng, c10::SymIntArrayRef size, double low, 
 
 void xavier_init(const Tensor& weight, const Tensor& rng, double gain) {
   const Check check("xavier_init", "weight", weight);
-  check.narrow("weight", weight.scalar_type());
+  check.float32_or_half("weight", weight.scalar_type());
   check.that(weight.dim() >= 2, "weight", "must be [out, in, ...], got shape ", weight.sym_sizes());
   check.writable("weight", weight);
   check.rng(rng);
-  check.apart("weight", weight, "rng", rng);
+  check.no_overlap("weight", weight, "rng", rng);
   check.at_least("gain", gain, 0);
   if (check.fake() || weight.numel() == 0) return;
   const double bound = gain * std::sqrt(6 / double(weight.numel() / weight.size(0) + weight.numel() / weight.size(1)));

@@ -20,7 +20,7 @@ struct SampleParams {
 BT_CONST int kRowHasNaN = -1, kRowHasNoToken = -2;
 
 // GPU kernels sort by one 64-bit key, which has 24 bits for the index.
-BT_CONST int kMostTokens = 1 << 24;
+BT_CONST int kMaxTokens = 1 << 24;
 
 BT_CPU_KERNEL(sample, const SampleParams& p, const void* logits, const i64* rng, i64* tokens)
 

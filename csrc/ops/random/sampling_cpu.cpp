@@ -47,8 +47,8 @@ struct Weights {
     });
   }
 
-  // The least logit of the shortest prefix that reaches the share p. Later tokens that tie with it lose their
-  // weight.
+  // Top-p. Returns the smallest logit of the shortest prefix whose share of the weight reaches p. Later tokens that tie
+  // with it lose their weight.
   float nucleus(double p) const {
     double mass[kLevels] = {}, total = 0;
     for (i64 i = 0; i < n; ++i) mass[int(level[i])] += weight[i];
@@ -85,17 +85,17 @@ struct Weights {
     return low->value;
   }
 
-  // Among those with at least this logit and this weight.
-  i64 draw(float least_logit, float least_weight, double uniform) const {
-    constexpr i64 kStretch = 256;
-    const i64 stretches = ceil_div(n, kStretch);
-    const Scratch<double> sums(stretches);
+  // Draws a token from those with at least this logit and this weight.
+  i64 draw(float min_logit, float min_weight, double uniform) const {
+    constexpr i64 kBlock = 256;
+    const i64 blocks = ceil_div(n, kBlock);
+    const Scratch<double> sums(blocks);
     double total = 0;
-    for (i64 s = 0; s < stretches; ++s) {
-      const float* x = logits + s * kStretch;
-      float* w = weight + s * kStretch;
-      total += sums[s] = reduce_row<Sum, float>(lesser(kStretch, n - s * kStretch), [=](i64 i, auto count) BT_INLINE {
-        const V kept = load(w + i) & (load(x + i, count) >= V(least_logit)) & (load(w + i) >= V(least_weight));
+    for (i64 s = 0; s < blocks; ++s) {
+      const float* x = logits + s * kBlock;
+      float* w = weight + s * kBlock;
+      total += sums[s] = reduce_row<Sum, float>(min(kBlock, n - s * kBlock), [=](i64 i, auto count) BT_INLINE {
+        const V kept = load(w + i) & (load(x + i, count) >= V(min_logit)) & (load(w + i) >= V(min_weight));
         store(w + i, kept);
         return kept;
       });
@@ -111,8 +111,8 @@ struct Weights {
       rest = kInfinity<double>;
       return last;
     };
-    const i64 first = pick(sums.get(), stretches) * kStretch;
-    return first + pick(weight + first, lesser(kStretch, n - first));
+    const i64 first = pick(sums.get(), blocks) * kBlock;
+    return first + pick(weight + first, min(kBlock, n - first));
   }
 };
 
@@ -120,21 +120,21 @@ i64 draw_from(const SampleParams& p, const float* logits, i64 n, float best, dou
   const Scratch<float> weight(round_up(n, kWidth)), level(round_up(n, kWidth));
   const Weights weights = {logits, n, weight, level};
   weights.compute(best, p.inverse_temperature);
-  const float least = p.top_p >> 32 ? -kInfinity<float> : weights.nucleus(double(p.top_p) * 0x1p-32);
-  return weights.draw(least, p.min_p, uniform);
+  const float min_logit = p.top_p >> 32 ? -kInfinity<float> : weights.nucleus(double(p.top_p) * 0x1p-32);
+  return weights.draw(min_logit, p.min_p, uniform);
 }
 
 i64 sample_row(const SampleParams& p, const float* logits, double uniform) {
-  const i64 top = first_best(logits, p.width);
+  const i64 top = argmax(logits, p.width);
   const float best = logits[top];
   if (best != best) return kRowHasNaN;
   if (best == -kInfinity<float>) return kRowHasNoToken;
   if (p.top_k == 1) return top;
   if (p.top_k == p.width) return draw_from(p, logits, p.width, best, uniform);
 
-  const Scratch<Token> survivors(room_for_best(p.width, p.top_k));
+  const Scratch<Token> survivors(top_k_capacity(p.width, p.top_k));
   const Scratch<float> their_logits(p.top_k);
-  keep_best<float>(logits, p.width, p.top_k, survivors);
+  select_top_k<float>(logits, p.width, p.top_k, survivors);
   std::sort(survivors + 0, survivors + p.top_k, [](Token a, Token b) { return a.index < b.index; });
   for (i64 i = 0; i < p.top_k; ++i) their_logits[i] = survivors[i].value;
   return survivors[draw_from(p, their_logits, p.top_k, best, uniform)].index;
@@ -144,11 +144,11 @@ i64 sample_row(const SampleParams& p, const float* logits, double uniform) {
 
 void sample(const SampleParams& p, const void* logits, const i64* rng, i64* tokens) {
   parallel_for(p.rows, p.width, [&](i64 begin, i64 end) {
-    const Scratch<float> spare(round_up(p.width, kWidth));
+    const Scratch<float> staging(round_up(p.width, kWidth));
     for (i64 row = begin; row < end; ++row) {
       const void* data = advance(logits, p.logits.dtype, offset(p.logits, row));
       const double uniform = uniform_bits(rng[0], rng[p.rng_step], row) * 0x1p-24;
-      tokens[row] = sample_row(p, read_row<float>(data, p.logits.dtype, p.logits.step, p.width, spare), uniform);
+      tokens[row] = sample_row(p, read_row<float>(data, p.logits.dtype, p.logits.step, p.width, staging), uniform);
     }
   });
 }

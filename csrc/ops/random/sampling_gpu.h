@@ -32,8 +32,8 @@ struct Sample {
       Cut cut = {0, 0, 0};
       if (p.top_k < p.width) cut = filter(at, shared, x, cut, false);
       if (p.top_p >> 32 == 0) cut = filter(at, shared, x, cut, true);
-      const i64 length = stretch_length(x);
-      token = draw_token(at, shared, x, cut.least, rng, length, weigh_stretch(at, x, cut.least, length));
+      const i64 length = range_length(x);
+      token = draw_token(at, shared, x, cut.min_key, rng, length, weight_of_range(at, x, cut.min_key, length));
     }
     if (at.rank == 0) tokens[x.row] = token;
   }
@@ -47,13 +47,13 @@ struct SamplePass {
 };
 
 struct SampleInPartsParams {
-  SampleParams of;
+  SampleParams base;
   i64 parts, part_width;
   SamplePass previous, current;
 };
 
 // What a block leaves for the next launch: a histogram, or one number in its first bin, and then the search so far.
-enum SampleRecordField : int { kBestToken = kSampleThreads, kCutLeast, kCutPrefix, kCutRest, kSampleRecord };
+enum SampleRecordField : int { kBestToken = kSampleThreads, kCutMinKey, kCutPrefix, kCutRest, kSampleRecord };
 
 // For a few long rows, one pass by a block for each part of a row. Every block first merges what all the parts found in
 // the pass before, so they agree without waiting for one another. The last pass has one block per row.
@@ -67,12 +67,11 @@ struct SampleInParts {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& s, BT_GLOBAL const void* logits,
                         BT_GLOBAL const i64* rng, BT_GLOBAL const i64* before, BT_GLOBAL i64* after,
                         BT_GLOBAL i64* tokens) {
-    BT_CONSTANT SampleParams& p = s.of;
+    BT_CONSTANT SampleParams& p = s.base;
     const SampleGoal done = s.previous.goal, goal = s.current.goal;
     i64 row = at.block;
-    const i64 begin = goal == kDrawToken ? 0 : peel(row, s.parts) * s.part_width;
-    Logits x = {&p,  logits, row, begin, goal == kDrawToken ? p.width : lesser(begin + s.part_width, i64(p.width)),
-                0.0f};
+    const i64 begin = goal == kDrawToken ? 0 : pop_index(row, s.parts) * s.part_width;
+    Logits x = {&p, logits, row, begin, goal == kDrawToken ? p.width : min(begin + s.part_width, i64(p.width)), 0.0f};
     BT_GLOBAL const i64* records = before + row * s.parts * kSampleRecord;
     BT_GLOBAL i64* own = after + at.block * kSampleRecord;
     if (goal == kFindBest) {
@@ -89,7 +88,7 @@ struct SampleInParts {
       token = token_of(reduce_block<Max, kThreads>(at, shared.slots, of_part));
     } else {
       token = records[kBestToken];
-      cut = Cut{u64(records[kCutLeast]), u64(records[kCutPrefix]), u64(records[kCutRest])};
+      cut = Cut{u64(records[kCutMinKey]), u64(records[kCutPrefix]), u64(records[kCutRest])};
     }
     x.best = load_logits(x, token, token + 1).v[0];
     if (is_cut(done) && has_a_token(x)) {
@@ -104,21 +103,21 @@ struct SampleInParts {
       if (!has_a_token(x)) {
         report_no_token(at, x);
       } else if (p.top_k > 1) {
-        token = draw_token(at, shared, x, cut.least, rng, s.part_width, of_part);
+        token = draw_token(at, shared, x, cut.min_key, rng, s.part_width, of_part);
       }
       if (at.rank == 0) tokens[row] = token;
       return;
     }
     u64 amount = 0;
     if (has_a_token(x)) {
-      amount = is_cut(goal)
-                   ? histogram(at, shared, x, cut, s.current.shift, goal == kCutTopP)
-                   : reduce_block<Sum, kThreads>(at, shared.slots, weigh_stretch(at, x, cut.least, stretch_length(x)));
+      amount = is_cut(goal) ? histogram(at, shared, x, cut, s.current.shift, goal == kCutTopP)
+                            : reduce_block<Sum, kThreads>(at, shared.slots,
+                                                          weight_of_range(at, x, cut.min_key, range_length(x)));
     }
     own[at.rank] = i64(amount);
     if (at.rank != 0) return;
     own[kBestToken] = token;
-    own[kCutLeast] = i64(cut.least);
+    own[kCutMinKey] = i64(cut.min_key);
     own[kCutPrefix] = i64(cut.prefix);
     own[kCutRest] = i64(cut.rest);
   }

@@ -9,7 +9,7 @@ namespace bt {
 namespace {
 
 // Each pass over the row is a launch, in which every part of the row has a block.
-void sample_in_parts(const SampleParams& p, const Laid& logits, const Tensor& rng, const Tensor& tokens) {
+void sample_in_parts(const SampleParams& p, const TensorOperand& logits, const Tensor& rng, const Tensor& tokens) {
   using gpu::SamplePass;
   std::vector<SamplePass> passes = {{gpu::kFindBest, 0}};
   const auto add_filter = [&](gpu::SampleGoal goal) {
@@ -22,8 +22,8 @@ void sample_in_parts(const SampleParams& p, const Laid& logits, const Tensor& rn
   }
   passes.push_back({gpu::kDrawToken, 0});
 
-  constexpr i64 kMostParts = 32;
-  const i64 part_width = round_up(ceil_div(p.width, kMostParts), gpu::kSampleThreads * gpu::kPack);
+  constexpr i64 kMaxParts = 32;
+  const i64 part_width = round_up(ceil_div(p.width, kMaxParts), gpu::kSampleThreads * gpu::kPack);
   gpu::SampleInPartsParams s = {p, ceil_div(p.width, part_width), part_width, {}, {}};
   Tensor before = allocate(tokens, {p.rows, s.parts, gpu::kSampleRecord}), after = allocate(before);
   for (const SamplePass& pass : passes) {
@@ -37,26 +37,26 @@ void sample_in_parts(const SampleParams& p, const Laid& logits, const Tensor& rn
 Tensor sample_logits(const Tensor& logits, const Tensor& rng, double temperature, int64_t top_k, double top_p,
                      double min_p) {
   const Check check("sample_logits", "logits", logits);
-  check.narrow("logits", logits.scalar_type());
-  check.has_rows("logits", logits);
+  check.float32_or_half("logits", logits.scalar_type());
+  check.has_last_dim("logits", logits);
   check.that(logits.sym_size(-1).sym_ge(1), "logits", "must have at least one token, got shape ", logits.sym_sizes());
   check.rng(rng);
   check.at_least("temperature", temperature, 0);
   check.that(top_k >= 0, "top_k", "must not be negative, got ", top_k);
-  check.fraction("top_p", top_p);
-  check.fraction("min_p", min_p);
+  check.probability("top_p", top_p);
+  check.probability("min_p", min_p);
   const Tensor tokens = allocate(logits, leading_shape(logits), at::kLong);
   if (check.fake()) return tokens;
 
   const i64 width = logits.size(-1);
-  check.that(width <= kMostTokens, "logits", "must have at most ", kMostTokens, " tokens, got ", width);
-  const Laid rows = as_rows(logits);
+  check.that(width <= kMaxTokens, "logits", "must have at most ", kMaxTokens, " tokens, got ", width);
+  const TensorOperand rows = as_rows(logits);
   using Float = std::numeric_limits<float>;
   const SampleParams p = {.rows = tokens.numel(),
                           .width = width,
                           .top_k = temperature == 0 ? 1
                                    : top_k == 0     ? width
-                                                    : lesser(top_k, width),
+                                                    : min(top_k, width),
                           .rng_step = rng.stride(0),
                           .top_p = u64(top_p * 0x1p32),
                           .logits = rows.operand,

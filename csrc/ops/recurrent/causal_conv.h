@@ -26,7 +26,7 @@ struct ConvParams {
 BT_FN i64 reach_of(BT_CONSTANT ConvParams& p) { return (p.taps - 1) * p.dilation; }
 
 BT_FN i64 id_at(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* ids, i64 b, i64 t) {
-  return read_index(ids, p.ids.dtype, offset(p.ids, b) + greater<i64>(t, 0) * p.ids.step);
+  return read_index(ids, p.ids.dtype, offset(p.ids, b) + max<i64>(t, 0) * p.ids.step);
 }
 
 // Whether the sample at `from` counts for the token at `to`. Only a token that exists has an id.
@@ -39,13 +39,13 @@ BT_FN bool reaches(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* ids, i64 b, 
 BT_CPU_KERNEL(causal_conv, const ConvParams& p, const void* x, const void* weight, const void* bias,
               const void* initial, const void* ids, void* y, void* last)
 
-// The activation's argument is computed again. Time is cut into stretches, each of which writes its sums for the
+// The activation's argument is computed again. Time is cut into chunks, each of which writes its sums for the
 // weight, and after them those for the bias, to a row of `partials`.
 struct ConvBackwardParams {
-  ConvParams of;  // `y` and `last` describe their gradients, and `history` is the reach
+  ConvParams base;  // `y` and `last` describe their gradients, and `history` is the reach
   Operand grad_x, grad_initial;
-  Operand partials;               // [batch stretches, channels (taps + 1)], or absent
-  i64 first, stretch, stretches;  // the first starts at or before the earliest sample that has a gradient
+  Operand partials;          // [batch chunks, channels (taps + 1)], or absent
+  i64 first, chunk, chunks;  // the first starts at or before the earliest sample that has a gradient
 };
 
 BT_CPU_KERNEL(causal_conv_backward, const ConvBackwardParams& p, const void* x, const void* weight, const void* bias,
@@ -56,9 +56,7 @@ BT_CPU_KERNEL(causal_conv_backward, const ConvBackwardParams& p, const void* x, 
 BT_FN bool lanes_along_time(BT_CONSTANT ConvParams& p) { return !p.channels_last && p.length >= 16; }
 
 // How many tokens a CPU takes at a time, and gives to one task.
-BT_FN i64 tile_length(BT_CONSTANT ConvParams& p) {
-  return greater<i64>(lanes_along_time(p) ? 1024 : 32, 2 * reach_of(p));
-}
-BT_FN i64 stretch_length(BT_CONSTANT ConvParams& p) { return 8 * tile_length(p); }
+BT_FN i64 tile_length(BT_CONSTANT ConvParams& p) { return max<i64>(lanes_along_time(p) ? 1024 : 32, 2 * reach_of(p)); }
+BT_FN i64 chunk_tokens(BT_CONSTANT ConvParams& p) { return 8 * tile_length(p); }
 
 }  // namespace bt

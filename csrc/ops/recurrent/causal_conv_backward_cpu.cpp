@@ -22,23 +22,23 @@ class Backward {
   Backward(const ConvBackwardParams& params, const Inputs& in, const Gradients& grads)
       : out(params), p(in.p), in(in), grads(grads) {}
 
-  void run(i64 b, i64 stretch, i64 channel) {
+  void run(i64 b, i64 chunk, i64 channel) {
     tile.move_to(b, channel);
     fill<A>(totals, (p.taps + 1) * kChannels, 0);
-    const i64 start = out.first + stretch * out.stretch, stop = lesser(start + out.stretch, p.length);
+    const i64 start = out.first + chunk * out.chunk, stop = min(start + out.chunk, p.length);
     for (i64 begin = start; begin < stop; begin += longest) {
       // These samples reach tokens up to `horizon`.
-      const i64 end = lesser(begin + longest, stop), first = greater<i64>(begin, 0), horizon = end + reach;
-      const View x = tile.samples(first - reach, greater(first, lesser(horizon, p.length)), window),
-                 grad = pulls.from(begin);
+      const i64 end = min(begin + longest, stop), first = max<i64>(begin, 0), horizon = end + reach;
+      const View x = tile.samples(first - reach, max(first, min(horizon, p.length)), window),
+                 grad = grad_pre.from(begin);
       tile.make_masks(begin, horizon);
       tile.read({{grads.y, p.y, 0, p.length}}, begin, horizon, grad);
-      if (p.activation != kIdentity || in.ids) through_activation(x, first, lesser(horizon, p.length), grad);
+      if (p.activation != kIdentity || in.ids) through_activation(x, first, min(horizon, p.length), grad);
       if (grads.partials && first < end) add_to_totals(x, grad, first, end);
       through_filter(b, grad, begin, end);
     }
     if (!grads.partials) return;
-    A* const row = static_cast<A*>(grads.partials) + offset(out.partials, b * out.stretches + stretch);
+    A* const row = static_cast<A*>(grads.partials) + offset(out.partials, b * out.chunks + chunk);
     for (i64 c = 0; c < tile.width; ++c) {
       for (i64 j = 0; j < p.taps; ++j) row[(channel + c) * p.taps + j] = totals[j * kChannels + c];
       row[p.channels * p.taps + channel + c] = totals[p.taps * kChannels + c];
@@ -54,7 +54,8 @@ class Backward {
                  next_grad = tile.ahead({grads.y, p.y, 0, p.length}, next_c, next_t);
       for_lanes<A>(n, [=, pre = sums.get(), row = grad.at(c, t), kind = p.activation,
                        own = tile.mask_of(p.taps - 1, t)](i64 i, auto count) BT_INLINE {
-        next_x(i), next_grad(i);
+        next_x(i);
+        next_grad(i);
         store(row + i,
               Tile::masked(load(row + i, count) * math::activation_derivative(kind, 1, load(pre + i)), own, i, count),
               count);
@@ -69,10 +70,10 @@ class Backward {
       const bool is_bias = j == p.taps;
       A* const total = totals + j * kChannels;
       tile.for_rows(begin, end, [&](i64 c, i64 t, i64 n) {
-        const auto term = [=, pull = grad.at(c, t), sample = x.at(c, is_bias ? t : t - lag),
+        const auto term = [=, grad_values = grad.at(c, t), sample = x.at(c, is_bias ? t : t - lag),
                            mask = is_bias ? nullptr : tile.mask_of(j, t)](i64 i, auto count) BT_INLINE {
-          return is_bias ? load(pull + i, count)
-                         : load(pull + i, count) * Tile::masked(load(sample + i, count), mask, i, count);
+          return is_bias ? load(grad_values + i, count)
+                         : load(grad_values + i, count) * Tile::masked(load(sample + i, count), mask, i, count);
         };
         if constexpr (kAlongTime) {
           total[c] += reduce_row<Sum, A>(n, term);
@@ -85,7 +86,7 @@ class Backward {
 
   void through_filter(i64 b, View grad, i64 begin, i64 end) const {
     const Signal grad_x = {grads.x, out.grad_x, 0, p.length};
-    const i64 newest = greater(begin, p.length - reach);
+    const i64 newest = max(begin, p.length - reach);
     if (begin >= 0 && (!grads.last || newest >= end)) {
       return tile.for_rows(begin, end, [&](i64 c, i64 t, i64 n) {
         tile.correlate(grad, c, t, n, sums);
@@ -108,10 +109,10 @@ class Backward {
   const ConvParams& p;
   const Inputs& in;
   const Gradients& grads;
-  const i64 reach = reach_of(p), longest = lesser(tile_length(p), p.length - out.first);
+  const i64 reach = reach_of(p), longest = min(tile_length(p), p.length - out.first);
   Tile tile{in, longest + reach};
-  const typename Tile::Buffer window{tile, longest + 2 * reach}, pulls{tile, longest + reach};
-  const Scratch<A> sums{round_up(greater(longest + reach, kChannels), kLanes<A>)}, totals{(p.taps + 1) * kChannels};
+  const typename Tile::Buffer window{tile, longest + 2 * reach}, grad_pre{tile, longest + reach};
+  const Scratch<A> sums{round_up(max(longest + reach, kChannels), kLanes<A>)}, totals{(p.taps + 1) * kChannels};
 };
 
 }  // namespace
@@ -119,14 +120,14 @@ class Backward {
 void causal_conv_backward(const ConvBackwardParams& p, const void* x, const void* weight, const void* bias,
                           const void* initial, const void* ids, const void* grad, const void* grad_last, void* grad_x,
                           void* grad_initial, void* partials) {
-  const Inputs in = {p.of, x, weight, bias, initial, ids};
+  const Inputs in = {p.base, x, weight, bias, initial, ids};
   const Gradients grads = {grad, grad_last, grad_x, grad_initial, partials};
-  with_tile_type(p.of, [&]<typename A>(A, auto along_time) {
+  with_tile_type(p.base, [&]<typename A>(A, auto along_time) {
     using Task = Backward<A, along_time.value>;
-    const i64 strips = ceil_div(p.of.channels, Task::kChannels);
-    const i64 cost = 4 * lesser(Task::kChannels, p.of.channels) * lesser(p.stretch, p.of.length - p.first);
-    parallel_tasks(p.of.batch * p.stretches * strips, cost, [&](i64 task) {
-      Task(p, in, grads).run(task / strips / p.stretches, task / strips % p.stretches, task % strips * Task::kChannels);
+    const i64 strips = ceil_div(p.base.channels, Task::kChannels);
+    const i64 cost = 4 * min(Task::kChannels, p.base.channels) * min(p.chunk, p.base.length - p.first);
+    parallel_tasks(p.base.batch * p.chunks * strips, cost, [&](i64 task) {
+      Task(p, in, grads).run(task / strips / p.chunks, task / strips % p.chunks, task % strips * Task::kChannels);
     });
   });
 }

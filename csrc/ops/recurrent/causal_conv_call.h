@@ -25,7 +25,7 @@ void depthwise_conv(const ConvCall& call, const Tensor& y, const Tensor& last);
 void depthwise_conv_backward(const ConvCall& call, const Tensor& grad, const OptionalTensor& grad_last,
                              const ConvGradients& out);
 
-// The vendor's convolution, for a weight [out, C / groups, W].
+// ATen's convolution, for a weight [out, C / groups, W].
 void grouped_conv(const ConvCall& call, const Tensor& y, const Tensor& last);
 void grouped_conv_backward(const ConvCall& call, const Tensor& grad, const OptionalTensor& grad_last,
                            const ConvGradients& out);

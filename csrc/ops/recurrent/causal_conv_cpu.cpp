@@ -13,22 +13,20 @@ void forward(const Inputs& in, void* y, void* last) {
   const ConvParams& p = in.p;
   const Signal source = {in.x, p.x, 0, p.length}, result = {y, p.y, 0, p.length};
   // A state that is written in place belongs to the one task that reads it.
-  const i64 stretch = p.in_place ? p.length + 1 : stretch_length(p),
-            stretches = greater<i64>(1, ceil_div(p.length, stretch));
+  const i64 chunk = p.in_place ? p.length + 1 : chunk_tokens(p), chunks = max<i64>(1, ceil_div(p.length, chunk));
   const i64 strips = ceil_div(p.channels, Tile::kChannels), reach = reach_of(p),
-            longest = lesser(tile_length(p), p.length);
-  const i64 cost = lesser(Tile::kChannels, p.channels) * (lesser(stretch, p.length) + p.history) * 2;
+            longest = min(tile_length(p), p.length);
+  const i64 cost = min(Tile::kChannels, p.channels) * (min(chunk, p.length) + p.history) * 2;
 
-  parallel_for(p.batch * stretches * strips, cost, [&](i64 first_task, i64 last_task) {
+  parallel_for(p.batch * chunks * strips, cost, [&](i64 first_task, i64 last_task) {
     Tile tile(in, longest);
-    const typename Tile::Buffer window(tile, greater(longest + reach, p.history));
-    const Scratch<A> sums(round_up(greater(longest, Tile::kChannels), kLanes<A>));
+    const typename Tile::Buffer window(tile, max(longest + reach, p.history));
+    const Scratch<A> sums(round_up(max(longest, Tile::kChannels), kLanes<A>));
     for (i64 task = first_task; task < last_task; ++task) {
-      const i64 b = task / strips / stretches, start = task / strips % stretches * stretch,
-                stop = lesser(start + stretch, p.length);
+      const i64 b = task / strips / chunks, start = task / strips % chunks * chunk, stop = min(start + chunk, p.length);
       tile.move_to(b, task % strips * Tile::kChannels);
       for (i64 begin = start; begin < stop; begin += longest) {
-        const i64 end = lesser(begin + longest, stop);
+        const i64 end = min(begin + longest, stop);
         const auto x = tile.samples(begin - reach, end, window), out = tile.direct(result, begin, end);
         // Converted samples are read a tile at a time, and the others as they are needed.
         const i64 lead = x.data == window.from(0).data ? (kAlongTime ? Tile::kChannels : longest) : 2;
@@ -94,21 +92,25 @@ void step(const Inputs& in, void* y, void* states) {
   const ConvParams& p = in.p;
   const i64 pieces = ceil_div(p.channels, kPiece);
   parallel_for(p.batch * pieces, 2 * kPiece, [&](i64 begin, i64 end) {
-    alignas(64) float sums[kPiece], spare_x[kPiece], spare_weight[kPiece * kStepMostTaps],
-        spare_state[kPiece * kStepMostTaps];
+    alignas(64) float sums[kPiece], staged_x[kPiece], staged_weight[kPiece * kStepMostTaps],
+        staged_state[kPiece * kStepMostTaps];
     for (i64 task = begin; task < end; ++task) {
-      const i64 b = task / pieces, c = task % pieces * kPiece, n = lesser(kPiece, p.channels - c);
+      const i64 b = task / pieces, c = task % pieces * kPiece, n = min(kPiece, p.channels - c);
       void* const stored = advance(states, p.last.dtype, offset(p.last, b, c));
-      const float* x = read_row(advance(in.x, p.x.dtype, offset(p.x, b, c)), p.x.dtype, p.x.stride[1], n, spare_x);
+      const float* x = read_row(advance(in.x, p.x.dtype, offset(p.x, b, c)), p.x.dtype, p.x.stride[1], n, staged_x);
       const float* weight =
-          read_row(advance(in.weight, p.weight.dtype, c * p.taps), p.weight.dtype, 1, n * p.taps, spare_weight);
-      float* state = const_cast<float*>(read_row(stored, p.last.dtype, 1, n * p.history, spare_state));
-      in.bias ? read_block(matrix(in.bias, p.bias).at(0, c), 1, n, sums, 0) : fill(sums, n, 0.0f);
+          read_row(advance(in.weight, p.weight.dtype, c * p.taps), p.weight.dtype, 1, n * p.taps, staged_weight);
+      float* state = const_cast<float*>(read_row(stored, p.last.dtype, 1, n * p.history, staged_state));
+      if (in.bias) {
+        read_block(matrix(in.bias, p.bias).at(0, c), 1, n, sums, 0);
+      } else {
+        fill(sums, n, 0.0f);
+      }
       with_constant<kStepMostTaps - 1>(p.taps - 1, [&](auto reach) {
         constexpr int kTaps = reach.value + 1;
         (p.history == kTaps ? step_channels<kTaps, kTaps> : step_channels<kTaps, kTaps - 1>)(n, x, weight, state, sums);
       });
-      if (state == spare_state) write_row(state, n * p.history, stored, p.last.dtype);
+      if (state == staged_state) write_row(state, n * p.history, stored, p.last.dtype);
       for_lanes<float>(n, [&, kind = p.activation](i64 i, auto count)
                               BT_INLINE { store(sums + i, math::activate(kind, load(sums + i, count))); });
       write_row(sums, n, advance(y, p.y.dtype, offset(p.y, b, c)), p.y.dtype, p.y.stride[1]);

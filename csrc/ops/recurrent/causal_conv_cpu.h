@@ -60,17 +60,26 @@ class Tile {
   void move_to(i64 b, i64 channel) {
     b_ = b;
     if (width > 0 && channel == channel_) return;
-    channel_ = channel, width = lesser(kChannels, p_.channels - channel);
+    channel_ = channel;
+    width = min(kChannels, p_.channels - channel);
     read_block<A>(matrix(in_.weight, p_.weight).at(channel, 0).transposed(), p_.taps, width, weights_, padded_);
     A* const bias = weights_ + p_.taps * padded_;
-    in_.bias ? read_block(matrix(in_.bias, p_.bias).at(0, channel), 1, width, bias, 0) : fill<A>(bias, width, 0);
+    if (in_.bias) {
+      read_block(matrix(in_.bias, p_.bias).at(0, channel), 1, width, bias, 0);
+    } else {
+      fill<A>(bias, width, 0);
+    }
   }
 
   // Calls body(c, t, n) for the start and length of each row of a span of time.
   template <typename Body>
   BT_FN void for_rows(i64 begin, i64 end, Body&& body) const {
     for (i64 row = 0; begin < end && row < (kAlongTime ? width : end - begin); ++row) {
-      kAlongTime ? body(row, begin, end - begin) : body(0, begin + row, width);
+      if (kAlongTime) {
+        body(row, begin, end - begin);
+      } else {
+        body(0, begin + row, width);
+      }
     }
   }
 
@@ -80,7 +89,7 @@ class Tile {
     return kAlongTime ? own : own.transposed();
   }
 
-  // The signal where it lies, if that holds the whole span in rows of A.
+  // A view of the signal itself, if it holds the whole span as dense rows of A, and else a null one.
   View direct(const Signal& s, i64 begin, i64 end) const {
     if (s.t.dtype != DTypeOf<A>::value || begin < s.begin || end > s.begin + s.length) return {};
     const Block block = block_of(s, begin);
@@ -93,7 +102,7 @@ class Tile {
       for_rows(begin, until, [&](i64 c, i64 t, i64 n) { fill<A>(to.at(c, t), n, 0); });
     };
     for (const Signal& s : signals) {
-      const i64 first = greater(begin, s.begin), n = lesser(end, s.begin + s.length) - first;
+      const i64 first = max(begin, s.begin), n = min(end, s.begin + s.length) - first;
       if (!s.data || n <= 0) continue;
       clear(first);
       read_block(block_of(s, first), kAlongTime ? width : n, kAlongTime ? n : width, to.at(0, first), to.pitch);
@@ -106,10 +115,10 @@ class Tile {
     read({{in_.initial, p_.initial, -p_.history, p_.history}, {in_.x, p_.x, 0, p_.length}}, begin, end, to);
   }
 
-  View samples(i64 begin, i64 end, const Buffer& spare) const {
+  View samples(i64 begin, i64 end, const Buffer& staging) const {
     if (const View view = direct({in_.x, p_.x, 0, p_.length}, begin, end); view.data) return view;
-    read_samples(begin, end, spare.from(begin));
-    return spare.from(begin);
+    read_samples(begin, end, staging.from(begin));
+    return staging.from(begin);
   }
 
   void write(const A* row, i64 c, i64 t, i64 n, const Signal& to) const {
@@ -120,17 +129,17 @@ class Tile {
   // Writes the part of the span that the signal covers.
   void write(View from, i64 begin, i64 end, const Signal& to) const {
     if (!to.data) return;
-    for_rows(greater(begin, to.begin), lesser(end, to.begin + to.length),
+    for_rows(max(begin, to.begin), min(end, to.begin + to.length),
              [&](i64 c, i64 t, i64 n) { write(from.at(c, t), c, t, n, to); });
   }
 
-  // Asks for a row of a signal, a vector at a time, from a loop that is bound by its arithmetic.
-  struct Ahead {
+  // Prefetches a row of a signal, a vector at a time, from a loop that is bound by its arithmetic.
+  struct Prefetch {
     const char* start;
     i64 size;
     BT_FN void operator()(i64 i) const { __builtin_prefetch(start + i * size, 0, 2); }
   };
-  BT_FN Ahead ahead(const Signal& s, i64 c, i64 t) const {
+  BT_FN Prefetch ahead(const Signal& s, i64 c, i64 t) const {
     return {static_cast<const char*>(block_of(s, t).at(c, 0).data), size_of(s.t.dtype)};
   }
 
@@ -199,7 +208,7 @@ class Tile {
 
   const Inputs in_;
   const ConvParams& p_;
-  const i64 padded_ = round_up(lesser(kChannels, p_.channels), kLanes<A>), mask_pitch_;
+  const i64 padded_ = round_up(min(kChannels, p_.channels), kLanes<A>), mask_pitch_;
   const Scratch<A> weights_{(p_.taps + 1) * padded_};  // a row for each tap, and one for the bias
   const Scratch<A> masks_;
   const Scratch<i64> ids_;
@@ -210,7 +219,11 @@ class Tile {
 template <typename Body>
 BT_FN void with_tile_type(const ConvParams& p, Body&& body) {
   with_arithmetic_type(p.x.dtype, [&](auto zero) {
-    lanes_along_time(p) ? body(zero, std::true_type{}) : body(zero, std::false_type{});
+    if (lanes_along_time(p)) {
+      body(zero, std::true_type{});
+    } else {
+      body(zero, std::false_type{});
+    }
   });
 }
 

@@ -5,10 +5,10 @@
 namespace bt {
 namespace {
 
-// `wide` speaks of the dimension that packs run along.
+// `vectorizable` speaks of the dimension that packs run along.
 Operand describe_signal(const OptionalTensor& t, bool channels_last) {
   Operand operand = describe(t);
-  if (given(t) && channels_last) operand.wide = operand.stride[1] == 1 && misalignment(*t) == 0;
+  if (given(t) && channels_last) operand.vectorizable = operand.stride[1] == 1 && misalignment(*t) == 0;
   return operand;
 }
 
@@ -35,12 +35,16 @@ ConvParams params(const ConvCall& c, const Tensor& y, const OptionalTensor& last
 
 template <typename Body>
 void with_layout(const ConvParams& p, Body&& body) {
-  p.channels_last ? body(gpu::AlongChannels{}) : body(gpu::AlongTime{});
+  if (p.channels_last) {
+    body(gpu::AlongChannels{});
+  } else {
+    body(gpu::AlongTime{});
+  }
 }
 
 void launch_filter(const ConvCall& c, const ConvParams& p, const OptionalTensor& grad, const Tensor& y) {
   with_layout(p, [&]<typename Layout>(Layout) {
-    gpu::launch<gpu::CausalConv<Layout>>(Layout::blocks(p, ceil_div(p.length, Layout::kStretch)),
+    gpu::launch<gpu::CausalConv<Layout>>(Layout::blocks(p, ceil_div(p.length, Layout::kChunkLength)),
                                          {p, describe_signal(grad, p.channels_last)}, c.x, c.weight, c.bias, c.initial,
                                          c.ids, grad, y);
   });
@@ -63,37 +67,34 @@ void depthwise_conv(const ConvCall& c, const Tensor& y, const Tensor& last) {
 void depthwise_conv_backward(const ConvCall& c, const Tensor& grad, const OptionalTensor& grad_last,
                              const ConvGradients& out) {
   const bool channels_last = lies_channels_last(out.x), on_cpu = c.check.on_cpu();
-  ConvBackwardParams p = {params(c, grad, grad_last, channels_last),
-                          describe_signal(out.x, channels_last),
-                          describe_signal(out.initial, channels_last),
-                          {},
-                          0,
-                          0,
-                          0};
-  const ConvParams& in = p.of;
+  ConvBackwardParams p = {};
+  p.base = params(c, grad, grad_last, channels_last);
+  p.grad_x = describe_signal(out.x, channels_last);
+  p.grad_initial = describe_signal(out.initial, channels_last);
+  const ConvParams& in = p.base;
   // On a GPU a pack lies wholly before time 0 or after it.
   if (given(c.initial)) p.first = -round_up(c.reach(), on_cpu ? 1 : gpu::kPack);
-  p.stretch = on_cpu ? stretch_length(in) : channels_last ? gpu::AlongChannels::kStretch : gpu::AlongTime::kStretch;
-  p.stretches = ceil_div(in.length - p.first, p.stretch);
+  p.chunk = on_cpu ? chunk_tokens(in) : channels_last ? gpu::AlongChannels::kChunkLength : gpu::AlongTime::kChunkLength;
+  p.chunks = ceil_div(in.length - p.first, p.chunk);
   const i64 weights = in.channels * in.taps;
   const bool summed = out.weight.defined() || out.bias.defined();
   const Tensor partials =
-      summed ? allocate(c.x, {in.batch * p.stretches, weights + in.channels}, arithmetic_type(c.x)) : Tensor();
+      summed ? allocate(c.x, {in.batch * p.chunks, weights + in.channels}, arithmetic_type(c.x)) : Tensor();
   p.partials = describe(OptionalTensor(partials));
 
   if (on_cpu) {
     cpu::launch(cpu::causal_conv_backward, p, c.x, c.weight, c.bias, c.initial, c.ids, grad, grad_last, out.x,
                 out.initial, partials);
   } else {
-    Tensor pulls = grad;
+    Tensor grad_pre = grad;
     if (c.activation != kIdentity) {
-      pulls = out.x.new_empty_strided(out.x.sizes(), out.x.strides(), out.x.options().dtype(at::kFloat));
-      p.of.y = describe_signal(pulls, channels_last);
-      launch_filter(c, in, grad, pulls);
+      grad_pre = out.x.new_empty_strided(out.x.sizes(), out.x.strides(), out.x.options().dtype(at::kFloat));
+      p.base.y = describe_signal(grad_pre, channels_last);
+      launch_filter(c, in, grad, grad_pre);
     }
     with_layout(in, [&]<typename Layout>(Layout) {
-      gpu::launch<gpu::CausalConvBackward<Layout>>(Layout::blocks(in, p.stretches), p, c.x, c.weight, c.initial, c.ids,
-                                                   pulls, grad_last, out.x, out.initial, partials);
+      gpu::launch<gpu::CausalConvBackward<Layout>>(Layout::blocks(in, p.chunks), p, c.x, c.weight, c.initial, c.ids,
+                                                   grad_pre, grad_last, out.x, out.initial, partials);
     });
   }
   if (out.weight.defined()) sum_chunks(c.check, partials.narrow(1, 0, weights), out.weight.view(weights));

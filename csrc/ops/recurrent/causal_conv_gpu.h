@@ -9,8 +9,8 @@ namespace bt {
 namespace gpu {
 
 // A thread's first element. The last blocks have threads that lie past the channels or the tokens.
-struct Spot {
-  i64 b, stretch, c, t;
+struct Position {
+  i64 b, chunk, c, t;
 };
 
 // A tensor [batch, channels, length] whose first sample is at time `begin`. Outside it, it is zero and takes no writes.
@@ -21,41 +21,41 @@ struct Signal {
 
 // A pack is eight channels, a thread has four tokens of it, and a block 32 tokens of a strip.
 struct AlongChannels {
-  BT_CONST int kRun = 4, kStretch = kRun * kStripWarps, kTimeStep = 0;
+  BT_CONST int kRun = 4, kChunkLength = kRun * kStripWarps, kTimeStep = 0;
 
-  static BT_FN i64 blocks(BT_CONSTANT ConvParams& p, i64 stretches) {
-    return p.batch * stretches * ceil_div(p.channels, kStrip);
+  static BT_FN i64 blocks(BT_CONSTANT ConvParams& p, i64 chunks) {
+    return p.batch * chunks * ceil_div(p.channels, kStrip);
   }
 
-  static BT_FN Spot spot(Place at, BT_CONSTANT ConvParams& p, i64 stretches) {
+  static BT_FN Position locate(Place at, BT_CONSTANT ConvParams& p, i64 chunks) {
     i64 flat = at.block;
-    const i64 strip = peel(flat, ceil_div(p.channels, kStrip)), stretch = peel(flat, stretches);
-    return {flat, stretch, strip * kStrip + lane_of(at) * kPack, stretch * kStretch + warp_of(at) * kRun};
+    const i64 strip = pop_index(flat, ceil_div(p.channels, kStrip)), chunk = pop_index(flat, chunks);
+    return {flat, chunk, strip * kStrip + lane_of(at) * kPack, chunk * kChunkLength + warp_of(at) * kRun};
   }
 
-  static BT_FN Span span_at(BT_CONSTANT ConvParams& p, Signal s, Spot own, i64 t) {
+  static BT_FN Span span_at(BT_CONSTANT ConvParams& p, Signal s, Position own, i64 t) {
     const bool exists = t >= s.begin && t < s.begin + s.length;
     return {offset(*s.t, own.b, own.c) + (t - s.begin) * s.t->step, s.t->stride[1], exists ? p.channels - own.c : 0,
-            s.t->dtype, s.t->wide};
+            s.t->dtype, s.t->vectorizable};
   }
 
-  static BT_FN Pack read(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* data, Signal s, Spot own, i64 t) {
+  static BT_FN Pack read(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* data, Signal s, Position own, i64 t) {
     return load(data, span_at(p, s, own, t));
   }
 
-  static BT_FN void write(BT_CONSTANT ConvParams& p, BT_GLOBAL void* data, Signal s, Spot own, i64 t, Pack v) {
+  static BT_FN void write(BT_CONSTANT ConvParams& p, BT_GLOBAL void* data, Signal s, Position own, i64 t, Pack v) {
     store(data, span_at(p, s, own, t), v);
   }
 
   // For each channel c, the element at first + c step.
   static BT_FN Pack per_channel(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* data, DType dtype, i64 first, i64 step,
-                                Spot own) {
+                                Position own) {
     const Span from = {first + own.c * step, step, p.channels - own.c, dtype, 0};
     return load(data, from);
   }
 
   static BT_FN void write_total(Place at, BT_SHARED StripShared& shared, BT_CONSTANT ConvParams& p,
-                                BT_GLOBAL float* partials, i64 first, i64 step, Spot own, Pack sums) {
+                                BT_GLOBAL float* partials, i64 first, i64 step, Position own, Pack sums) {
     sums = sum_strip(at, shared, sums);
     const Span to = {first + own.c * step, step, warp_of(at) == 0 ? p.channels - own.c : 0, kF32, 0};
     store(partials, to, sums);
@@ -74,39 +74,39 @@ BT_FN float shift(BT_LOCAL Pack& pack, float incoming) {
 
 // A pack is eight tokens, and a warp has 256 of one channel.
 struct AlongTime {
-  BT_CONST int kRun = 1, kStretch = kStrip, kTimeStep = 1;
+  BT_CONST int kRun = 1, kChunkLength = kStrip, kTimeStep = 1;
 
-  static BT_FN i64 blocks(BT_CONSTANT ConvParams& p, i64 stretches) {
-    return ceil_div(p.batch * p.channels * stretches, kStripWarps);
+  static BT_FN i64 blocks(BT_CONSTANT ConvParams& p, i64 chunks) {
+    return ceil_div(p.batch * p.channels * chunks, kStripWarps);
   }
 
-  static BT_FN Spot spot(Place at, BT_CONSTANT ConvParams& p, i64 stretches) {
+  static BT_FN Position locate(Place at, BT_CONSTANT ConvParams& p, i64 chunks) {
     i64 flat = at.block * kStripWarps + warp_of(at);
-    const i64 stretch = peel(flat, stretches), c = peel(flat, p.channels);
-    return {flat, stretch, c, stretch * kStretch + lane_of(at) * kPack};
+    const i64 chunk = pop_index(flat, chunks), c = pop_index(flat, p.channels);
+    return {flat, chunk, c, chunk * kChunkLength + lane_of(at) * kPack};
   }
 
-  static BT_FN Pack read(BT_CONSTANT ConvParams&, BT_GLOBAL const void* data, Signal s, Spot own, i64 t) {
+  static BT_FN Pack read(BT_CONSTANT ConvParams&, BT_GLOBAL const void* data, Signal s, Position own, i64 t) {
     const i64 early = s.begin - t;
-    Pack v = load(data, span(*s.t, offset(*s.t, own.b, own.c), greater<i64>(-early, 0), early < kPack ? s.length : 0));
+    Pack v = load(data, span(*s.t, offset(*s.t, own.b, own.c), max<i64>(-early, 0), early < kPack ? s.length : 0));
     for (i64 i = 0; i < early && early < kPack; ++i) shift<true>(v, 0.0f);
     return v;
   }
 
-  static BT_FN void write(BT_CONSTANT ConvParams&, BT_GLOBAL void* data, Signal s, Spot own, i64 t, Pack v) {
-    const i64 early = greater<i64>(s.begin - t, 0);
+  static BT_FN void write(BT_CONSTANT ConvParams&, BT_GLOBAL void* data, Signal s, Position own, i64 t, Pack v) {
+    const i64 early = max<i64>(s.begin - t, 0);
     if (early >= kPack) return;
     for (i64 i = 0; i < early; ++i) shift<false>(v, 0.0f);
-    store(data, span(*s.t, offset(*s.t, own.b, own.c), t + early - s.begin, lesser(s.length, t + kPack - s.begin)), v);
+    store(data, span(*s.t, offset(*s.t, own.b, own.c), t + early - s.begin, min(s.length, t + kPack - s.begin)), v);
   }
 
   static BT_FN Pack per_channel(BT_CONSTANT ConvParams&, BT_GLOBAL const void* data, DType dtype, i64 first, i64 step,
-                                Spot own) {
+                                Position own) {
     return splat(load_one(data, dtype, first + own.c * step));
   }
 
   static BT_FN void write_total(Place at, BT_SHARED StripShared&, BT_CONSTANT ConvParams&, BT_GLOBAL float* partials,
-                                i64 first, i64 step, Spot own, Pack sums) {
+                                i64 first, i64 step, Position own, Pack sums) {
     float total = 0.0f;
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) total += sums.v[i];
@@ -127,7 +127,7 @@ struct Window {
   BT_CONST int kRun = Layout::kRun;
   Pack packs[kRun], reserve;
 
-  static BT_FN Pack read(BT_CONSTANT ConvParams& p, Source from, Spot own, i64 t) {
+  static BT_FN Pack read(BT_CONSTANT ConvParams& p, Source from, Position own, i64 t) {
     const Signal now = {from.t, 0, p.length}, before = {&p.initial, -p.history, p.history};
     Pack v = Layout::read(p, from.data, now, own, t);
     if (kAhead || t >= 0 || p.initial.dtype == kAbsent) return v;
@@ -138,7 +138,7 @@ struct Window {
   }
 
   // To the tap at this distance, from the one before. Without dilation nothing is read twice, or out of alignment.
-  static BT_FN void move(BT_LOCAL Window& w, BT_CONSTANT ConvParams& p, Source from, Spot own, i64 lag) {
+  static BT_FN void move(BT_LOCAL Window& w, BT_CONSTANT ConvParams& p, Source from, Position own, i64 lag) {
     const i64 t = kAhead ? own.t + lag : own.t - lag;
     if (lag == 0 || p.dilation > 1) {
       BT_UNROLL
@@ -159,16 +159,16 @@ template <typename Layout>
 BT_FN u32 reach_bits(BT_CONSTANT ConvParams& p, BT_GLOBAL const void* ids, i64 b, i64 from, i64 to,
                      int to_step = Layout::kTimeStep) {
   if (p.ids.dtype == kAbsent) return 0xffu;
-  if (!Layout::kTimeStep) return reaches(p, ids, b, lesser(from, to), to) ? 0xffu : 0u;
+  if (!Layout::kTimeStep) return reaches(p, ids, b, min(from, to), to) ? 0xffu : 0u;
   u32 bits = 0;
   for (int i = 0; i < kPack; ++i)
-    bits |= u32(reaches(p, ids, b, lesser(from + i, to + i * to_step), to + i * to_step)) << i;
+    bits |= u32(reaches(p, ids, b, min(from + i, to + i * to_step), to + i * to_step)) << i;
   return bits;
 }
 
 // With a gradient, y is that times the activation's derivative, which is the first half of the backward.
 struct ConvFilterParams {
-  ConvParams of;
+  ConvParams base;
   Operand grad;
 };
 
@@ -181,8 +181,8 @@ struct CausalConv {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& params, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL const void* initial,
                         BT_GLOBAL const void* ids, BT_GLOBAL const void* grad, BT_GLOBAL void* y) {
-    BT_CONSTANT ConvParams& p = params.of;
-    const Spot own = Layout::spot(at, p, ceil_div(p.length, Layout::kStretch));
+    BT_CONSTANT ConvParams& p = params.base;
+    const Position own = Layout::locate(at, p, ceil_div(p.length, Layout::kChunkLength));
     if (own.b >= p.batch || own.c >= p.channels || own.t >= p.length) return;
     const Source source = {x, initial, &p.x};
     Pack sums[kRun];
@@ -202,7 +202,7 @@ struct CausalConv {
       }
     }
 
-    const Signal pulls = {&params.grad, 0, p.length}, result = {&p.y, 0, p.length};
+    const Signal grad_pre = {&params.grad, 0, p.length}, result = {&p.y, 0, p.length};
     for (int r = 0; r < kRun; ++r) {
       Pack v = sums[0];
       BT_UNROLL
@@ -211,9 +211,10 @@ struct CausalConv {
         BT_UNROLL
         for (int i = 0; i < kPack; ++i) v.v[i] = math::activate(p.activation, v.v[i]);
       } else {
-        const Pack pull = Layout::read(p, grad, pulls, own, own.t + r);
+        const Pack grad_values = Layout::read(p, grad, grad_pre, own, own.t + r);
         BT_UNROLL
-        for (int i = 0; i < kPack; ++i) v.v[i] = pull.v[i] * math::activation_derivative(p.activation, 1, v.v[i]);
+        for (int i = 0; i < kPack; ++i)
+          v.v[i] = grad_values.v[i] * math::activation_derivative(p.activation, 1, v.v[i]);
       }
       const u32 kept = reach_bits<Layout>(p, ids, own.b, own.t + r, own.t + r);
       BT_UNROLL
@@ -223,7 +224,8 @@ struct CausalConv {
   }
 };
 
-// A thread has samples, and meets the gradients of the tokens that they reach: that gives theirs and the weight's.
+// A thread loads some samples, and the gradients of the tokens that those reach. That gives the samples' gradients, and
+// a share of the weight's.
 template <typename Layout>
 struct CausalConvBackward {
   typedef ConvBackwardParams Params;
@@ -234,13 +236,13 @@ struct CausalConvBackward {
                         BT_GLOBAL const void* weight, BT_GLOBAL const void* initial, BT_GLOBAL const void* ids,
                         BT_GLOBAL const void* grad, BT_GLOBAL const void* grad_last, BT_GLOBAL void* grad_x,
                         BT_GLOBAL void* grad_initial, BT_GLOBAL float* partials) {
-    BT_CONSTANT ConvParams& p = out.of;
-    Spot own = Layout::spot(at, p, out.stretches);
+    BT_CONSTANT ConvParams& p = out.base;
+    Position own = Layout::locate(at, p, out.chunks);
     if (own.b >= p.batch) return;
     own.t += out.first;
-    const Source signal = {x, initial, &p.x}, pulls = {grad, nullptr, &p.y};
+    const Source signal = {x, initial, &p.x}, grad_pre = {grad, nullptr, &p.y};
     const Signal newest = {&p.last, p.length - p.history, p.last.dtype == kAbsent ? 0 : p.history};
-    const i64 row = offset(out.partials, own.b * out.stretches + own.stretch);
+    const i64 row = offset(out.partials, own.b * out.chunks + own.chunk);
     Pack samples[kRun], sums[kRun];
     BT_UNROLL
     for (int r = 0; r < kRun; ++r) {
@@ -254,7 +256,7 @@ struct CausalConvBackward {
 
     Window<Layout, true> window = {};
     for (i64 j = p.taps - 1, lag = 0; j >= 0; --j, lag += p.dilation) {
-      Window<Layout, true>::move(window, p, pulls, own, lag);
+      Window<Layout, true>::move(window, p, grad_pre, own, lag);
       const Pack w = Layout::per_channel(p, weight, p.weight.dtype, j * p.weight.step, p.weight.stride[0], own);
       Pack for_weight = splat(0.0f), for_bias = for_weight;
       BT_UNROLL
@@ -293,7 +295,7 @@ struct CausalConvStep {
   BT_CONST int kThreads = 128;
 
   // A state that moves in place must do so in order. Any other is shared out.
-  static BT_FN i64 pieces(BT_CONSTANT Params& p) { return p.in_place ? 1 : greater<i64>(1, p.history / 4); }
+  static BT_FN i64 pieces(BT_CONSTANT Params& p) { return p.in_place ? 1 : max<i64>(1, p.history / 4); }
   static BT_FN i64 blocks(BT_CONSTANT Params& p) { return ceil_div(p.batch * p.channels * pieces(p), kThreads); }
 
   static BT_FN float sample(BT_CONSTANT Params& p, BT_GLOBAL const void* x, BT_GLOBAL const void* initial, i64 b, i64 c,
@@ -307,7 +309,7 @@ struct CausalConvStep {
                         BT_GLOBAL const void* weight, BT_GLOBAL const void* bias, BT_GLOBAL const void* initial,
                         BT_GLOBAL const void* ids, BT_GLOBAL void* y, BT_GLOBAL void* last) {
     i64 b = at.block * kThreads + at.rank;
-    const i64 jump = pieces(p), piece = peel(b, jump), c = peel(b, p.channels);
+    const i64 jump = pieces(p), piece = pop_index(b, jump), c = pop_index(b, p.channels);
     if (b >= p.batch) return;
     for (i64 t = piece; t < p.length && p.y.dtype != kAbsent; t += jump) {
       float sum = load_one(bias, p.bias.dtype, c * p.bias.step, p.bias.dtype != kAbsent);

@@ -1,5 +1,5 @@
-// The vendor's convolution takes the sums, in the arithmetic type. Our depthwise kernel, with one tap of 1, then adds
-// the bias, activates, clears the padding and rounds, in one pass.
+// ATen's convolution computes the sums, in the arithmetic type. Our depthwise kernel, with one tap of weight 1, then
+// adds the bias, activates, clears the padding and rounds, in one pass.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
@@ -14,10 +14,10 @@ class Grouped {
  public:
   explicit Grouped(const ConvCall& call) : c(call) {
     const Tensor before = given(c.initial)
-                              ? c.initial->to(wide)
-                              : c.x.new_zeros({c.x.size(0), c.x.size(1), history}, c.x.options().dtype(wide));
-    samples = at::cat({before, c.x.to(wide)}, 2);
-    weight = c.weight.to(wide);
+                              ? c.initial->to(compute_type)
+                              : c.x.new_zeros({c.x.size(0), c.x.size(1), history}, c.x.options().dtype(compute_type));
+    samples = at::cat({before, c.x.to(compute_type)}, 2);
+    weight = c.weight.to(compute_type);
     if (length == 0) return;
     if (!given(c.ids)) {
       input = samples.narrow(2, history - c.reach(), c.reach() + length);
@@ -40,14 +40,14 @@ class Grouped {
   Tensor newest_of(const Tensor& t) const { return t.narrow(2, length, history); }
 
   // Where samples do not reach the tokens with these ids.
-  static Tensor apart(const Tensor& from, const Tensor& to) { return from.ne(to).logical_or(to.lt(0)); }
-  Tensor cut_off(i64 j) const { return apart(tap_of(ids, j), c.ids->unsqueeze(1)); }
+  static Tensor in_other_sequence(const Tensor& from, const Tensor& to) { return from.ne(to).logical_or(to.lt(0)); }
+  Tensor cut_off(i64 j) const { return in_other_sequence(tap_of(ids, j), c.ids->unsqueeze(1)); }
   Tensor only_last_sequence(const Tensor& state) const {
-    return ids.defined() ? state.masked_fill(apart(newest_of(ids), ids.narrow(2, -1, 1)), 0) : state;
+    return ids.defined() ? state.masked_fill(in_other_sequence(newest_of(ids), ids.narrow(2, -1, 1)), 0) : state;
   }
 
   const ConvCall& c;
-  const at::ScalarType wide = arithmetic_type(c.x);
+  const at::ScalarType compute_type = arithmetic_type(c.x);
   const i64 length = c.x.size(2), history = given(c.initial) ? c.initial->size(2) : c.reach(),
             groups = c.x.size(1) / c.weight.size(1);
   Tensor samples, ids;  // from the start of the initial state
@@ -73,11 +73,11 @@ void grouped_conv_backward(const ConvCall& c, const Tensor& grad, const Optional
         c.activation != kIdentity
             ? g.epilogue()
             : ConvCall{c.check, grad, grad.new_ones({grad.size(1), 1}), c.bias, std::nullopt, c.ids, kIdentity, 1};
-    const Tensor pulls = allocate(grad, grad.sym_sizes(), g.wide);
-    depthwise_conv_backward(epilogue, grad, std::nullopt, {pulls, {}, out.bias, {}});
+    const Tensor grad_pre = allocate(grad, grad.sym_sizes(), g.compute_type);
+    depthwise_conv_backward(epilogue, grad, std::nullopt, {grad_pre, {}, out.bias, {}});
     const auto [grad_input, grad_weight, _] =
-        at::convolution_backward(pulls, g.input, g.weight, std::nullopt, {1}, {0}, {c.dilation}, false, {0}, g.groups,
-                                 {true, out.weight.defined(), false});
+        at::convolution_backward(grad_pre, g.input, g.weight, std::nullopt, {1}, {0}, {c.dilation}, false, {0},
+                                 g.groups, {true, out.weight.defined(), false});
     if (out.weight.defined()) out.weight.copy_(grad_weight.reshape(out.weight.sizes()));
     if (!given(c.ids)) total.add_(grad_input);
     for (i64 j = 0, taps = c.weight.size(2); given(c.ids) && j < taps; ++j) {

@@ -5,7 +5,7 @@
 namespace bt {
 namespace {
 
-constexpr i64 kMostDilation = i64(1) << 31;
+constexpr i64 kMaxDilation = i64(1) << 31;
 
 // Returns how many samples before a token its filter reaches.
 SymInt check_filter(const Check& check, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
@@ -22,7 +22,7 @@ SymInt check_filter(const Check& check, const Tensor& x, const Tensor& weight, c
   check.that(fits, "weight", "must be [C, W] or [out, C / groups, W], with W at least 1, for x of shape ",
              x.sym_sizes(), ", got shape ", weight.sym_sizes());
   check.floating("bias", bias, {weight.sym_size(0)});
-  check.that(dilation >= 1 && dilation <= kMostDilation, "dilation", "must be between 1 and ", kMostDilation, ", got ",
+  check.that(dilation >= 1 && dilation <= kMaxDilation, "dilation", "must be between 1 and ", kMaxDilation, ", got ",
              dilation);
   return (weight.sym_size(-1) - 1) * dilation;
 }
@@ -83,9 +83,9 @@ Tensor causal_conv1d_update(const Tensor& x, const Tensor& state, const Tensor& 
   check_state(check, "state", state, x, check_filter(check, x, weight, bias, dilation));
   const Activation kind = check.activation("activation", activation);
   check.writable("state", state);
-  check.apart("state", state, "x", x);
-  check.apart("state", state, "weight", weight);
-  if (given(bias)) check.apart("state", state, "bias", *bias);
+  check.no_overlap("state", state, "x", x);
+  check.no_overlap("state", state, "weight", weight);
+  if (given(bias)) check.no_overlap("state", state, "bias", *bias);
   const Tensor y = allocate_result(x, weight);
   if (check.fake()) return y;
   const auto as_signal = [](const Tensor& t) { return t.dim() == 2 ? t.unsqueeze(2) : t; };
@@ -108,7 +108,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> causal_conv1d_backward(const Tensor& 
   const auto like = [](bool wanted, const OptionalTensor& t) { return wanted && given(t) ? allocate(*t) : Tensor(); };
   ConvGradients out = {allocate_following(x), like(filter_grads, weight), like(filter_grads, bias),
                        like(true, initial_state)};
-  const auto or_nothing = [&](const Tensor& t) { return t.defined() ? t : nothing(x); };
+  const auto or_nothing = [&](const Tensor& t) { return t.defined() ? t : empty_placeholder(x); };
   const std::tuple grads = {out.x, or_nothing(out.weight), or_nothing(out.bias), or_nothing(out.initial)};
   if (check.fake()) return grads;
 
@@ -117,7 +117,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> causal_conv1d_backward(const Tensor& 
     out.initial = newest(out.initial.zero_(), call.reach());
   }
   if (grad.numel() == 0) {
-    for (const Tensor& t : {out.weight, out.bias}) t.defined() ? void(t.zero_()) : void();
+    for (const Tensor& t : {out.weight, out.bias}) {
+      if (t.defined()) {
+        t.zero_();
+      }
+    }
     out.weight = out.bias = Tensor();
   }
   (make_depthwise(call) ? depthwise_conv_backward : grouped_conv_backward)(call, grad, grad_state, out);

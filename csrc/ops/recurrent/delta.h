@@ -34,11 +34,11 @@ struct DeltaBackwardParams {
 BT_CONST int kDeltaChunk = 32;
 
 // The tokens of one sequence.
-struct Stretch {
+struct TokenRange {
   i64 batch, begin, end;
 };
 
-BT_FN Stretch stretch_of(BT_CONSTANT DeltaParams& p, BT_GLOBAL const void* offsets, i64 sequence) {
+BT_FN TokenRange tokens_of_sequence(BT_CONSTANT DeltaParams& p, BT_GLOBAL const void* offsets, i64 sequence) {
   if (p.offsets.dtype == kAbsent) return {sequence, 0, p.length};
   return {0, read_index(offsets, p.offsets.dtype, sequence * p.offsets.step),
           read_index(offsets, p.offsets.dtype, (sequence + 1) * p.offsets.step)};

@@ -1,5 +1,5 @@
-// dS does not depend on S, so the two sweeps run side by side. With what they keep, the chunks are independent.
-// delta_backward_cpu.cpp has the formulas.
+// dS does not depend on S, so the forward sweep for S and the backward sweep for dS run in one launch. Given the states
+// that they save, the chunks are independent. delta_backward_cpu.cpp has the equations.
 #pragma once
 #include "ops/recurrent/delta_gpu.h"
 
@@ -7,7 +7,7 @@ namespace bt {
 namespace gpu {
 
 struct DeltaWorkParams {
-  DeltaBackwardParams of;
+  DeltaBackwardParams base;
   Operand per_token;  // of the residuals and the adjoints: float32, like v
 };
 
@@ -23,7 +23,7 @@ struct DeltaSweeps {
                         BT_GLOBAL const void* grad, BT_GLOBAL const void* grad_state, BT_GLOBAL float* residuals,
                         BT_GLOBAL float* adjoints, BT_GLOBAL float* states, BT_GLOBAL float* grad_states,
                         BT_GLOBAL void* grad_initial) {
-    BT_CONSTANT DeltaParams& p = work.of.in;
+    BT_CONSTANT DeltaParams& p = work.base.in;
     if (at.block % 2 == 0) {
       const SweepBuffers buffers = {q,         k,       v,      g,    beta,       initial,         offsets,
                                     residuals, nullptr, states, &p.v, &p.initial, &work.per_token, &p.state};
@@ -42,7 +42,7 @@ struct DeltaSweeps {
                                     &p.o,
                                     &p.state,
                                     &work.per_token,
-                                    &work.of.grad_initial};
+                                    &work.base.grad_initial};
       Sweep<kKeys, kAdjoints>::run(at, at.block / 2, shared, p, buffers);
     }
   }
@@ -74,7 +74,7 @@ struct DeltaChunkGradients {
     i64 low = 0;
     for (i64 high = p.sequences; high - low > 1;) {
       const i64 middle = (low + high) / 2;
-      if (first_slot(p, stretch_of(p, offsets, middle), middle) <= slot) {
+      if (first_slot(p, tokens_of_sequence(p, offsets, middle), middle) <= slot) {
         low = middle;
       } else {
         high = middle;
@@ -128,16 +128,16 @@ struct DeltaChunkGradients {
                         BT_GLOBAL const float* adjoints, BT_GLOBAL const float* states,
                         BT_GLOBAL const float* grad_states, BT_GLOBAL void* grad_q, BT_GLOBAL void* grad_k,
                         BT_GLOBAL void* grad_v, BT_GLOBAL void* grad_g, BT_GLOBAL void* grad_beta) {
-    BT_CONSTANT DeltaBackwardParams& out = work.of;
+    BT_CONSTANT DeltaBackwardParams& out = work.base;
     BT_CONSTANT DeltaParams& p = out.in;
     i64 slot = at.block;
-    const int key_head = int(peel(slot, p.heads)), group = int(quotient(p.value_heads, p.heads));
+    const int key_head = int(pop_index(slot, p.heads)), group = int(fast_div(p.value_heads, p.heads));
     const i64 sequence = sequence_of(p, offsets, slot);
-    const Stretch stretch = stretch_of(p, offsets, sequence);
-    const i64 first = stretch.begin + (slot - first_slot(p, stretch, sequence)) * kDeltaChunk;
-    if (!is_valid(p, stretch, sequence) || first < stretch.begin || first >= stretch.end) return;
-    const int own = at.rank / 8, part = at.rank % 8, count = int(lesser<i64>(kDeltaChunk, stretch.end - first));
-    const i64 batch = stretch.batch, token = first + own, width = own < count ? p.key_size : 0;
+    const TokenRange tokens = tokens_of_sequence(p, offsets, sequence);
+    const i64 first = tokens.begin + (slot - first_slot(p, tokens, sequence)) * kDeltaChunk;
+    if (!is_valid(p, tokens, sequence) || first < tokens.begin || first >= tokens.end) return;
+    const int own = at.rank / 8, part = at.rank % 8, count = int(min<i64>(kDeltaChunk, tokens.end - first));
+    const i64 batch = tokens.batch, token = first + own, width = own < count ? p.key_size : 0;
 
     Share grad_query = {}, grad_key = {};
     for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
@@ -224,7 +224,7 @@ struct DeltaChunkGradients {
           shared.right[own % 8][Keys::column(at, i)] = query.v[i];
         }
         barrier();
-        for (int other = slab; other < lesser(slab + 8, count); ++other) {
+        for (int other = slab; other < min(slab + 8, count); ++other) {
           const float qk = shared.grad_qk[own][other], kk = shared.grad_kk[own][other];
           const float kq = shared.grad_qk[other][own], both = kk + shared.grad_kk[other][own];
           float pair = 0.0f;

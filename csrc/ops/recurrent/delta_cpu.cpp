@@ -15,31 +15,31 @@ void forward(const Inputs& in, const void* initial, const void* offsets, void* o
 
   const auto run = [&](i64 first_task, i64 last_task) {
     Chunk<A> chunk(in);
-    const Buffer<A> spare(size, strip);
+    const Buffer<A> staging(size, strip);
     for (i64 task = first_task; task < last_task; ++task) {
       const i64 sequence = task / strips / p.value_heads, head = task / strips % p.value_heads;
-      const i64 column = task % strips * strip, width = lesser(strip, p.value_size - column);
-      const Stretch stretch = stretch_of(p, offsets, sequence);
+      const i64 column = task % strips * strip, width = min(strip, p.value_size - column);
+      const TokenRange tokens = tokens_of_sequence(p, offsets, sequence);
       const Block source = initial ? state_of(initial, p.initial, sequence, head).at(0, column) : Block{};
       const Block target = state_of(states, p.state, sequence, head).at(0, column);
 
-      // A state whose rows are whole vectors is used where it lies.
+      // A state whose rows are whole vectors is used in place.
       const auto usable = [&](const Block& b) {
         return b.dtype == DTypeOf<A>::value && b.step == 1 && width % kLanes<A> == 0;
       };
       const auto in_place = [](const Block& b) {
         return Rows<A>{static_cast<A*>(const_cast<void*>(b.data)), b.stride};
       };
-      const Rows<A> state = usable(target) ? in_place(target) : spare.rows();
-      const bool direct = usable(source) && stretch.begin < stretch.end;
+      const Rows<A> state = usable(target) ? in_place(target) : staging.rows();
+      const bool direct = usable(source) && tokens.begin < tokens.end;
       if (!direct) read_state(source, size, width, state);
 
-      for (i64 token = stretch.begin; token < stretch.end; token += kChunk) {
-        chunk.read_keys(stretch, token, head / group, true);
+      for (i64 token = tokens.begin; token < tokens.end; token += kChunk) {
+        chunk.read_keys(tokens, token, head / group, true);
         chunk.read_gates(head);
-        chunk.run(head, column, width, direct && token == stretch.begin ? in_place(source) : state, state);
+        chunk.run(head, column, width, direct && token == tokens.begin ? in_place(source) : state, state);
         write_rows(chunk.sums.from(chunk.n), chunk.n, width,
-                   tokens_of(o, p.o, stretch.batch, token, head).at(0, column));
+                   tokens_of(o, p.o, tokens.batch, token, head).at(0, column));
       }
       if (!usable(target)) write_rows(state, size, width, target);
     }

@@ -123,9 +123,12 @@ class Chunk {
   A overall() const { return since_start[n - 1]; }
 
   // What the value heads of one key head share.
-  void read_keys(const Stretch& stretch, i64 token, i64 head, bool with_queries) {
+  void read_keys(const TokenRange& tokens, i64 token, i64 head, bool with_queries) {
     const DeltaParams& p = in_.p;
-    n = lesser(kChunk, stretch.end - token), batch_ = stretch.batch, token_ = token, with_queries_ = with_queries;
+    n = min(kChunk, tokens.end - token);
+    batch_ = tokens.batch;
+    token_ = token;
+    with_queries_ = with_queries;
     const i64 size = p.key_size, rows = with_queries ? 2 * n : n;
     read_block(tokens_of(in_.k, p.k, batch_, token, head), n, size, stacked[0], stacked.pitch);
     if (with_queries) read_block(tokens_of(in_.q, p.q, batch_, token, head), n, size, stacked[n], stacked.pitch);
@@ -204,7 +207,7 @@ class Chunk {
     for (i64 i = 0; i < n; ++i) scale_row(updates[i], until_end()[i], width, updates[i]);
     // A few rows at a time, so that they are still in L1 when they are added to.
     for (i64 top = 0; top < size; top += 2 * kTileRows) {
-      const i64 rows = lesser<i64>(2 * kTileRows, size - top);
+      const i64 rows = min<i64>(2 * kTileRows, size - top);
       for (i64 row = top; row < top + rows; ++row) scale_row(before[row], kept, width, after[row]);
       product(rows, width, n, columns_.rows().from(top), updates, after.from(top), true);
     }

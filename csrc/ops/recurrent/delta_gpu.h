@@ -15,7 +15,7 @@ template <int kKeys>
 struct KeyRow {
   BT_CONST int kPacks = kKeys / (8 * kPack), kShare = kPacks * kPack;
   struct Fetched {
-    Raw raw[kPacks];
+    RawPack raw[kPacks];
   };
   struct Share {
     float v[kShare];
@@ -27,7 +27,7 @@ struct KeyRow {
   static BT_FN Fetched fetch_row(Place at, BT_GLOBAL const void* data, BT_CONSTANT Operand& t, i64 row, i64 width) {
     Fetched fetched;
     BT_UNROLL
-    for (int i = 0; i < kPacks; ++i) fetched.raw[i] = fetch(data, span(t, row, column(at, i * kPack), width));
+    for (int i = 0; i < kPacks; ++i) fetched.raw[i] = load_raw(data, span(t, row, column(at, i * kPack), width));
     return fetched;
   }
 
@@ -50,17 +50,17 @@ struct KeyRow {
   }
 };
 
-BT_FN bool is_valid(BT_CONSTANT DeltaParams& p, Stretch s, i64 sequence) {
+BT_FN bool is_valid(BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence) {
   return (sequence > 0 ? s.begin >= 0 : s.begin == 0) && s.begin <= s.end && s.end <= p.length;
 }
 
 // The backward keeps a state in each of these slots. Packed sequences find theirs without a scan, and leave gaps.
-BT_FN i64 first_slot(BT_CONSTANT DeltaParams& p, Stretch s, i64 sequence) {
+BT_FN i64 first_slot(BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence) {
   return p.offsets.dtype == kAbsent ? sequence * ceil_div(p.length, kDeltaChunk) : s.begin / kDeltaChunk + sequence;
 }
 
 BT_FN i64 slot_count(BT_CONSTANT DeltaParams& p) {
-  const Stretch past_the_end = {0, p.length, p.length};
+  const TokenRange past_the_end = {0, p.length, p.length};
   return first_slot(p, past_the_end, p.sequences);
 }
 
@@ -124,14 +124,14 @@ struct Sweep {
 
   static BT_FN void run(Place at, i64 block, BT_SHARED SweepShared<kKeys>& shared, BT_CONSTANT DeltaParams& p,
                         BT_LOCAL const SweepBuffers& b) {
-    const i64 strip = peel(block, ceil_div(p.value_size, kSweepColumns)) * kSweepColumns;
-    const i64 head = peel(block, p.value_heads), sequence = block, column = strip + at.rank / 4;
-    const i64 key_head = quotient(head * p.heads, p.value_heads);
-    const Stretch stretch = stretch_of(p, b.offsets, sequence);
-    if (!is_valid(p, stretch, sequence)) {
+    const i64 strip = pop_index(block, ceil_div(p.value_size, kSweepColumns)) * kSweepColumns;
+    const i64 head = pop_index(block, p.value_heads), sequence = block, column = strip + at.rank / 4;
+    const i64 key_head = fast_div(head * p.heads, p.value_heads);
+    const TokenRange tokens = tokens_of_sequence(p, b.offsets, sequence);
+    if (!is_valid(p, tokens, sequence)) {
       if (strip + head + at.rank == 0) {
         report(at, "brotensor::gated_delta_rule: cu_seqlens must rise from 0 to at most the length, got ",
-               stretch.begin < 0 || (sequence == 0 && stretch.begin > 0) ? stretch.begin : stretch.end);
+               tokens.begin < 0 || (sequence == 0 && tokens.begin > 0) ? tokens.begin : tokens.end);
       }
       return;
     }
@@ -151,26 +151,27 @@ struct Sweep {
     const int warp = warp_of(at), own_token = lane_of(at) / 4, own_column = at.rank % 4 * kPack;
     BT_CONSTANT Operand& row = has_query ? p.q : p.k;
     BT_CONSTANT Operand& gate = warp == 1 ? p.g : p.beta;
-    const i64 length = stretch.end - stretch.begin, stages = ceil_div(length, kSweepTokens);
+    const i64 length = tokens.end - tokens.begin, stages = ceil_div(length, kSweepTokens);
     const int jump = kKind == kAdjoints ? -kSweepTokens : kSweepTokens;
     i64 next = kKind == kAdjoints ? (stages - 1) * kSweepTokens : 0;
     for (i64 stage = 0; stage <= stages; ++stage, next += jump) {
-      const i64 limit = stage < stages ? stretch.end : 0;
-      const i64 row_token = stretch.begin + next + at.rank / 8 % kSweepTokens, token = stretch.begin + next + own_token;
+      const i64 limit = stage < stages ? tokens.end : 0;
+      const i64 row_token = tokens.begin + next + at.rank / 8 % kSweepTokens, token = tokens.begin + next + own_token;
       const bool row_exists = stage < stages && row_token < limit, exists = stage < stages && token < limit;
       const typename Keys::Fetched fetched = Keys::fetch_row(
-          at, has_query ? b.q : b.k, row, offset(row, stretch.batch, row_token, key_head), row_exists ? p.key_size : 0);
-      const Raw extra = warp == 0 ? fetch(b.values, span(*b.of_values, offset(*b.of_values, stretch.batch, token, head),
-                                                         strip + own_column, exists ? p.value_size : 0))
-                                  : fetch(warp == 1 ? b.g : b.beta,
-                                          element(gate.dtype, offset(gate, stretch.batch, token) + head * gate.step,
-                                                  exists && warp < 3 && own_column == 0));
+          at, has_query ? b.q : b.k, row, offset(row, tokens.batch, row_token, key_head), row_exists ? p.key_size : 0);
+      const RawPack extra = warp == 0
+                                ? load_raw(b.values, span(*b.of_values, offset(*b.of_values, tokens.batch, token, head),
+                                                          strip + own_column, exists ? p.value_size : 0))
+                                : load_raw(warp == 1 ? b.g : b.beta,
+                                           element(gate.dtype, offset(gate, tokens.batch, token) + head * gate.step,
+                                                   exists && warp < 3 && own_column == 0));
 
       const i64 first = next - jump;
-      const int count = stage > 0 ? int(lesser<i64>(kSweepTokens, length - first)) : 0;
+      const int count = stage > 0 ? int(min<i64>(kSweepTokens, length - first)) : 0;
       if (kKind != kOutputs && stage > 0 &&
           (stage == 1 || (first + (kKind == kAdjoints ? kSweepTokens : 0)) % kDeltaChunk == 0)) {
-        const i64 slot = first_slot(p, stretch, sequence) + first / kDeltaChunk;
+        const i64 slot = first_slot(p, tokens, sequence) + first / kDeltaChunk;
         BT_GLOBAL float* kept = b.slots + (slot * p.value_heads + head) * p.key_size * p.value_size + column;
         BT_UNROLL
         for (int i = 0; i < kRows; ++i) {
@@ -189,7 +190,7 @@ struct Sweep {
         BT_UNROLL
         for (int i = 0; i < kPack; ++i) results.v[i] = shared.results[own_token][own_column + i];
         store(b.results,
-              span(*b.of_results, offset(*b.of_results, stretch.batch, token - jump, head), strip + own_column,
+              span(*b.of_results, offset(*b.of_results, tokens.batch, token - jump, head), strip + own_column,
                    p.value_size),
               results);
       }

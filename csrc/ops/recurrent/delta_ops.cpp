@@ -93,7 +93,11 @@ struct Call {
 template <template <int> typename Kernel, typename... Arguments>
 void launch_for(i64 key_size, const Arguments&... arguments) {
   if (key_size <= 64) return gpu::launch<Kernel<64>>(arguments...);
-  key_size <= 128 ? gpu::launch<Kernel<128>>(arguments...) : gpu::launch<Kernel<256>>(arguments...);
+  if (key_size <= 128) {
+    gpu::launch<Kernel<128>>(arguments...);
+  } else {
+    gpu::launch<Kernel<256>>(arguments...);
+  }
 }
 
 void Call::run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const {
@@ -125,7 +129,7 @@ Tensor gated_delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, 
   call.check.shape("state", state, call.state_shape());
   call.check.writable("state", state);
   for (const auto& [name, t] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}, {"g", &g}, {"beta", &beta}}) {
-    call.check.apart("state", state, name, *t);
+    call.check.no_overlap("state", state, name, *t);
   }
   const Tensor o = allocate(q, v.sym_sizes());
   if (!call.check.fake()) call.run(state, o, state);
@@ -142,12 +146,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
   check.floating("initial_state", initial_state, call.state_shape());
   check.floating("grad", grad, v.sym_sizes());
   check.floating("grad_state", grad_state, call.state_shape());
-  const std::tuple grads = {allocate(q), allocate(k),    allocate(v),
-                            allocate(g), allocate(beta), given(initial_state) ? allocate(*initial_state) : nothing(q)};
+  const Tensor grad_q = allocate(q), grad_k = allocate(k), grad_v = allocate(v), grad_g = allocate(g);
+  const Tensor grad_beta = allocate(beta),
+               grad_initial = given(initial_state) ? allocate(*initial_state) : empty_placeholder(q);
+  const std::tuple grads = {grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial};
   if (check.fake()) return grads;
 
-  const Tensor grad_q = get<0>(grads), grad_k = get<1>(grads), grad_v = get<2>(grads), grad_g = get<3>(grads);
-  const Tensor grad_beta = get<4>(grads), grad_initial = get<5>(grads);
   const DeltaBackwardParams p = {call.params(initial_state, grad, grad_state),
                                  describe(grad_q),
                                  describe(grad_k),
@@ -157,8 +161,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
                                  given(initial_state) ? describe(grad_initial) : Operand{}};
   const DeltaParams& in = p.in;
   const bool stateless = in.sequences * in.value_heads * in.value_size == 0;
-  for (const Tensor& t : {grad_q, grad_k, grad_v, grad_g, grad_beta})
-    stateless ? void(t.zero_()) : call.clear_padding(t);
+  for (const Tensor& t : {grad_q, grad_k, grad_v, grad_g, grad_beta}) {
+    if (stateless) {
+      t.zero_();
+    } else {
+      call.clear_padding(t);
+    }
+  }
   if (stateless) return grads;
   if (check.on_cpu()) {
     const cpu::FlushSubnormals flush;

@@ -6,26 +6,27 @@
 namespace bt {
 
 // The gates, in torch's order: input, forget, candidate and output. V is a GPU thread's float or a CPU vector.
-BT_CONST int kGates = 4;
+BT_CONST int kInputGate = 0, kForgetGate = 1, kCandidate = 2, kOutputGate = 3, kGates = 4;
 
 // Activates the gates and advances the cell. Returns the hidden state.
 template <typename V>
 BT_FN V lstm_cell(BT_LOCAL V* gate, BT_LOCAL V& cell) {
   BT_UNROLL
-  for (int i = 0; i < kGates; ++i) gate[i] = i == 2 ? math::tanh(gate[i]) : math::logistic(gate[i]).value;
-  cell = math::fma(gate[1], cell, gate[0] * gate[2]);
-  return gate[3] * math::tanh(cell);
+  for (int i = 0; i < kGates; ++i) gate[i] = i == kCandidate ? math::tanh(gate[i]) : math::logistic(gate[i]).value;
+  cell = math::fma(gate[kForgetGate], cell, gate[kInputGate] * gate[kCandidate]);
+  return gate[kOutputGate] * math::tanh(cell);
 }
 
 // Replaces the activated gates with the gradients of their arguments, and takes the cell's gradient a step back.
 template <typename V>
 BT_FN void lstm_cell_backward(BT_LOCAL V* gate, V before, V after, V grad_hidden, BT_LOCAL V& grad_cell) {
-  const V i = gate[0], f = gate[1], g = gate[2], o = gate[3], squashed = math::tanh(after), one = V(1);
+  const V i = gate[kInputGate], f = gate[kForgetGate], g = gate[kCandidate], o = gate[kOutputGate],
+          squashed = math::tanh(after), one = V(1);
   const V total = math::fma(grad_hidden * o, one - squashed * squashed, grad_cell);
-  gate[0] = total * g * i * (one - i);
-  gate[1] = total * before * f * (one - f);
-  gate[2] = total * i * (one - g * g);
-  gate[3] = grad_hidden * squashed * o * (one - o);
+  gate[kInputGate] = total * g * i * (one - i);
+  gate[kForgetGate] = total * before * f * (one - f);
+  gate[kCandidate] = total * i * (one - g * g);
+  gate[kOutputGate] = grad_hidden * squashed * o * (one - o);
   grad_cell = total * f;
 }
 

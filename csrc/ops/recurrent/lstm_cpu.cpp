@@ -11,7 +11,7 @@ namespace {
 template <typename A>
 constexpr i64 kWidth = kGates * kLanes<A>;
 
-// sums[kRows, kWidth] += a[kRows, depth] panel[depth, kWidth]. Meanwhile it asks for the memory at `ahead`.
+// sums[kRows, kWidth] += a[kRows, depth] panel[depth, kWidth]. Meanwhile it prefetches the memory at `ahead`.
 template <int kRows, typename A>
 __attribute__((noinline)) void panel_tile(const A* a, i64 pitch, i64 depth, const A* panel, A* sums, const char* ahead,
                                           i64 pace) {
@@ -35,10 +35,10 @@ __attribute__((noinline)) void panel_tile(const A* a, i64 pitch, i64 depth, cons
 template <typename A>
 void add_panel_product(i64 rows, const A* a, i64 pitch, i64 depth, const A* panel, const A* next, A* sums) {
   constexpr i64 kRowBytes = kWidth<A> * sizeof(A), kSlab = 24576 / kRowBytes;
-  const i64 tiles = ceil_div(rows, kDotRows), pace = lesser<i64>(64, ceil_div(kRowBytes, tiles));
+  const i64 tiles = ceil_div(rows, kDotRows), pace = min<i64>(64, ceil_div(kRowBytes, tiles));
   const char* ahead = reinterpret_cast<const char*>(next);
   for (i64 k = 0; k < depth; k += kSlab) {
-    const i64 slab = lesser(kSlab, depth - k);
+    const i64 slab = min(kSlab, depth - k);
     for (i64 tile = 0, row = 0; tile < tiles; ++tile, ahead += pace * slab) {
       const i64 height = (rows - row) / (tiles - tile);
       with_constant<kDotRows>(height, [&](auto m) {
@@ -54,16 +54,16 @@ void add_panel_product(i64 rows, const A* a, i64 pitch, i64 depth, const A* pane
 template <typename Body>
 void for_panels(i64 panels, i64 rows, i64 panel_size, bool backwards, Body&& body) {
   const i64 bands = ceil_div(rows, 192), band = ceil_div(rows, bands);
-  parallel_for(panels * bands, panel_size * greater<i64>(band, 4) / 8, [&](i64 begin, i64 end) {
+  parallel_for(panels * bands, panel_size * max<i64>(band, 4) / 8, [&](i64 begin, i64 end) {
     const auto nth = [=](i64 i) { return backwards ? end - 1 - (i - begin) : i; };
     for (i64 i = begin; i < end; ++i) {
       const i64 task = nth(i), top = task % bands * band;
-      if (top < rows) body(task / bands, nth(lesser(i + 1, end - 1)) / bands, top, lesser(band, rows - top));
+      if (top < rows) body(task / bands, nth(min(i + 1, end - 1)) / bands, top, min(band, rows - top));
     }
   });
 }
 
-// A weight [4 size, depth]. Unless packing it pays, it is read where it lies, in its own dtype.
+// A weight [4 size, depth]. Unless packing it pays, it is read in place, in its own dtype.
 template <typename A>
 class GateWeights {
  public:
@@ -82,13 +82,13 @@ class GateWeights {
   }
 
   i64 panel_size() const { return depth_ * kWidth<A>; }
-  int units(i64 index) const { return int(lesser<i64>(kLanes<A>, size_ - index * kLanes<A>)); }
+  int units(i64 index) const { return int(min<i64>(kLanes<A>, size_ - index * kLanes<A>)); }
 
   // The rows of `a` are padded with zeros to whole vectors.
   void add_product(i64 index, i64 next, i64 rows, const A* a, i64 pitch, A* sums) const {
     if (packed_) return add_panel_product(rows, a, pitch, depth_, panel(index), panel(next), sums);
     for (i64 top = 0; top < rows; top += kDotRows) {
-      const i64 m = lesser<i64>(kDotRows, rows - top);
+      const i64 m = min<i64>(kDotRows, rows - top);
       for (i64 gate = 0; gate < kGates; ++gate) {
         alignas(64) A found[kDotRows * (kLanes<A> + 4)];
         dots<A>({m, units(index), depth_, a + top * pitch, pitch, rows_of(index, gate), found, kLanes<A> + 4, 512});
@@ -115,7 +115,7 @@ void forward(const LstmParams& p, const void* x, const void* w_ih, const void* w
              void* y, A* gates, A* cells) {
   constexpr i64 kLanes = BT_ISA::kLanes<A>, kWidth = BT_ISA::kWidth<A>;
   const i64 batch = p.batch, size = p.size, panels = ceil_div(size, kLanes), pitch = panels * kLanes;
-  const i64 steps = lesser(p.length, ceil_div<i64>(192, batch)), block = steps * batch,
+  const i64 steps = min(p.length, ceil_div<i64>(192, batch)), block = steps * batch,
             x_pitch = round_up(p.inputs, kLanes);
   const bool many = p.length * batch >= 24;
   const GateWeights<A> from_input(matrix(w_ih, p.w_ih), size, p.inputs, many),
@@ -140,7 +140,7 @@ void forward(const LstmParams& p, const void* x, const void* w_ih, const void* w
 
   // The inputs of several steps are projected together, into sums that are still in cache when the steps want them.
   for (i64 first = 0; first < p.length; first += steps) {
-    const i64 end = lesser(first + steps, p.length), tokens = (end - first) * batch;
+    const i64 end = min(first + steps, p.length), tokens = (end - first) * batch;
     parallel_for(tokens, p.inputs, [&](i64 top, i64 bottom) {
       read_block(matrix(x, p.x).at(first * batch + top, 0), bottom - top, p.inputs, inputs + top * x_pitch, x_pitch);
     });
@@ -174,7 +174,7 @@ void backward(const LstmParams& p, const void* w_hh, const void* grad_y, const A
   constexpr i64 kWidth = BT_ISA::kWidth<A>;
   const i64 batch = p.batch, size = p.size, depth = kGates * size, panels = ceil_div(size, kWidth),
             panel_size = depth * kWidth;
-  const auto units = [=](i64 panel) { return lesser(kWidth, size - panel * kWidth); };
+  const auto units = [=](i64 panel) { return min(kWidth, size - panel * kWidth); };
   const Scratch<A> weights(panels * panel_size);
   parallel_for(panels, panel_size, [&](i64 begin, i64 end) {
     for (i64 panel = begin; panel < end; ++panel) {

@@ -10,16 +10,16 @@
 namespace bt {
 namespace gpu {
 
-enum LstmPhase : int { kProject, kAdvance, kRetreat };
+enum LstmPhase : int { kProject, kForwardStep, kBackwardStep };
 
 // The product is left[rows, depth] by the transpose of right[columns, depth].
 //
 //   phase      left                           right    `gates` gets
 //   kProject   x                              w_ih     the sums of every step, with the bias
-//   kAdvance   the hidden state               w_hh     the step's activated gates, if they are kept
-//   kRetreat   `gates` of the following step  w_hh^T   the gradients of the step's gates
+//   kForwardStep   the hidden state               w_hh     the step's activated gates, if they are kept
+//   kBackwardStep   `gates` of the following step  w_hh^T   the gradients of the step's gates
 struct LstmStepParams {
-  LstmParams of;
+  LstmParams base;
   LstmPhase phase;
   i64 t, rows, columns, depth, left_first;
   Operand left, right;
@@ -35,16 +35,16 @@ struct LstmProblem {
   static BT_FN DType left_dtype(BT_LOCAL const LstmProblem& q) { return q.p->left.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const LstmProblem& q) { return q.p->right.dtype; }
 
-  static BT_FN Raw fetch_left(BT_LOCAL const LstmProblem& q, i64 row, i64 k) {
+  static BT_FN RawPack fetch_left(BT_LOCAL const LstmProblem& q, i64 row, i64 k) {
     BT_CONSTANT LstmStepParams& p = *q.p;
-    return fetch(q.left, span(p.left, offset(p.left, p.left_first + row), k, row < p.rows ? p.depth : 0));
+    return load_raw(q.left, span(p.left, offset(p.left, p.left_first + row), k, row < p.rows ? p.depth : 0));
   }
 
   // Going forward, neighbouring columns are the gates of a unit, so that a pack of sums finishes two units.
-  static BT_FN Raw fetch_right(BT_LOCAL const LstmProblem& q, i64 column, i64 k) {
+  static BT_FN RawPack fetch_right(BT_LOCAL const LstmProblem& q, i64 column, i64 k) {
     BT_CONSTANT LstmStepParams& p = *q.p;
-    const i64 row = p.phase == kAdvance ? (column & 3) * p.of.size + (column >> 2) : column;
-    return fetch(q.right, span(p.right, offset(p.right, row), k, column < p.columns ? p.depth : 0));
+    const i64 row = p.phase == kForwardStep ? (column & 3) * p.base.size + (column >> 2) : column;
+    return load_raw(q.right, span(p.right, offset(p.right, row), k, column < p.columns ? p.depth : 0));
   }
 
   static BT_FN void project(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
@@ -56,8 +56,8 @@ struct LstmProblem {
     store(q.gates, to, sums);
   }
 
-  static BT_FN void advance(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
-    BT_CONSTANT LstmParams& p = q.p->of;
+  static BT_FN void forward_step(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
+    BT_CONSTANT LstmParams& p = q.p->base;
     const i64 token = q.p->t * p.batch + row;
     BT_UNROLL
     for (int pair = 0; pair < kPack / kGates; ++pair) {
@@ -79,16 +79,16 @@ struct LstmProblem {
   }
 
   // Step -1 only finds the gradient of the first hidden state.
-  static BT_FN void retreat(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
-    BT_CONSTANT LstmParams& p = q.p->of;
+  static BT_FN void backward_step(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
+    BT_CONSTANT LstmParams& p = q.p->base;
     const i64 t = q.p->t, token = t * p.batch + row;
-    const Pack pulls =
+    const Pack grad_output =
         load(q.addend, span(p.y, offset(p.y, token), column, t >= 0 && p.y.dtype != kAbsent ? p.size : 0));
     BT_UNROLL
     for (int j = 0; j < kPack; ++j) {
       const i64 unit = column + j, own = row * p.size + unit, first = token * kGates * p.size + unit;
       if (unit >= p.size) break;
-      const float grad_hidden = sums.v[j] + pulls.v[j] + (t + 1 == p.length ? q.hidden[own] : 0.0f);
+      const float grad_hidden = sums.v[j] + grad_output.v[j] + (t + 1 == p.length ? q.hidden[own] : 0.0f);
       if (t < 0) {
         q.hidden[own] = grad_hidden;
         continue;
@@ -107,7 +107,11 @@ struct LstmProblem {
   static BT_FN void finish(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
     if (row >= q.p->rows) return;
     if (q.p->phase == kProject) return project(q, row, column, sums);
-    q.p->phase == kAdvance ? advance(q, row, column, sums) : retreat(q, row, column, sums);
+    if (q.p->phase == kForwardStep) {
+      forward_step(q, row, column, sums);
+    } else {
+      backward_step(q, row, column, sums);
+    }
   }
 };
 

@@ -10,50 +10,51 @@ namespace bt {
 namespace {
 
 // A dense copy in the arithmetic type, for a kernel to write. An absent tensor is zero.
-Tensor carried(const Tensor& like, const OptionalTensor& t, c10::SymIntArrayRef shape) {
+Tensor dense_state(const Tensor& like, const OptionalTensor& t, c10::SymIntArrayRef shape) {
   const Tensor dense = allocate(like, shape, arithmetic_type(like));
   return given(t) ? dense.copy_(*t) : dense.zero_();
 }
 
-bool is_for_aten(i64 rows) { return use_vendor(rows > gpu::kLstmMostStreamedRows); }
+bool is_for_aten(i64 rows) { return use_aten(rows > gpu::kLstmMostStreamedRows); }
 
 // The right operand of the products of one phase, each with so many rows.
 struct StepWeight {
   StepWeight(const Tensor& weight, gpu::LstmPhase phase, i64 rows, at::ScalarType tiles)
       : tiles(tiles), by_aten(is_for_aten(rows)) {
     if (!by_aten) {
-      laid = with_unit_step(weight);
+      described = with_unit_step(weight);
       return;
     }
-    // Our cores do both as they fetch: they round to the tiles' type, and going forward, put a unit's gates side by
-    // side.
-    laid.tensor = weight.to(tiles);
-    if (phase == gpu::kAdvance) laid.tensor = laid.tensor.unflatten(0, {kGates, -1}).transpose(0, 1).flatten(0, 1);
+    // Our kernels do two things as they load the weight, which ATen needs done beforehand: round it to the tiles' type,
+    // and in the forward, put a unit's four gates side by side.
+    described.tensor = weight.to(tiles);
+    if (phase == gpu::kForwardStep)
+      described.tensor = described.tensor.unflatten(0, {kGates, -1}).transpose(0, 1).flatten(0, 1);
   }
 
   at::ScalarType tiles;
   bool by_aten;
-  Laid laid;
+  TensorOperand described;
 };
 
 // Fills in p's operands, and launches one product with its epilogue.
 template <typename... Tensors>
-void launch_step(gpu::LstmStepParams p, const Laid& left, const StepWeight& right, const Tensors&... tensors) {
+void launch_step(gpu::LstmStepParams p, const TensorOperand& left, const StepWeight& right, const Tensors&... tensors) {
   if (right.by_aten) {
     Tensor sums;
     if (p.depth == 0) {
       sums = left.tensor.new_zeros({p.rows, p.columns}, at::kFloat);
     } else {
       const Tensor rows = left.tensor.reshape({-1, p.depth}).narrow(0, p.left_first, p.rows);
-      sums = float32_product(rows.to(right.tiles), right.laid.tensor.t());
+      sums = float32_product(rows.to(right.tiles), right.described.tensor.t());
     }
     return gpu::launch<gpu::LstmStep<gpu::LstmFromSums>>(gpu::flat_blocks(p.rows, p.columns), p, sums, Tensor(),
                                                          tensors...);
   }
   p.left = left.operand;
-  p.right = right.laid.operand;
+  p.right = right.described.operand;
   const auto launch = [&]<typename Engine>(Engine, i64 blocks) {
-    gpu::launch<gpu::LstmStep<Engine>>(blocks, p, left, right.laid, tensors...);
+    gpu::launch<gpu::LstmStep<Engine>>(blocks, p, left, right.described, tensors...);
   };
   if (p.rows > gpu::kLstmMostStreamedRows) {
     return gpu::with_storage_type(element_type(right.tiles), [&]<typename T>(T) {
@@ -61,7 +62,11 @@ void launch_step(gpu::LstmStepParams p, const Laid& left, const StepWeight& righ
     });
   }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.columns);
-  p.rows == 1 ? launch(gpu::LstmStreamed<1>{}, blocks) : launch(gpu::LstmStreamed<4>{}, blocks);
+  if (p.rows == 1) {
+    launch(gpu::LstmStreamed<1>{}, blocks);
+  } else {
+    launch(gpu::LstmStreamed<4>{}, blocks);
+  }
 }
 
 struct Unrolled {
@@ -107,15 +112,15 @@ Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const O
   if (keep) out.cells = allocate(x, {length, batch, size}, arithmetic_type(x));
   if (check.fake()) return {out.y, allocate(x, {batch, size}), allocate(x, {batch, size}), out.gates, out.cells};
 
-  Tensor hidden = carried(x, h0, {batch, size});
-  const Tensor cell = carried(x, c0, {batch, size}), bias = carried(x, b_ih, {width}), none;
+  Tensor hidden = dense_state(x, h0, {batch, size});
+  const Tensor cell = dense_state(x, c0, {batch, size}), bias = dense_state(x, b_ih, {width}), none;
   if (given(b_hh)) bias.add_(*b_hh);
   const bool on_cuda = !check.on_cpu() && cuda_capability(x) > 0;
   if (on_cuda && !keep && x.numel() > 0 && out.y.numel() > 0 && is_for_aten(x.size(1)))
     return unroll_by_aten(x, w_ih, w_hh, bias, hidden, cell);
 
-  const Laid tokens = as_rows(x, /*any_step=*/check.on_cpu()), from_input = with_unit_step(w_ih),
-             from_hidden = with_unit_step(w_hh);
+  const TensorOperand tokens = as_rows(x, /*any_step=*/check.on_cpu()), from_input = with_unit_step(w_ih),
+                      from_hidden = with_unit_step(w_hh);
   const LstmParams p = {x.size(0),
                         x.size(1),
                         x.size(2),
@@ -132,14 +137,15 @@ Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const O
     const StepWeight projection(from_input.tensor, gpu::kProject, p.length * p.batch, x.scalar_type());
     launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, {}, {}}, tokens, projection,
                 bias, none, none, none, out.gates, none, none, none, none);
-    const StepWeight recurrence(from_hidden.tensor, gpu::kAdvance, p.batch, x.scalar_type());
+    const StepWeight recurrence(from_hidden.tensor, gpu::kForwardStep, p.batch, x.scalar_type());
     Tensor next = allocate(hidden);
     for (i64 t = 0; t < p.length; ++t, std::swap(hidden, next)) {
-      launch_step({p, gpu::kAdvance, t, p.batch, kGates * p.size, p.size, 0, {}, {}}, as_rows(hidden), recurrence, none,
-                  none, none, none, out.gates, out.cells, next, cell, out.y);
+      launch_step({p, gpu::kForwardStep, t, p.batch, kGates * p.size, p.size, 0, {}, {}}, as_rows(hidden), recurrence,
+                  none, none, none, none, out.gates, out.cells, next, cell, out.y);
     }
   }
-  out.hidden = hidden.to(x.scalar_type()), out.cell = cell.to(x.scalar_type());
+  out.hidden = hidden.to(x.scalar_type());
+  out.cell = cell.to(x.scalar_type());
   return out;
 }
 
@@ -175,22 +181,25 @@ std::tuple<Tensor, Tensor, Tensor> lstm_backward(const OptionalTensor& grad_y, c
   const Tensor grad_gates = allocate(gates);
   if (check.fake()) return {grad_gates, allocate(cells, {batch, size}), allocate(cells, {batch, size})};
 
-  const Tensor hidden = carried(cells, grad_h, {batch, size}), cell = carried(cells, grad_c, {batch, size}), none;
+  const Tensor hidden = dense_state(cells, grad_h, {batch, size}), cell = dense_state(cells, grad_c, {batch, size}),
+               none;
   if (cells.numel() == 0) return {grad_gates, hidden, cell};
-  const Tensor first_cell = carried(cells, c0, {batch, size}), kept_gates = gates.contiguous(),
+  const Tensor first_cell = dense_state(cells, c0, {batch, size}), kept_gates = gates.contiguous(),
                kept_cells = cells.contiguous();
-  const Laid pulls = given(grad_y) ? as_rows(*grad_y, /*any_step=*/true) : Laid{};
-  const LstmParams p = {cells.size(0), cells.size(1), 0, cells.size(2), {}, {}, describe(w_hh), pulls.operand, true};
+  const TensorOperand grad_output = given(grad_y) ? as_rows(*grad_y, /*any_step=*/true) : TensorOperand{};
+  const LstmParams p = {cells.size(0),  cells.size(1),       0,   cells.size(2), {}, {},
+                        describe(w_hh), grad_output.operand, true};
   if (check.on_cpu()) {
-    cpu::launch(cpu::lstm_backward, p, w_hh, pulls, kept_gates, kept_cells, first_cell, hidden, cell, grad_gates);
+    cpu::launch(cpu::lstm_backward, p, w_hh, grad_output, kept_gates, kept_cells, first_cell, hidden, cell, grad_gates);
     return {grad_gates, hidden, cell};
   }
-  const Laid later = as_rows(grad_gates);
-  const StepWeight turned(w_hh.t(), gpu::kRetreat, p.batch, given(grad_y) ? grad_y->scalar_type() : at::kFloat);
+  const TensorOperand later = as_rows(grad_gates);
+  const StepWeight transposed(w_hh.t(), gpu::kBackwardStep, p.batch,
+                              given(grad_y) ? grad_y->scalar_type() : at::kFloat);
   for (i64 t = p.length - 1; t >= -1; --t) {
     const i64 depth = t + 1 < p.length ? kGates * p.size : 0;
-    launch_step({p, gpu::kRetreat, t, p.batch, p.size, depth, (t + 1) * p.batch, {}, {}}, later, turned, pulls,
-                kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
+    launch_step({p, gpu::kBackwardStep, t, p.batch, p.size, depth, (t + 1) * p.batch, {}, {}}, later, transposed,
+                grad_output, kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
   }
   return {grad_gates, hidden, cell};
 }

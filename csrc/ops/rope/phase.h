@@ -1,5 +1,5 @@
-// Angles in fixed point, where 2^64 is a whole turn. A position times a speed wraps around as the angle does, so it
-// keeps float64's accuracy on a device that has none. A float32 angle is off by 0.03 at position 10^6.
+// Angles in fixed point, where 2^64 is a whole turn. A position times a frequency wraps around as the angle does, so it
+// keeps float64's accuracy on a device that has no float64. A float32 angle is off by 0.03 at position 10^6.
 #pragma once
 #include "common/portable.h"
 
@@ -21,10 +21,10 @@ BT_FN Direction direction_of(u64 phase) {
 
 #if !defined(__METAL_VERSION__) && !defined(__CUDACC__)
 // The phase that each of `count` pairs, from `first` on, gains in one position: ratio^pair radians.
-BT_FN void fill_speeds(double ratio, i64 first, i64 count, u64* speeds) {
+BT_FN void fill_frequencies(double ratio, i64 first, i64 count, u64* frequencies) {
   double turns = 0.15915494309189535;
   for (i64 pair = 0; pair < first + count; ++pair, turns *= ratio) {
-    if (pair >= first) speeds[pair - first] = u64((turns < 1 ? turns : turns - __builtin_floor(turns)) * 0x1p64);
+    if (pair >= first) frequencies[pair - first] = u64((turns < 1 ? turns : turns - __builtin_floor(turns)) * 0x1p64);
   }
 }
 #endif

@@ -15,7 +15,7 @@ struct RopeParams {
 };
 
 struct RopeTablesParams {
-  RopeParams of;
+  RopeParams base;
   Operand cos, sin;  // [batch, length, heads, pairs]
 };
 
@@ -25,7 +25,7 @@ BT_CPU_KERNEL(rope_tables, const RopeTablesParams& p, const void* x, const void*
 
 // Each pair reads the row of the tables that one of the token's three positions names.
 struct RopeAxesParams {
-  RopeParams of;
+  RopeParams base;
   Operand cos, sin;   // [entries, pairs]
   Operand positions;  // [3, batch, length]
   i64 entries;
@@ -47,7 +47,7 @@ BT_CPU_KERNEL(rope_axes, const RopeAxesParams& p, const void* x, const void* cos
 
 // Pair i of row l turns by (offset + l) ratio^i.
 struct RopeComputedParams {
-  RopeParams of;
+  RopeParams base;
   PerSequence offsets;
   Real ratio;
 };

@@ -22,18 +22,18 @@ BT_FN i64 rope_blocks(BT_CONSTANT RopeParams& p, int heads, i64 columns) {
 
 BT_FN RopeShare rope_share(Place at, BT_CONSTANT RopeParams& p, int heads, i64 columns) {
   Cell cell = flat_cell(at, columns);
-  const i64 head = peel(cell.row, ceil_div(p.heads, heads)) * heads, l = peel(cell.row, p.length);
-  return {cell.row, l, head, lesser(head + heads, p.heads), cell.column};
+  const i64 head = pop_index(cell.row, ceil_div(p.heads, heads)) * heads, l = pop_index(cell.row, p.length);
+  return {cell.row, l, head, min(head + heads, p.heads), cell.column};
 }
 
-BT_FN void turn_pair(BT_LOCAL float& a, BT_LOCAL float& b, float cos, float sin) {
-  const float turned = a * cos - b * sin;
+BT_FN void rotate_pair(BT_LOCAL float& a, BT_LOCAL float& b, float cos, float sin) {
+  const float rotated = a * cos - b * sin;
   b = b * cos + a * sin;
-  a = turned;
+  a = rotated;
 }
 
-BT_FN void turn_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack sin, BT_GLOBAL const void* x,
-                      BT_GLOBAL void* y) {
+BT_FN void rotate_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack sin, BT_GLOBAL const void* x,
+                        BT_GLOBAL void* y) {
   // The sixteen features lie in two packs, side by side or half the rotated width apart.
   const i64 end = 2 * p.pairs, first = p.interleaved ? 2 * own.pair : own.pair,
             first_end = p.interleaved ? end : p.pairs;
@@ -44,20 +44,21 @@ BT_FN void turn_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack s
     const i64 from = offset(p.x, own.b, own.l, h), to = offset(p.y, own.b, own.l, h);
     if (own.pair >= p.pairs) {
       const i64 column = own.pair - round_up(p.pairs, kPack) + end;
-      put(y, span(p.y, to, column, p.width), fetch(x, span(p.x, from, column, p.width)));
+      store_raw(y, span(p.y, to, column, p.width), load_raw(x, span(p.x, from, column, p.width)));
       continue;
     }
-    const Raw raw_u = fetch(x, span(p.x, from, first, first_end)), raw_v = fetch(x, span(p.x, from, second, end));
+    const RawPack raw_u = load_raw(x, span(p.x, from, first, first_end)),
+                  raw_v = load_raw(x, span(p.x, from, second, end));
     Pack u = unpack(raw_u, p.x.dtype), v = unpack(raw_v, p.x.dtype);
     if (p.interleaved) {
       BT_UNROLL
       for (int i = 0; i < kPack / 2; ++i) {
-        turn_pair(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
-        turn_pair(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
+        rotate_pair(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
+        rotate_pair(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
       }
     } else {
       BT_UNROLL
-      for (int i = 0; i < kPack; ++i) turn_pair(u.v[i], v.v[i], cos.v[i], sin.v[i]);
+      for (int i = 0; i < kPack; ++i) rotate_pair(u.v[i], v.v[i], cos.v[i], sin.v[i]);
     }
     store(y, span(p.y, to, first, first_end), u);
     store(y, span(p.y, to, second, end), v);
@@ -69,15 +70,17 @@ struct Rope {
   typedef NoShared Shared;
   BT_CONST int kThreads = kFlatThreads;
 
-  static BT_FN int heads(BT_CONSTANT Params& p) { return differ_by_head(p) ? 1 : heads_per_thread(p.of); }
+  static BT_FN int heads(BT_CONSTANT Params& p) { return differ_by_head(p) ? 1 : heads_per_thread(p.base); }
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL void* y) {
-    const RopeShare own = rope_share(at, p.of, heads(p), rope_columns(p.of));
-    if (own.b >= p.of.batch) return;
-    const Raw cos = fetch(cosines, span(p.cos, offset(p.cos, own.b, own.l, own.first_head), own.pair, p.of.pairs));
-    const Raw sin = fetch(sines, span(p.sin, offset(p.sin, own.b, own.l, own.first_head), own.pair, p.of.pairs));
-    turn_heads(p.of, own, unpack(cos, p.cos.dtype), unpack(sin, p.sin.dtype), x, y);
+    const RopeShare own = rope_share(at, p.base, heads(p), rope_columns(p.base));
+    if (own.b >= p.base.batch) return;
+    const RawPack cos =
+        load_raw(cosines, span(p.cos, offset(p.cos, own.b, own.l, own.first_head), own.pair, p.base.pairs));
+    const RawPack sin =
+        load_raw(sines, span(p.sin, offset(p.sin, own.b, own.l, own.first_head), own.pair, p.base.pairs));
+    rotate_heads(p.base, own, unpack(cos, p.cos.dtype), unpack(sin, p.sin.dtype), x, y);
   }
 };
 
@@ -89,8 +92,8 @@ struct RopeAxes {
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL const void* positions,
                         BT_GLOBAL void* y) {
-    const RopeShare own = rope_share(at, p.of, heads_per_thread(p.of), rope_columns(p.of));
-    if (own.b >= p.of.batch) return;
+    const RopeShare own = rope_share(at, p.base, heads_per_thread(p.base), rope_columns(p.base));
+    if (own.b >= p.base.batch) return;
     Pack cos = splat(0.0f), sin = cos;
     for (int axis = 0; axis < 3; ++axis) {
       const i64 row = position_of(p, positions, axis, own.b, own.l);
@@ -102,8 +105,8 @@ struct RopeAxes {
       u32 chosen = 0;
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) chosen |= u32(axis_of(p, int(own.pair) + i) == axis) << i;
-      const i64 pairs = chosen ? p.of.pairs : 0;
-      const Raw raw = fetch(cosines, span(p.cos, offset(p.cos, row), own.pair, pairs));
+      const i64 pairs = chosen ? p.base.pairs : 0;
+      const RawPack raw = load_raw(cosines, span(p.cos, offset(p.cos, row), own.pair, pairs));
       const Pack row_sin = load(sines, span(p.sin, offset(p.sin, row), own.pair, pairs)),
                  row_cos = unpack(raw, p.cos.dtype);
       BT_UNROLL
@@ -112,17 +115,17 @@ struct RopeAxes {
         sin.v[i] = chosen >> i & 1u ? row_sin.v[i] : sin.v[i];
       }
     }
-    turn_heads(p.of, own, cos, sin, x, y);
+    rotate_heads(p.base, own, cos, sin, x, y);
   }
 };
 
-// The speeds travel with the params, so one launch serves this many pairs.
+// The frequencies are passed in the params, so one launch serves this many pairs.
 BT_CONST int kRopeSlice = 128;
 
 struct RopeSliceParams {
   RopeComputedParams call;
   i64 first, count;
-  u64 speeds[kRopeSlice];
+  u64 frequencies[kRopeSlice];
 };
 
 struct RopeComputed {
@@ -132,19 +135,19 @@ struct RopeComputed {
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& slice, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* offsets, BT_GLOBAL void* y) {
-    BT_CONSTANT RopeParams& p = slice.call.of;
+    BT_CONSTANT RopeParams& p = slice.call.base;
     RopeShare own = rope_share(at, p, heads_per_thread(p), slice.count);
     if (own.b >= p.batch) return;
     const u64 position = u64(read_index(offsets, slice.call.offsets, own.b)) + u64(own.l);
     Pack cos, sin;
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      const Direction to = direction_of(position * slice.speeds[own.pair + i]);
+      const Direction to = direction_of(position * slice.frequencies[own.pair + i]);
       cos.v[i] = to.cos;
       sin.v[i] = to.sin;
     }
     own.pair += slice.first;
-    turn_heads(p, own, cos, sin, x, y);
+    rotate_heads(p, own, cos, sin, x, y);
   }
 };
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kForm = "[B, L, H, D]";
 
-RopeParams params(const Laid& x, const Tensor& y, i64 pairs, bool interleaved, bool inverse) {
+RopeParams params(const TensorOperand& x, const Tensor& y, i64 pairs, bool interleaved, bool inverse) {
   return {y.size(0), y.size(1), y.size(2), y.size(3), pairs, x.operand, describe(y), interleaved, inverse};
 }
 
@@ -43,13 +43,14 @@ Tensor rope_apply(const Tensor& x, const Tensor& cos, const Tensor& sin, bool in
   const Tensor y = allocate(x);
   if (check.fake() || y.numel() == 0) return y;
 
-  const Laid heads = with_unit_step(x);
+  const TensorOperand heads = with_unit_step(x);
   const RopeTablesParams p = {params(heads, y, cos.size(-1), interleaved, inverse), describe_table(cos, batched),
                               describe_table(sin, batched)};
   if (check.on_cpu()) {
     cpu::launch(cpu::rope_tables, p, heads, cos, sin, y);
   } else {
-    gpu::launch<gpu::Rope>(gpu::rope_blocks(p.of, gpu::Rope::heads(p), gpu::rope_columns(p.of)), p, heads, cos, sin, y);
+    gpu::launch<gpu::Rope>(gpu::rope_blocks(p.base, gpu::Rope::heads(p), gpu::rope_columns(p.base)), p, heads, cos, sin,
+                           y);
   }
   return y;
 }
@@ -80,8 +81,8 @@ Tensor rope_apply_mrope(const Tensor& x, const Tensor& cos, const Tensor& sin, c
   const Tensor y = allocate(x);
   if (check.fake() || y.numel() == 0) return y;
 
-  check.names_rows("positions", positions, cos.size(0));
-  const Laid heads = with_unit_step(x);
+  check.row_indices("positions", positions, cos.size(0));
+  const TensorOperand heads = with_unit_step(x);
   const RopeAxesParams p = {params(heads, y, cos.size(1), interleaved, inverse),
                             describe(cos),
                             describe(sin),
@@ -92,7 +93,7 @@ Tensor rope_apply_mrope(const Tensor& x, const Tensor& cos, const Tensor& sin, c
   if (check.on_cpu()) {
     cpu::launch(cpu::rope_axes, p, heads, cos, sin, positions, y);
   } else {
-    const i64 blocks = gpu::rope_blocks(p.of, gpu::heads_per_thread(p.of), gpu::rope_columns(p.of));
+    const i64 blocks = gpu::rope_blocks(p.base, gpu::heads_per_thread(p.base), gpu::rope_columns(p.base));
     gpu::launch<gpu::RopeAxes>(blocks, p, heads, cos, sin, positions, y);
   }
   return y;
@@ -102,13 +103,13 @@ Tensor rope(const Tensor& x, const OptionalTensor& offset, double theta, bool in
   const Check check("rope", "x", x);
   check.rank("x", x, 4, kForm);
   check.that((x.sym_size(3) % 2).sym_eq(0), "x", "must have heads of an even size, got shape ", x.sym_sizes());
-  if (given(offset)) check.counts("offset", *offset, x.sym_size(0));
+  if (given(offset)) check.per_sequence("offset", *offset, x.sym_size(0));
   check.that(theta > 0 && std::isnormal(theta), "theta", "must be finite and positive, got ", theta);
   const Tensor y = allocate(x);
   if (check.fake() || y.numel() == 0) return y;
 
-  const Laid heads = with_unit_step(x);
-  const Counts offsets = given(offset) ? Counts(*offset) : Counts();
+  const TensorOperand heads = with_unit_step(x);
+  const PerSequenceTensor offsets = given(offset) ? PerSequenceTensor(*offset) : PerSequenceTensor();
   const i64 pairs = x.size(3) / 2;
   const double ratio = std::pow(theta, -1 / double(pairs));
   const RopeComputedParams p = {params(heads, y, pairs, interleaved, inverse), offsets.counts, real(ratio)};
@@ -117,9 +118,9 @@ Tensor rope(const Tensor& x, const OptionalTensor& offset, double theta, bool in
     return y;
   }
   for (i64 first = 0; first < pairs; first += gpu::kRopeSlice) {
-    gpu::RopeSliceParams slice = {p, first, lesser<i64>(gpu::kRopeSlice, pairs - first), {}};
-    fill_speeds(ratio, first, slice.count, slice.speeds);
-    gpu::launch<gpu::RopeComputed>(gpu::rope_blocks(p.of, gpu::heads_per_thread(p.of), slice.count), slice, heads,
+    gpu::RopeSliceParams slice = {p, first, min<i64>(gpu::kRopeSlice, pairs - first), {}};
+    fill_frequencies(ratio, first, slice.count, slice.frequencies);
+    gpu::launch<gpu::RopeComputed>(gpu::rope_blocks(p.base, gpu::heads_per_thread(p.base), slice.count), slice, heads,
                                    offsets, y);
   }
   return y;

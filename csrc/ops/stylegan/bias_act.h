@@ -1,7 +1,6 @@
 // StyleGAN's activations, each with its first two derivatives. V is a GPU thread's float or a CPU vector.
 #pragma once
 #include "common/activation.h"
-#include "common/pointwise.h"
 
 namespace bt {
 
@@ -47,39 +46,39 @@ BT_FN V act_derivative(Act act, int order, V x, V alpha) {
     return math::select(x > V(0), first ? act_above<V>(act) : V(0), act_below<V>(act) * math::exp(x));
   // tanh(x) is 2 sigmoid(2x) - 1, and softplus has the slope sigmoid(x).
   const math::Logistic<V> s = math::logistic(act == kActTanh ? V(2) * x : x);
-  const V spread = s.value * s.rest;
-  if (act == kActSoftplus) return first ? s.value : spread;
-  return (first ? spread : spread * (s.rest - s.value)) * V(act == kActSigmoid ? 1.0f : first ? 4.0f : 8.0f);
+  const V sigmoid_slope = s.value * s.complement;
+  if (act == kActSoftplus) return first ? s.value : sigmoid_slope;
+  return (first ? sigmoid_slope : sigmoid_slope * (s.complement - s.value)) * V(act == kActSigmoid ? 1.0f
+                                                                                : first            ? 4.0f
+                                                                                                   : 8.0f);
 }
 
-// The activation times a gain, clamped to a limit that may be infinite.
 template <typename V>
-struct Shaping {
-  V alpha, gain, limit;
+struct ActSettings {
+  V alpha, gain, limit;  // the limit may be infinite
 };
 
+// clamp(gain act(x), -limit, limit).
 template <typename V>
-BT_FN V shaped(Act act, V x, Shaping<V> s) {
+BT_FN V clamped_act(Act act, V x, ActSettings<V> s) {
   return math::clamp(act_value(act, x, s.alpha) * s.gain, V(0) - s.limit, s.limit);
 }
 
-// `pull` times its derivative. Without a limit, the value is not needed.
+// grad times that function's derivative of order 1 or 2. Without a limit, the activation's value is not needed.
 template <typename V>
-BT_FN V pulled(Act act, int order, bool limited, V pull, V x, Shaping<V> s) {
-  const V free = pull * (act_derivative(act, order, x, s.alpha) * s.gain);
-  return limited ? math::select(math::abs(act_value(act, x, s.alpha) * s.gain) <= s.limit, free, V(0)) : free;
+BT_FN V clamped_act_backward(Act act, int order, bool limited, V grad, V x, ActSettings<V> s) {
+  const V unclamped = grad * (act_derivative(act, order, x, s.alpha) * s.gain);
+  return limited ? math::select(math::abs(act_value(act, x, s.alpha) * s.gain) <= s.limit, unclamped, V(0)) : unclamped;
 }
 
-// For formulas. The scalars are a Shaping's. The modes are the activation and the order, negated if there is a limit.
-template <typename V>
-BT_FN Shaping<V> shaping_of(BT_LOCAL const Arguments<V>& args) {
-  return {args.scalar[0], args.scalar[1], args.scalar[2]};
-}
-
-template <typename V>
-BT_FN V pulled(BT_LOCAL const Arguments<V>& args, V pull, V x) {
-  const bool limited = args.mode[1] < 0;
-  return pulled(Act(args.mode[0]), limited ? -args.mode[1] : args.mode[1], limited, pull, x, shaping_of(args));
+// The same for a functor with the scalars (alpha, gain, limit) and the modes (act, signed_order). The order is negated
+// if there is a limit.
+template <typename V, typename Scalars, typename Modes>
+BT_FN V clamped_act_backward(BT_LOCAL const Scalars& scalar, BT_LOCAL const Modes& mode, V grad, V x) {
+  const bool limited = mode.signed_order < 0;
+  const ActSettings<V> settings = {scalar.alpha, scalar.gain, scalar.limit};
+  return clamped_act_backward(Act(mode.act), limited ? -mode.signed_order : mode.signed_order, limited, grad, x,
+                              settings);
 }
 
 }  // namespace bt

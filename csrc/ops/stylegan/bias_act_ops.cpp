@@ -12,7 +12,7 @@ namespace {
 
 using Option = std::optional<double>;
 
-Settings parse_shaping(const Check& check, std::string_view name, Option alpha, Option gain, Option clamp) {
+FunctorSettings parse_settings(const Check& check, std::string_view name, Option alpha, Option gain, Option clamp) {
   constexpr std::string_view kNames[] = {"linear", "relu", "lrelu",    "tanh", "sigmoid",
                                          "elu",    "selu", "softplus", "swish"};
   const int act = std::ranges::find(kNames, name) - kNames;
@@ -44,27 +44,33 @@ Tensor bias_act(const Tensor& x, const OptionalTensor& bias, i64 dim, std::strin
                 Option clamp) {
   const Check check("bias_act", "x", x);
   check_bias(check, x, bias, dim);
-  const Settings settings = parse_shaping(check, act, alpha, gain, clamp);
+  const FunctorSettings settings = parse_settings(check, act, alpha, gain, clamp);
   const Tensor y = allocate_following(x);
   if (!check.fake())
-    pointwise<BiasAct>(check, y.sizes(), {y}, {x, given(bias) ? Slot(along(x, *bias, dim)) : Slot(-0.0)}, settings);
+    pointwise<BiasAct>(check, y.sizes(), {y},
+                       {x, given(bias) ? PointwiseArg(along(x, *bias, dim)) : PointwiseArg(-0.0)}, settings);
   return y;
 }
 
-// In memory, dense tensors are [before, channels, after].
-void pull_and_sum(const Check& check, const Tensor& grad, const Tensor& x, const Tensor& bias, i64 dim,
-                  const Settings& settings, const Tensor& out, const Tensor& sums) {
+// const Tensor& memory, dense tensors are [before, channels, after].
+void backward_with_bias(const Check& check, const Tensor& grad, const Tensor& x, const Tensor& bias, i64 dim,
+                        const FunctorSettings& settings, const Tensor& out, const Tensor& sums) {
   const i64 channels = bias.size(0), after = channels > 1 ? out.stride(dim) : out.numel(),
             before = out.numel() / (channels * after);
   const bool across = after == 1 && channels > 1;
-  const auto lines = [&](const Tensor& t) {
+  const auto slices = [&](const Tensor& t) {
     const Tensor dense = dense_images(check, t, has_channels_last(x));
     return across ? dense.as_strided({channels, before}, {1, channels})
                   : dense.as_strided({before, channels, after}, {channels * after, after, 1});
   };
-  const Tensor to = lines(out), shares = across || before == 1 ? sums : allocate(sums, {before, channels});
-  sum_lines(check, lines_of<BiasActSums>(), to.sizes(),
-            {{lines(grad), lines(x)}, {bias}, {to}, {shares}, settings, across});
+  const Tensor to = slices(out), shares = across || before == 1 ? sums : allocate(sums, {before, channels});
+  run_chunked_sum(check, reduction_kernels<BiasActSums>(), to.sizes(),
+                  {.in = {slices(grad), slices(x)},
+                   .slice_in = {bias},
+                   .out = {to},
+                   .result = {shares},
+                   .settings = settings,
+                   .across = across});
   if (!shares.is_same(sums)) sum_chunks(check, shares, sums);
 }
 
@@ -72,16 +78,19 @@ void pull_and_sum(const Check& check, const Tensor& grad, const Tensor& x, const
 std::tuple<Tensor, Tensor> bias_act_backward(const Tensor& grad, const Tensor& x, const OptionalTensor& bias, i64 dim,
                                              std::string_view act, Option alpha, Option gain, Option clamp, i64 order) {
   const Check check("_bias_act_backward", "x", x);
-  check.twin("grad", grad, x);
+  check.same_dtype_and_shape("grad", grad, x);
   check_bias(check, x, bias, dim);
-  Settings settings = parse_shaping(check, act, alpha, gain, clamp);
+  FunctorSettings settings = parse_settings(check, act, alpha, gain, clamp);
   check.that(order == 1 || order == 2, "order", "must be 1 or 2, got ", order);
   settings.mode[1] = clamp ? -order : order;
   const Tensor out = allocate_following(x), sums = allocate(x, {given(bias) ? x.sym_size(dim) : 0}, arithmetic_type(x));
   if (check.fake()) return {out, sums};
   if (out.numel() == 0) return {out, sums.zero_()};
-  given(bias) ? pull_and_sum(check, grad, x, *bias, dim, settings, out, sums)
-              : pointwise<BiasActBackward>(check, out.sizes(), {out}, {grad, x}, settings);
+  if (given(bias)) {
+    backward_with_bias(check, grad, x, *bias, dim, settings, out, sums);
+  } else {
+    pointwise<BiasActBackward>(check, out.sizes(), {out}, {grad, x}, settings);
+  }
   return {out, sums};
 }
 

@@ -4,23 +4,25 @@
 
 namespace bt {
 
-// (x, bias).
 struct BiasAct {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = shaped(Act(args.mode[0]), in[0] + in[1], shaping_of(args));
+  BT_INPUTS(x, bias)
+  BT_SCALARS(alpha, gain, limit)
+  BT_MODES(act)
+  BT_OUTPUTS(y)
+  BT_APPLY {
+    const ActSettings<V> settings = {scalar.alpha, scalar.gain, scalar.limit};
+    out.y = clamped_act(Act(mode.act), in.x + in.bias, settings);
   }
 };
 BT_POINTWISE(BiasAct)
 
-// (grad, x).
+// For a call with no bias.
 struct BiasActBackward {
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>& args) {
-    out[0] = pulled(args, in[0], in[1]);
-  }
+  BT_INPUTS(grad, x)
+  BT_SCALARS(alpha, gain, limit)
+  BT_MODES(act, signed_order)
+  BT_OUTPUTS(grad_x)
+  BT_APPLY { out.grad_x = clamped_act_backward(scalar, mode, in.grad, in.x); }
 };
 BT_POINTWISE(BiasActBackward)
 

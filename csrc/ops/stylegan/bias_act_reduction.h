@@ -4,13 +4,21 @@
 
 namespace bt {
 
-// BiasActBackward on (grad, x) with the bias as the constant, and the sum of its results before they are rounded.
+// The backward of a call with a bias. A slice is a channel, and grad_bias is the sum of grad_x before that is rounded.
 struct BiasActSums {
-  BT_CONST int kInputs = 2, kConstants = 1, kOutputs = 1, kResults = 1, kPasses = 1, kStyle = kPlain;
-  static BT_FN constexpr int terms(int) { return 1; }
-  BT_VISIT { e.term[0] = e.out[0] = pulled(args, e.in[0], e.in[1] + line.given[0]); }
-  BT_SETTLE { results_are_totals<1>(pass == 1, line); }
+  BT_INPUTS(grad, x)
+  BT_SLICE_INPUTS(bias)
+  BT_SCALARS(alpha, gain, limit)
+  BT_MODES(act, signed_order)
+  BT_SUMS(grad_x)
+  BT_SUMS_PER_PASS(1)
+  BT_OUTPUTS(grad_x)
+  BT_RESULTS(grad_bias)
+  BT_EACH_ELEMENT { term.grad_x = out.grad_x = clamped_act_backward(scalar, mode, in.grad, in.x + slice.bias); }
+  BT_BETWEEN_PASSES {
+    if (passes_done == 1) result.grad_bias = total.grad_x;
+  }
 };
-BT_LINES_BOTH_WAYS(BiasActSums)
+BT_REDUCTION_BOTH_WAYS(BiasActSums)
 
 }  // namespace bt

@@ -31,9 +31,10 @@ struct Patch {
 
 // The size does not depend on the place.
 BT_FN Patch source_patch(BT_CONSTANT FirPass& f, Patch to) {
-  return {quotient_up(to.top * f.y.down - f.y.before, f.y.up), quotient_up(to.left * f.x.down - f.x.before, f.x.up),
-          quotient((to.height - 1) * f.y.down + f.y.taps - 1, f.y.up) + 1,
-          quotient((to.width - 1) * f.x.down + f.x.taps - 1, f.x.up) + 1};
+  return {signed_ceil_div(to.top * f.y.down - f.y.before, f.y.up),
+          signed_ceil_div(to.left * f.x.down - f.x.before, f.x.up),
+          fast_div((to.height - 1) * f.y.down + f.y.taps - 1, f.y.up) + 1,
+          fast_div((to.width - 1) * f.x.down + f.x.taps - 1, f.x.up) + 1};
 }
 
 // What pass `first` reads, for the filter to fill a patch.
@@ -48,7 +49,7 @@ struct Phase {
 };
 
 BT_FN Phase phase_of(BT_CONSTANT FirAxis& axis, i64 o) {
-  const i64 position = o * axis.down - axis.before, input = quotient_up(position, axis.up);
+  const i64 position = o * axis.down - axis.before, input = signed_ceil_div(position, axis.up);
   return {input, input * axis.up - position};
 }
 
@@ -57,7 +58,8 @@ BT_FN A fir_weight(BT_CONSTANT FirPass& f, int weighted, BT_GLOBAL const A* weig
   return weighted ? A(weights[f.correlates ? tap : f.y.taps * f.x.taps - 1 - tap]) : A(1);
 }
 
-// What happens between the two filters: nothing, the leaky ReLU, or its slope where `guiding` takes the guide.
+// What happens between the two filters: nothing; the leaky ReLU; or for a derivative, a product with the leaky ReLU's
+// slope. That slope is taken at `guide`, the forward's input, after the filter `guiding`.
 enum Between : int { kNothingBetween, kLeakyBetween, kSlopeBetween };
 
 // The images are contiguous. Weights and the bias are too, in the arithmetic type. The bias is added to the guide if

@@ -15,7 +15,7 @@ namespace bt::cpu::BT_ISA {
 namespace {
 
 // How many vectors of a strip are summed at once.
-constexpr int kMostVectors = kRegisters >= 16 ? 10 : 4;
+constexpr int kMaxVectors = kRegisters >= 16 ? 10 : 4;
 
 // The latest rows of one tile's columns, at some point of the chain.
 template <typename A>
@@ -24,8 +24,8 @@ class Ring {
   Ring(Patch patch, i64 phases, i64 slots)
       : patch(patch),
         phases(phases),
-        strips(lesser(phases, patch.width)),
-        runs(ceil_div(ceil_div(patch.width, phases), kMostVectors * kLanes<A>)),
+        strips(min(phases, patch.width)),
+        runs(ceil_div(ceil_div(patch.width, phases), kMaxVectors * kLanes<A>)),
         vectors(ceil_div(ceil_div(patch.width, phases), runs * kLanes<A>)),
         pitch(runs * vectors * kLanes<A>),
         stride(strips * pitch),
@@ -47,7 +47,7 @@ class Ring {
   // Calls make(row, where) for each of these rows that is new. They never go back.
   template <typename Make>
   BT_FN void extend(Interval rows, Make&& make) {
-    for (next_ = greater(next_, rows.first); next_ < rows.end; ++next_, head_ = after(head_)) make(next_, data + head_);
+    for (next_ = max(next_, rows.first); next_ < rows.end; ++next_, head_ = after(head_)) make(next_, data + head_);
   }
 
   const Patch patch;  // of the first tile
@@ -66,7 +66,8 @@ void split_row(const A* line, const Ring<A>& ring, A* to) {
   } else if (phases == 2 && width > 1) {
     for (i64 i = 0; 2 * i < width; i += kLanes<A>) {
       const auto [even, odd] = unzip(load(line + 2 * i), load(line + 2 * i + kLanes<A>));
-      store(to + i, even), store(to + pitch + i, odd);
+      store(to + i, even);
+      store(to + pitch + i, odd);
     }
   } else {
     for (i64 strip = 0; strip < ring.strips; ++strip, to += pitch) {
@@ -76,7 +77,7 @@ void split_row(const A* line, const Ring<A>& ring, A* to) {
 }
 
 template <typename A>
-void join_row(const A* from, const Ring<A>& ring, i64 at, i64 width, Outbox<A>& out) {
+void join_row(const A* from, const Ring<A>& ring, i64 at, i64 width, WriteBuffer<A>& out) {
   const i64 phases = ring.phases, pitch = ring.pitch;
   A* to = out.reserve(at, width, false);
   i64 done = 0;
@@ -85,7 +86,8 @@ void join_row(const A* from, const Ring<A>& ring, i64 at, i64 width, Outbox<A>& 
   } else if (phases == 2) {
     for (; 2 * (done + kLanes<A>) <= width; done += kLanes<A>) {
       const auto [low, high] = zip(load(from + done), load(from + pitch + done));
-      store(to + 2 * done, low), store(to + 2 * done + kLanes<A>, high);
+      store(to + 2 * done, low);
+      store(to + 2 * done + kLanes<A>, high);
     }
   }
   for (i64 strip = 0; strip < ring.strips; ++strip, from += pitch) {
@@ -101,7 +103,7 @@ class Stage {
       : ring(patch, phases, slots),
         f(filter ? &filter->pass[index] : nullptr),
         depth_(f ? ceil_div(f->y.taps, f->y.up) * ceil_div(f->x.taps, f->x.up) + 1 : 0),
-        lists_(f ? lesser(f->y.up, f->y.taps + 1) : 0),
+        lists_(f ? min(f->y.up, f->y.taps + 1) : 0),
         values_(f ? f->y.taps * f->x.taps : patch.width + 4 * kLanes<A>),
         taps_(lists_ * ring.strips * depth_) {
     for (i64 tap = 0; f && tap < f->y.taps * f->x.taps; ++tap)
@@ -119,22 +121,27 @@ class Stage {
       }
       next->place = -1;
     }
-    with_constant<kMostVectors>(ring.vectors, [&](auto vectors) { make_ = &Stage::filter<vectors.value>; });
+    with_constant<kMaxVectors>(ring.vectors, [&](auto vectors) { make_ = &Stage::filter<vectors.value>; });
   }
 
   // The bias has a value for each of `channels`, if there are any.
   void read_from(const Images& image, const void* data, const void* bias, i64 channels) {
-    image_ = &image, data_ = data, bias_ = static_cast<const A*>(bias), channels_ = channels;
+    image_ = &image;
+    data_ = data;
+    bias_ = static_cast<const A*>(bias);
+    channels_ = channels;
   }
 
   // Its rows go through the leaky ReLU, or are multiplied by its slope at the guide's.
-  void shape(const FirParams& p, Stage* guide) { shaping_ = &p, guide_ = guide; }
+  void set_activation(const FirParams& p, Stage* guide) { act_ = &p, guide_ = guide; }
 
   void start(i64 plane, i64 left) {
     ring.clear();
     if (guide_) guide_->start(plane, left);
     if (f) return source_->start(plane, phase_of(f->x, left).input);
-    plane_ = plane, left_ = left, shift_ = channels_ ? bias_[plane % channels_] : 0;
+    plane_ = plane;
+    left_ = left;
+    shift_ = channels_ ? bias_[plane % channels_] : 0;
     fill<A>(values_, ring.patch.width + 2 * kLanes<A>, 0);
   }
 
@@ -172,11 +179,11 @@ class Stage {
   template <int kVectors>
   void filter(i64 row, A* to) {
     const Phase y = phase_of(f->y, row);
-    const i64 rows = quotient(f->y.taps - y.tap + f->y.up - 1, f->y.up);
+    const i64 rows = fast_div(f->y.taps - y.tap + f->y.up - 1, f->y.up);
     const i64 first = source_->provide({y.input, y.input + rows}), size = source_->ring.size;
-    const A* beside = guide_ ? guide_->ring.data + guide_->provide({row, row + 1}) : nullptr;
+    const A* guide_row = guide_ ? guide_->ring.data + guide_->provide({row, row + 1}) : nullptr;
     const A* from = source_->ring.data;
-    const Tap* list = taps_ + lesser(y.tap, lists_ - 1) * ring.strips * depth_;
+    const Tap* list = taps_ + min(y.tap, lists_ - 1) * ring.strips * depth_;
     for (i64 strip = 0, done = 0; strip < ring.strips; ++strip, list += depth_) {
       for (i64 i = 0; i < ring.pitch; i += kVectors * kLanes<A>, done += kVectors * kLanes<A>) {
         Vec<A> sums[kVectors];
@@ -190,13 +197,13 @@ class Stage {
           for (int v = 0; v < kVectors; ++v)
             sums[v] = at::vec::fmadd(Vec<A>(tap->weight), load(source + v * kLanes<A>), sums[v]);
         }
-        if (shaping_) {
-          const Shaping<Vec<A>> s = {value_of<A>(shaping_->slope), value_of<A>(shaping_->gain),
-                                     value_of<A>(shaping_->limit)};
+        if (act_) {
+          const ActSettings<Vec<A>> s = {value_of<A>(act_->slope), value_of<A>(act_->gain), value_of<A>(act_->limit)};
           BT_UNROLLED
           for (int v = 0; v < kVectors; ++v)
-            sums[v] = beside ? pulled(kActLrelu, 1, true, sums[v], load(beside + done + v * kLanes<A>), s)
-                             : shaped(kActLrelu, sums[v], s);
+            sums[v] = guide_row
+                          ? clamped_act_backward(kActLrelu, 1, true, sums[v], load(guide_row + done + v * kLanes<A>), s)
+                          : clamped_act(kActLrelu, sums[v], s);
         }
         BT_UNROLLED
         for (int v = 0; v < kVectors; ++v) store(to + done + v * kLanes<A>, sums[v]);
@@ -209,7 +216,7 @@ class Stage {
   const Scratch<Tap> taps_;  // for each first tap along y and each strip, a list with an end mark
   void (Stage::*make_)(i64, A*) = &Stage::read;
   Stage *source_ = nullptr, *guide_ = nullptr;
-  const FirParams* shaping_ = nullptr;
+  const FirParams* act_ = nullptr;
   const Images* image_ = nullptr;
   const void* data_ = nullptr;
   const A* bias_ = nullptr;
@@ -221,7 +228,7 @@ class Stage {
 template <typename A>
 class Chain {
  public:
-  // The next stage will make these columns, for no other to read.
+  // Starts a new branch of the chain: the next stage added makes these columns, and no earlier stage reads it.
   void branch(Patch patch, i64 phases) { patch_ = patch, phases_ = phases, slots_ = 1, reader_ = nullptr; }
 
   // Returns the stage of its last pass.
@@ -229,7 +236,9 @@ class Chain {
     const int last = count_;
     for (int i = filter.passes - 1; i >= 0; --i) {
       const FirPass& f = *add(&filter, i, weights).f;
-      patch_ = source_patch(f, patch_), phases_ = phases_ * f.x.down / f.x.up, slots_ = ceil_div(f.y.taps, f.y.up);
+      patch_ = source_patch(f, patch_);
+      phases_ = phases_ * f.x.down / f.x.up;
+      slots_ = ceil_div(f.y.taps, f.y.up);
     }
     return filter.passes ? &*stages_[last] : nullptr;
   }
@@ -259,7 +268,9 @@ i64 result_phases(const FirParams& p) {
     for (int i = f.passes - 1; i >= 0; --i) {
       const FirAxis& x = f.pass[i].x;
       const i64 times = x.up / std::gcd(x.up, current * x.down), before = current * times * x.down / x.up;
-      phases *= times, middle *= times, current = before;
+      phases *= times;
+      middle *= times;
+      current = before;
     }
   };
   through(p.second, middle);
@@ -273,10 +284,10 @@ i64 result_phases(const FirParams& p) {
 // Even shares of the result, narrow enough for the rings to stay in L1. Only a few planes are cut into bands.
 Patch first_tile(const FirParams& p, i64 phases) {
   const Patch middle = source_patch(p.second, {0, 0, 1, p.y.width});
-  const i64 widest = greater(p.y.width, greater(middle.width, source_patch(p.first, middle).width));
-  const i64 bands = lesser(ceil_div(p.y.height, 64), ceil_div<i64>(4 * thread_count(), p.y.planes));
+  const i64 widest = max(p.y.width, max(middle.width, source_patch(p.first, middle).width));
+  const i64 bands = min(ceil_div(p.y.height, 64), ceil_div<i64>(4 * thread_count(), p.y.planes));
   return {0, 0, ceil_div(p.y.height, bands),
-          lesser(p.y.width, round_up(ceil_div(p.y.width, ceil_div(widest, 400)), phases))};
+          min(p.y.width, round_up(ceil_div(p.y.width, ceil_div(widest, 400)), phases))};
 }
 
 }  // namespace
@@ -295,18 +306,18 @@ void fir(const FirParams& p, const void* x, const void* guide, const void* bias,
       Stage<A>& middle = *chain.add(p.first, first);
       chain.add_image().read_from(p.x, x, bias, guided ? 0 : p.biased_channels);
       chain.branch(middle.ring.patch, middle.ring.phases);
-      if (p.between != kNothingBetween) middle.shape(p, chain.add(p.guiding, guiding));
+      if (p.between != kNothingBetween) middle.set_activation(p, chain.add(p.guiding, guiding));
       if (guided) chain.add_image().read_from(p.guide, guide, bias, p.biased_channels);
 
       Stage<A>& result = chain.result();
-      Outbox<A> out(y, p.y.dtype, tile.width);
+      WriteBuffer<A> out(y, p.y.dtype, tile.width);
       for (i64 task = begin; task < end; ++task) {
         const i64 plane = task / (bands * columns), top = task / columns % bands * tile.height,
                   left = task % columns * tile.width;
         result.start(plane, left);
-        for (i64 row = top; row < lesser(top + tile.height, p.y.height); ++row) {
+        for (i64 row = top; row < min(top + tile.height, p.y.height); ++row) {
           join_row<A>(result.ring.data + result.provide({row, row + 1}), result.ring,
-                      pixel_offset(p.y, plane, row, left), lesser(tile.width, p.y.width - left), out);
+                      pixel_offset(p.y, plane, row, left), min(tile.width, p.y.width - left), out);
         }
       }
     });

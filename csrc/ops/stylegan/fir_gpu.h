@@ -24,18 +24,17 @@ struct FirTiled {
   }
 
   static BT_FN i64 cells_for(BT_CONSTANT FirFilter& f, Patch to) {
-    i64 most = 0;
+    i64 maximum = 0;
     for (int i = 0; i < f.passes; ++i)
-      most = greater(most, area(source_patch(f, to, i)) + area(source_patch(f, to, i + 1)));
-    return most;
+      maximum = max(maximum, area(source_patch(f, to, i)) + area(source_patch(f, to, i + 1)));
+    return maximum;
   }
 
   static BT_FN bool fits(BT_CONSTANT Params& p) {
     const Patch tile = {0, 0, p.tile_height, p.tile_width}, between = source_patch(p.second, tile);
-    if (greater(between.height, between.width) > kCells) return false;
-    const i64 most =
-        greater(cells_for(p.second, tile), greater(cells_for(p.first, between), cells_for(p.guiding, between)));
-    return reserved(p, between) + most <= kCells;
+    if (max(between.height, between.width) > kCells) return false;
+    const i64 maximum = max(cells_for(p.second, tile), max(cells_for(p.first, between), cells_for(p.guiding, between)));
+    return reserved(p, between) + maximum <= kCells;
   }
 
   static BT_FN void read(Place at, BT_SHARED float* to, BT_CONSTANT Images& t, BT_GLOBAL const void* data, i64 plane,
@@ -54,7 +53,7 @@ struct FirTiled {
                          BT_SHARED const float* from, BT_SHARED float* to, Patch target) {
     const Patch source = source_patch(f, target);
     const int width = int(target.width), height = int(target.height), pitch = int(source.width);
-    const int up = int(lesser(f.y.up, target.height)), groups = ceil_div(height, up * kRows) * up;
+    const int up = int(min(f.y.up, target.height)), groups = ceil_div(height, up * kRows) * up;
     for (int i = at.rank; i < groups * width; i += kThreads) {
       const int column = i % width, group = i / width, row = group / up * up * kRows + group % up;
       if (row >= height) continue;
@@ -96,14 +95,14 @@ struct FirTiled {
                         BT_GLOBAL const void* guide, BT_GLOBAL const float* bias, BT_GLOBAL const float* first,
                         BT_GLOBAL const float* guiding, BT_GLOBAL const float* second, BT_GLOBAL void* y) {
     i64 plane = at.block;
-    const i64 left = peel(plane, ceil_div(p.y.width, p.tile_width)) * p.tile_width;
-    const i64 top = peel(plane, ceil_div(p.y.height, p.tile_height)) * p.tile_height;
-    const Patch own = {top, left, lesser(p.tile_height, p.y.height - top), lesser(p.tile_width, p.y.width - left)};
+    const i64 left = pop_index(plane, ceil_div(p.y.width, p.tile_width)) * p.tile_width;
+    const i64 top = pop_index(plane, ceil_div(p.y.height, p.tile_height)) * p.tile_height;
+    const Patch own = {top, left, min(p.tile_height, p.y.height - top), min(p.tile_width, p.y.width - left)};
     const Patch between = source_patch(p.second, own);
     const int low = int(reserved(p, between)), count = int(area(between));
     const bool guided = p.between == kSlopeBetween;
     const float shift = p.biased_channels ? bias[plane % p.biased_channels] : 0.0f;
-    const Shaping<float> shaping = {p.slope.value, p.gain.value, p.limit.value};
+    const ActSettings<float> act = {p.slope.value, p.gain.value, p.limit.value};
     BT_SHARED float* cells = shared.cells;
     BT_SHARED u8* regions = (BT_SHARED u8*)cells;  // 0 where clamped, 1 above zero, and 2 below
 
@@ -112,9 +111,7 @@ struct FirTiled {
       const int found = filter(at, cells, low, low, p.guiding, guiding, between);
       for (int i = at.rank; i < count; i += kThreads) {
         const float value = cells[found + i];
-        regions[i] = math::abs(math::leaky_relu(value, shaping.alpha) * shaping.gain) <= shaping.limit
-                         ? (value > 0.0f ? 1 : 2)
-                         : 0;
+        regions[i] = math::abs(math::leaky_relu(value, act.alpha) * act.gain) <= act.limit ? (value > 0.0f ? 1 : 2) : 0;
       }
       barrier();
     }
@@ -123,9 +120,9 @@ struct FirTiled {
     if (p.between != kNothingBetween) {
       for (int i = at.rank; i < count; i += kThreads) {
         const float value = cells[middle + i];
-        cells[middle + i] = !guided           ? shaped(kActLrelu, value, shaping)
+        cells[middle + i] = !guided           ? clamped_act(kActLrelu, value, act)
                             : regions[i] == 0 ? 0.0f
-                                              : value * shaping.gain * (regions[i] == 1 ? 1.0f : shaping.alpha);
+                                              : value * act.gain * (regions[i] == 1 ? 1.0f : act.alpha);
       }
       barrier();
     }

@@ -20,13 +20,13 @@ class Resampling {
         f_(given(f) ? *f : Tensor()),
         up_(factors("up", up)),
         down_(factors("down", down)),
-        padding_(extents(check, "padding", padding, 4, -kLargestExtent)),
+        padding_(extents(check, "padding", padding, 4, -kMaxExtent)),
         correlates_(flip_filter),
         gain_(gain) {
     if (!f_.defined()) return;
     check.device(name, f_);
     check.that(f_.is_floating_point(), name, "must be floating, got ", f_.scalar_type());
-    check.real(name, f_.scalar_type());
+    check.real_dtype(name, f_.scalar_type());
     check.that((f_.dim() == 1 || f_.dim() == 2) && holds(f_.sym_numel().sym_gt(0)), name,
                "must be [taps] or [y taps, x taps], got shape ", f_.sym_sizes());
   }
@@ -74,8 +74,11 @@ class Resampling {
                                 arithmetic_type(x), channels_last);
       const FirPassParams p = {describe_images(from, channels_last), describe_images(to, channels_last), f.pass[i],
                                f.weighted};
-      check_.on_cpu() ? cpu::launch(cpu::fir_pass, p, from, taps, to)
-                      : gpu::launch<gpu::FirDirect>(gpu::pixel_blocks(p.to), p, from, taps, to);
+      if (check_.on_cpu()) {
+        cpu::launch(cpu::fir_pass, p, from, taps, to);
+      } else {
+        gpu::launch<gpu::FirDirect>(gpu::pixel_blocks(p.to), p, from, taps, to);
+      }
       from = to;
     }
   }
@@ -99,7 +102,8 @@ class Resampling {
 
 // Sets the largest tile that a GPU block has room for, if there is one that is worth a block.
 bool choose_tile(FirParams& p) {
-  p.tile_height = lesser<i64>(p.y.height, 64), p.tile_width = lesser<i64>(p.y.width, 64);
+  p.tile_height = min<i64>(p.y.height, 64);
+  p.tile_width = min<i64>(p.y.width, 64);
   while (!gpu::FirTiled::fits(p)) {
     if (p.tile_height * p.tile_width <= 16) return false;
     i64& longer = 2 * p.tile_height > p.tile_width ? p.tile_height : p.tile_width;
@@ -119,7 +123,8 @@ bool run_chain(const Check& check, FirParams p, const ChainInputs& in, const Ten
   const Tensor x = dense_images(check, in.x, false),
                guide = in.guide.defined() ? dense_images(check, in.guide, false) : x;
   const Tensor planes = y.is_contiguous() ? y : allocate(y);
-  p.x = describe_images(x, false), p.guide = describe_images(guide, false);
+  p.x = describe_images(x, false);
+  p.guide = describe_images(guide, false);
   p.biased_channels = in.bias.defined() ? in.bias.size(0) : 0;
   if (check.on_cpu()) {
     cpu::launch(cpu::fir, p, x, guide, in.bias, in.first, in.guiding, in.second, planes);
@@ -127,7 +132,7 @@ bool run_chain(const Check& check, FirParams p, const ChainInputs& in, const Ten
     const i64 blocks = p.y.planes * ceil_div(p.y.height, p.tile_height) * ceil_div(p.y.width, p.tile_width);
     gpu::launch<gpu::FirTiled>(blocks, p, x, guide, in.bias, in.first, in.guiding, in.second, planes);
   }
-  if (!planes.is_same(y)) move(check, y, planes);
+  if (!planes.is_same(y)) copy_into(check, y, planes);
   return true;
 }
 
@@ -181,12 +186,12 @@ class FilteredLrelu {
         bias_(bias),
         up_(check, "fu", fu, {up}, {1}, padding, flip_filter, double(up) * double(up)),
         down_(check, "fd", fd, {1}, {down}, {0}, flip_filter, 1),
-        shaping_{slope, gain, clamp.value_or(INFINITY)} {
+        act_{slope, gain, clamp.value_or(INFINITY)} {
     check_images(check, "x", x);
     check.floating("bias", bias, {x.sym_size(1)});
     check.finite("gain", gain);
     check.finite("slope", slope);
-    check.that(shaping_.limit >= 0, "clamp", "must be at least 0, got ", shaping_.limit);
+    check.that(act_.limit >= 0, "clamp", "must be at least 0, got ", act_.limit);
     between_ = up_.result(x.sym_sizes());
     result = down_.result(between_);
   }
@@ -199,10 +204,13 @@ class FilteredLrelu {
     if (x_.numel() == 0) return y.zero_();
     const Resampling &first = transposed ? down_ : up_, &second = transposed ? up_ : down_;
     FirParams p = {};
-    p.first = first.filter(transposed), p.second = second.filter(transposed);
+    p.first = first.filter(transposed);
+    p.second = second.filter(transposed);
     if (v) p.guiding = up_.filter(false);
     p.between = v ? kSlopeBetween : kLeakyBetween;
-    p.slope = real(shaping_.alpha), p.gain = real(shaping_.gain), p.limit = real(shaping_.limit);
+    p.slope = real(act_.alpha);
+    p.gain = real(act_.gain);
+    p.limit = real(act_.limit);
     const Tensor bias = given(bias_) ? dense_images(check_, *bias_, false, arithmetic_type(x_)) : Tensor();
     const Tensor before = first.weights(x_), after = second.weights(x_);
     if (run_chain(check_, p, {v ? *v : x_, v ? x_ : Tensor(), bias, before, transposed ? after : before, after}, y))
@@ -215,16 +223,17 @@ class FilteredLrelu {
     };
     const Tensor biased = floats(x_.sym_sizes()), middle = floats(between_),
                  column = bias.defined() ? bias.view({-1, 1, 1}) : bias;
-    pointwise<BiasAct>(check_, biased.sizes(), {biased}, {x_, bias.defined() ? Slot(column) : Slot(0.0)},
+    pointwise<BiasAct>(check_, biased.sizes(), {biased},
+                       {x_, bias.defined() ? PointwiseArg(column) : PointwiseArg(0.0)},
                        {{0.0, 1.0, INFINITY}, {kActLinear}});
     up_.run_passes(biased, middle, channels_last, false);
-    const Settings settings = {{shaping_.alpha, shaping_.gain, shaping_.limit}, {kActLrelu, -1}};
+    const FunctorSettings settings = {{act_.alpha, act_.gain, act_.limit}, {kActLrelu, -1}};
     if (v) {
-      const Tensor pull = floats(between_);
-      first.run_passes(dense_images(check_, *v, channels_last), pull, channels_last, transposed);
-      pointwise<BiasActBackward>(check_, middle.sizes(), {middle}, {pull, middle}, settings);
+      const Tensor filtered_v = floats(between_);
+      first.run_passes(dense_images(check_, *v, channels_last), filtered_v, channels_last, transposed);
+      pointwise<BiasActBackward>(check_, middle.sizes(), {middle}, {filtered_v, middle}, settings);
     } else {
-      pointwise<BiasAct>(check_, middle.sizes(), {middle}, {middle, Slot(0.0)}, settings);
+      pointwise<BiasAct>(check_, middle.sizes(), {middle}, {middle, PointwiseArg(0.0)}, settings);
     }
     second.run_passes(middle, y, channels_last, transposed);
     return y;
@@ -237,7 +246,7 @@ class FilteredLrelu {
   const Tensor& x_;
   const OptionalTensor& bias_;
   const Resampling up_, down_;
-  const Shaping<double> shaping_;
+  const ActSettings<double> act_;
   Shape between_;
 };
 

@@ -6,22 +6,22 @@
 namespace bt::cpu::BT_ISA {
 
 void fir_pass(const FirPassParams& p, const void* from, const void* weights, void* to) {
-  const i64 inner = p.to.inner, most = ceil_div(p.f.y.taps, p.f.y.up) * ceil_div(p.f.x.taps, p.f.x.up);
+  const i64 inner = p.to.inner, maximum = ceil_div(p.f.y.taps, p.f.y.up) * ceil_div(p.f.x.taps, p.f.x.up);
   with_storage_type(p.from.dtype, [&]<typename T>(T) {
     using A = Acc<T>;
     const T* image = static_cast<const T*>(from);
     parallel_for(p.to.planes * p.to.height, p.to.width * inner * 4, [&](i64 begin, i64 end) {
       // The taps of a pixel move by `down` columns when it moves by `up`. Away from the sides, nothing else changes.
-      Blend<T> blend(most, image + pixel_offset(p.from, p.from.planes, 0, 0));
-      Outbox<A> out(to, p.to.dtype, p.to.width * inner);
-      const Scratch<A> spare(inner + kLanes<A>);
+      WeightedSum<T> blend(maximum, image + pixel_offset(p.from, p.from.planes, 0, 0));
+      WriteBuffer<A> out(to, p.to.dtype, p.to.width * inner);
+      const Scratch<A> staging(inner + kLanes<A>);
       for (i64 row = begin; row < end; ++row) {
         const i64 plane = row / p.to.height;
         const Phase top = phase_of(p.f.y, row % p.to.height);
         A* line = out.reserve(row * p.to.width * inner, p.to.width * inner, false);
-        for (i64 phase = 0; phase < lesser(p.f.x.up, p.to.width); ++phase) {
+        for (i64 phase = 0; phase < min(p.f.x.up, p.to.width); ++phase) {
           Phase left = phase_of(p.f.x, phase);
-          const i64 span = quotient_up(p.f.x.taps - left.tap, p.f.x.up);
+          const i64 span = signed_ceil_div(p.f.x.taps - left.tap, p.f.x.up);
           bool whole = false;
           for (i64 column = phase; column < p.to.width; column += p.f.x.up, left.input += p.f.x.down) {
             const Interval inside = clipped(-left.input, p.from.width - left.input, span);
@@ -38,8 +38,8 @@ void fir_pass(const FirPassParams& p, const void* from, const void* weights, voi
             }
             const bool overruns = inner % kLanes<A>;
             blend.run(image + pixel_offset(p.from, plane, 0, left.input), inner,
-                      overruns ? spare.get() : line + column * inner);
-            if (overruns) std::memcpy(line + column * inner, spare, inner * sizeof(A));
+                      overruns ? staging.get() : line + column * inner);
+            if (overruns) std::memcpy(line + column * inner, staging, inner * sizeof(A));
           }
         }
       }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-# The type that each dtype is computed in, in the order of DenseLoops::by_dtype.
+# The type that each dtype is computed in, in the order of PointwiseLoops::by_dtype.
 ARITHMETIC = {
     torch.float32: "float",
     torch.float16: "float",
@@ -21,7 +21,7 @@ class Expression:
     text: str
 
 
-def _formula(name: str, expression: Expression) -> str:
+def _functor(name: str, expression: Expression) -> str:
     return f"""
 namespace expression {{
 template <typename T>
@@ -36,18 +36,16 @@ BT_FN T {name}(const T a, const T b) {{
 }}
 namespace bt {{
 struct {name} {{
-  BT_CONST int kInputs = 2, kOutputs = 1;
-  template <typename V>
-  static BT_FN void apply(BT_LOCAL const V* in, BT_LOCAL V* out, BT_LOCAL const Arguments<V>&) {{
-    out[0] = expression::{name}<V>(in[0], in[1]);
-  }}
+  BT_INPUTS(a, b)
+  BT_OUTPUTS(y)
+  BT_APPLY {{ out.y = expression::{name}<V>(in.a, in.b); }}
 }};
 }}
 """
 
 
 @dataclass(frozen=True)
-class Formulas:
+class UserSource:
     op: str
     dtypes: tuple[torch.dtype, ...]
     cpu_real: Expression
@@ -64,7 +62,7 @@ class Formulas:
     def _definitions(self, on_gpu: bool, prefix: str = "User") -> str:
         real, integer = (self.gpu_real, self.gpu_integer) if on_gpu else (self.cpu_real, self.cpu_integer)
         used = {self._name(t, prefix): real if t in ("float", "double") else integer for t in self._types(on_gpu)}
-        return "".join(_formula(name, expression) for name, expression in used.items())
+        return "".join(_functor(name, expression) for name, expression in used.items())
 
     def cpu_unit(self) -> str:
         """It also holds the GPU's expressions, so that a fault in one shows on a machine that has no GPU."""
@@ -82,8 +80,8 @@ class Formulas:
 using namespace bt;
 [[maybe_unused]] static void check_gpu_expressions() {{
 {checks}}}
-extern "C" BT_EXPORT const cpu::DenseLoops* bt_loops() {{
-  static constexpr cpu::DenseLoops loops = {{2, 1, {{nullptr, {", ".join(loops)}}}}};
+extern "C" BT_EXPORT const cpu::PointwiseLoops* bt_loops() {{
+  static constexpr cpu::PointwiseLoops loops = {{2, 1, {{nullptr, {", ".join(loops)}}}}};
   return &loops;
 }}
 """
