@@ -12,8 +12,9 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 # Beside an NVIDIA GPU the demo takes the environment whose torch is a CUDA build.
 DEMO_VENV := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo $(CUDA_VENV) || echo $(VENV))
 
+# It builds the CPU kernels for this machine's instruction set alone, and `make test` adds the others.
 demo: $(DEMO_VENV)/.installed
-	$(DEMO_VENV)/bin/python brotensor_torch/_build/run.py
+	BROTENSOR_NATIVE=1 $(DEMO_VENV)/bin/python brotensor_torch/_build/run.py
 	PYTHONPATH="$(CURDIR)" $(DEMO_VENV)/bin/python examples/demo.py
 
 # Idle OpenMP threads must not spin, as they would take the other processes' cores.
@@ -41,7 +42,7 @@ sweep growth: build
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 build: $(VENV)/.installed
-	BROTENSOR_EMULATOR=1 $(BIN)/python brotensor_torch/_build/run.py
+	BROTENSOR_NATIVE=0 BROTENSOR_EMULATOR=1 $(BIN)/python brotensor_torch/_build/run.py
 
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .
@@ -76,7 +77,7 @@ check-apple: $(VENV)/.linters
 check-arm: build
 	$(BIN)/python -m tools.check_arm $(ARGS)
 
-# A wheel, an sdist and a git URL, each in a new environment, and then a torch upgrade. Much quicker with ccache.
+# A wheel, an sdist and a git URL, each in a new environment, and then a torch upgrade.
 check-install:
 	$(PYTHON) -m tools.check_install $(ARGS)
 

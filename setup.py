@@ -1,6 +1,7 @@
 """Hands the build to brotensor_torch._build, which an installed package also uses to rebuild itself."""
 
 import importlib
+import os
 import platform
 import shutil
 import sys
@@ -16,7 +17,8 @@ ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT / "brotensor_torch"))
 importlib.import_module("_build")
 del sys.path[0]
-arguments = importlib.import_module("_build.extension").setup_arguments(ROOT / "build")
+native = os.environ.get("BROTENSOR_NATIVE") == "1"
+arguments = importlib.import_module("_build.extension").setup_arguments(ROOT / "build", native)
 
 
 class BuildWithSources(build_py):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from . import ccache, cuda, sources
+from . import cuda, sources
 from .flags import (
     FLAGS,
     INSTRUCTION_SETS,
@@ -26,42 +26,41 @@ from .flags import (
     SANITIZE_PORTABLE_FLAGS,
     SANITIZERS,
 )
-from .graph import Group, compile_groups, objects_of
-from .layout import CSRC, EMULATOR, LIBRARY, ONLY_AVX2, SANITIZE, library_path, path_with_ninja
+from .graph import Group, compile_groups, objects_of, warnings_of
+from .layout import COMPLETE, CSRC, EMULATOR, ONLY_AVX2, SANITIZE, library_name, library_path, native_set
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
 
 
-def library_groups(generated: Path, with_cuda: bool, with_mps: bool) -> list[Group]:
-    """In the order of linking."""
-    host, defines = sources.host(), []
+def _kernel_group(isa: str, files: list[Path]) -> Group:
+    flags = ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]]
+    return Group(isa, files, flags, ("ATen/cpu/vec/vec.h",))
+
+
+def library_groups(generated: Path, with_cuda: bool, with_mps: bool, only_set: str | None = None) -> list[Group]:
+    """In the order of linking. No flag depends on `only_set`, so all of a torch's libraries share their objects."""
+    host, defines = sources.host(generated), []
     if with_mps:
         host += sources.metal(generated)
         defines.append("-DBT_WITH_MPS")
     if with_cuda:
         host += sources.find("*.cpp", back_end="cuda")
         defines.append("-DBT_WITH_CUDA")
-    if ONLY_AVX2:
-        defines.append("-DBT_ONLY_AVX2")
     groups = [Group("host", host, OPENMP + defines, HOST_HEADERS)]
-    for isa in ["avx2"] if ONLY_AVX2 else INSTRUCTION_SETS:
-        flags = ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]]
-        groups.append(Group(isa, sources.cpu(isa, generated), flags, ("ATen/cpu/vec/vec.h",)))
+    if only_set == "avx512":
+        groups.append(_kernel_group("avx2", sources.avx2_for_avx512()))
+    groups += [
+        _kernel_group(isa, sources.cpu(isa, generated)) for isa in ([only_set] if only_set else INSTRUCTION_SETS)
+    ]
     if with_cuda:
         groups.append(Group("cuda", sources.gpu_units(generated, ".cu"), []))
     return groups
 
 
 def emulator_groups(generated: Path) -> list[Group]:
-    host = [
-        *sources.find("*.cpp", back_end="emulator"),
-        CSRC / "gpu/entries.cpp",
-        *sources.metal(generated, probes=True),
-    ]
-    kernels = sources.gpu_units(generated, ".cpp", probes=True)
     return [
-        Group("emulator", host, ["-O1"], HOST_HEADERS, [CSRC / "host/emulator/mock"]),
-        Group("emulated", kernels, ["-DBT_EMULATOR", *KERNEL_FLAGS]),
+        Group("emulator", sources.emulator(generated), ["-O1"], includes=[CSRC / "host/emulator/mock"]),
+        Group("emulated", sources.gpu_units(generated, ".cpp", probes=True), ["-DBT_EMULATOR", *KERNEL_FLAGS]),
     ]
 
 
@@ -99,59 +98,51 @@ def _publish(partial: Path, path: Path) -> None:
     partial.replace(path)
 
 
-def setup_arguments(build: Path) -> dict[str, Any]:
+def setup_arguments(build: Path, native: bool = False) -> dict[str, Any]:
     """What `setuptools.setup` needs to build the library, with objects kept under `build`.
 
-    BROTENSOR_EMULATOR=1 adds the emulator's library to an in-place build; BROTENSOR_WERROR=1 makes warnings errors.
+    `native` asks for only this machine's instruction set. BROTENSOR_EMULATOR=1 adds the emulator's library to an
+    in-place build, and BROTENSOR_WERROR=1 makes warnings errors.
     """
-    build = build.resolve() / LIBRARY
+    build = build.resolve() / COMPLETE
+    # The loader prefers the complete library, so where there is one, it is the one to bring up to date.
+    only_set = native_set() if ONLY_AVX2 or (native and not library_path(COMPLETE).exists()) else None
 
     class Build(cpp_extension.BuildExtension):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, no_python_abi_suffix=True, **kwargs)
+            super().__init__(*args, no_python_abi_suffix=True, use_ninja=False, **kwargs)
 
         def finalize_options(self) -> None:
             if self.inplace and os.environ.get("BROTENSOR_EMULATOR") == "1" and len(self.distribution.ext_modules) == 1:
                 self.distribution.ext_modules.append(_extension(EMULATOR, emulator_groups(build / "emulator"), False))
             super().finalize_options()
             if self.inplace:
-                library_path(LIBRARY).parent.mkdir(exist_ok=True)
+                library_path(COMPLETE).parent.mkdir(exist_ok=True)
 
         def build_extensions(self) -> None:
             for path in (build, CSRC):
                 if awkward := re.search(r"[$:|\n]", str(path)):
                     sys.exit(f"ninja's files cannot hold a path with {awkward[0]!r} in it, got {str(path)!r}")
-            # The host's files are many and alike, so they fill the cores at the end.
+            # Groups whose files are slow come first, so that no core waits for one at the end.
             groups = [group for extension in self.extensions for group in extension.groups]
-            groups.sort(key=lambda group: group.name == "host")
+            groups.sort(key=lambda group: group.name in INSTRUCTION_SETS)
             compile_groups([self._completed(group) for group in groups], build)
+            # -Werror would be another flag, and so would rebuild everything.
+            if os.environ.get("BROTENSOR_WERROR") == "1" and (warnings := warnings_of(groups, build)):
+                sys.exit(f"{warnings}BROTENSOR_WERROR is 1, so these warnings are errors")
             super().build_extensions()
 
         def _completed(self, group: Group) -> Group:
             """With its compiler, and the flags that every group has."""
-            csrc, cache = CSRC, ccache.launcher()
-            headers = [Path(folder) for folder in library.include_dirs if folder != "/usr/include"]
-            if cache:
-                os.environ["CCACHE_BASEDIR"] = str(build)
-                csrc = ccache.link(build / "csrc", CSRC)
-                headers = [ccache.link(build / f"include{i}", folder) for i, folder in enumerate(headers)]
-
-            def located(paths: list[Path]) -> list[Path]:
-                return [csrc / path.relative_to(CSRC) if path.is_relative_to(CSRC) else path for path in paths]
-
-            flags = [f"-I{folder}" for folder in located([*group.includes, CSRC])]
+            flags = [f"-I{folder}" for folder in (*group.includes, CSRC)]
             if group.name == "cuda":
                 compiler = [os.path.join(str(cpp_extension.CUDA_HOME), "bin/nvcc")]
                 flags += [*cpp_extension.COMMON_NVCC_FLAGS, *NVCC_FLAGS, "-Xcompiler=-fPIC", *cuda.target_flags()]
             else:
                 compiler = shlex.split(cpp_extension.get_cxx_compiler())
-                flags += [*self.compiler.compiler_so[1:], *FLAGS, *(f"-isystem{folder}" for folder in headers)]
-                flags += group.flags
-            if os.environ.get("BROTENSOR_WERROR") == "1":
-                flags.append("-Werror=all-warnings" if group.name == "cuda" else "-Werror")
-            # A compiler cache cannot hold what is built on a precompiled header.
-            common = () if cache else group.common
-            return replace(group, files=located(group.files), flags=flags, common=common, compiler=cache + compiler)
+                headers = [f"-isystem{folder}" for folder in library.include_dirs if folder != "/usr/include"]
+                flags += [*self.compiler.compiler_so[1:], *FLAGS, *headers, *group.flags]
+            return replace(group, flags=flags, compiler=compiler)
 
         def build_extension(self, extension: Any) -> None:
             """Links what `build_extensions` has compiled."""
@@ -182,10 +173,10 @@ def setup_arguments(build: Path) -> dict[str, Any]:
         cpp_extension.CUDA_HOME = str(toolkit.home)
         if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
             os.environ["TORCH_CUDA_ARCH_LIST"] = cuda.DEFAULT_ARCHITECTURES
-    os.environ["PATH"] = path_with_ninja()
     if MACOS:
         # A universal Python would ask for both architectures, and torch has one.
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
     with_cuda, with_mps = not isinstance(toolkit, str), MACOS and torch.backends.mps.is_built()
-    library = _extension(LIBRARY, library_groups(build / "generated", with_cuda, with_mps), with_cuda)
+    groups = library_groups(build / "generated", with_cuda, with_mps, only_set)
+    library = _extension(library_name(only_set), groups, with_cuda)
     return {"ext_modules": [library], "cmdclass": {"build_ext": Build}}

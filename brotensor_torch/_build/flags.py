@@ -5,18 +5,12 @@ import sys
 
 MACOS = sys.platform == "darwin"
 
-FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
+FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+FLAGS += ["-Wall", "-Wextra", "-Wno-psabi"]
 OPENMP = ["-Xpreprocessor", "-fopenmp"] if MACOS else ["-fopenmp"]
 
 # Kernels read stored bits through several types, and say where they fuse a multiply-add.
-KERNEL_FLAGS = [
-    "-fno-strict-aliasing",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-ffp-contract=off",
-    "-fno-wrapv",
-    "-Wno-psabi",
-]
+KERNEL_FLAGS = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-wrapv"]
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 INSTRUCTION_SETS = {"baseline": ["-DCPU_CAPABILITY=DEFAULT"]}
@@ -32,7 +26,7 @@ if platform.machine() == "x86_64":
 # The vptr check would need torch's own classes to be built with it.
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SANITIZE_FLAGS = [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DBT_SANITIZE"]
-# Tracking scopes keeps each temporary vector in memory, and a file of formulas then takes minutes to compile.
+# Tracking scopes keeps each temporary vector in memory, and a file of functors then takes minutes to compile.
 SANITIZE_KERNEL_FLAGS = ["-fno-sanitize-address-use-after-scope"]
 # Portable vectors go lane by lane, so they also do without the checks of pointers that AddressSanitizer mostly repeats.
 SANITIZE_PORTABLE_FLAGS = [

@@ -15,6 +15,15 @@ FUNCTORS = ("*_pointwise.h", "*_reduction.h")
 # A CPU kernel file that starts with this line is not built for AVX-512.
 NO_AVX512 = "// Memory-bound: no AVX-512 build."
 
+# What those files call, and the integer products, which take their AVX2 build on a processor that lacks VNNI.
+ALSO_AVX2 = (
+    *(f"cpu/{name}_cpu.cpp" for name in ("block", "gemm", "products")),
+    *(f"ops/quant/{name}_cpu.cpp" for name in ("integer", "linear", "dequantize")),
+)
+
+# Starts a unit whose code is all inlined into its engine's loops. csrc/common/portable.h says why.
+FLATTENED = "#define BT_FLATTENED\n"
+
 
 def _back_end_of(path: Path) -> str | None:
     return next((part for part in path.relative_to(CSRC).parts if part in BACK_ENDS), None)
@@ -33,31 +42,55 @@ def write_if_changed(path: Path, text: str) -> Path:
     return path
 
 
-def units(headers: Iterable[Path], folder: Path, suffix: str) -> list[Path]:
-    """One translation unit for each family's share of the headers."""
-    families: dict[str, str] = {}
-    for header in headers:
-        line = f'#include "{header.relative_to(CSRC).as_posix()}"\n'
-        families[header.parent.name] = families.get(header.parent.name, "") + line
-    return [write_if_changed(folder / f"{family}{suffix}", text) for family, text in families.items()]
+def _unit(path: Path, files: Iterable[Path], preamble: str = "") -> Path:
+    includes = "".join(f'#include "{file.relative_to(CSRC).as_posix()}"\n' for file in files)
+    return write_if_changed(path, preamble + includes)
 
 
-def host() -> list[Path]:
-    return [path for path in find("*.cpp") if not path.stem.endswith("_cpu")]
+def _units(files: Iterable[Path], folder: Path, suffix: str, preamble: str = "") -> list[Path]:
+    """One translation unit for each family's share of the files, and one for those outside csrc/ops."""
+    families: dict[str, list[Path]] = {}
+    for file in files:
+        families.setdefault(file.parent.name if file.is_relative_to(CSRC / "ops") else "shared", []).append(file)
+    return [_unit(folder / f"{family}{suffix}", members, preamble) for family, members in families.items()]
+
+
+def host(generated: Path) -> list[Path]:
+    """A family's files are compiled together, since most of a file's time goes into instantiating torch's templates."""
+    return _units([path for path in find("*.cpp") if not path.stem.endswith("_cpu")], generated, "_host.cpp")
+
+
+def _is_memory_bound(path: Path) -> bool:
+    return path.read_text(encoding="utf-8").startswith(NO_AVX512)
 
 
 def cpu(isa: str, generated: Path) -> list[Path]:
-    files = find("*_cpu.cpp")
-    if isa == "avx512":
-        files = [path for path in files if not path.read_text(encoding="utf-8").startswith(NO_AVX512)]
+    files = [path for path in find("*_cpu.cpp") if not (isa == "avx512" and _is_memory_bound(path))]
     # The slowest come first, so that no core waits for them at the end.
-    return units(find(*FUNCTORS), generated, "_functors.cpp") + files
+    return _units(find(*FUNCTORS), generated, "_functors.cpp", FLATTENED) + files
 
 
-def gpu_units(folder: Path, suffix: str, probes: bool = False) -> list[Path]:
+def avx2_for_avx512() -> list[Path]:
+    """The files whose AVX2 builds an AVX-512 processor runs."""
+    return [
+        path for path in find("*_cpu.cpp") if _is_memory_bound(path) or path.relative_to(CSRC).as_posix() in ALSO_AVX2
+    ]
+
+
+def gpu_units(generated: Path, suffix: str, probes: bool = False) -> list[Path]:
     """A family's functors and its other kernels are two units, so that none takes much longer than the rest."""
     kernels = [header for header in gpu_headers(probes) if header.stem.endswith("_gpu")]
-    return units(find(*FUNCTORS), folder, f"_functors{suffix}") + units(kernels, folder, f"_kernels{suffix}")
+    return [
+        *_units(kernels, generated, f"_kernels{suffix}", FLATTENED),
+        *_units(find(*FUNCTORS), generated, f"_functors{suffix}", FLATTENED),
+    ]
+
+
+def emulator(generated: Path) -> list[Path]:
+    """Its host code, with the Metal launcher. The files that read torch's headers are one unit."""
+    files = [*find("*.cpp", back_end="emulator"), CSRC / "gpu/entries.cpp", *metal(generated, probes=True)]
+    with_torch = [path for path in files if path.is_relative_to(CSRC / "host")]
+    return [_unit(generated / "emulator_host.cpp", with_torch), *(path for path in files if path not in with_torch)]
 
 
 def gpu_headers(probes: bool = False) -> list[Path]:

@@ -27,12 +27,19 @@
 #define BT_FN __device__ __forceinline__
 #define BT_UNROLL _Pragma("unroll")
 #else
-// Always inlined, so that the linker never sees a copy built for one instruction set. The portable build's copies run
-// anywhere, and its vectors go lane by lane: inlining those by force would double the time that it takes to compile.
-#if defined(BT_PORTABLE)
+// Always inlined, so that the linker never sees a copy that was built for one instruction set. Two kinds of unit
+// compile much faster without that. x86's baseline has copies that run anywhere. And in a unit that defines
+// BT_FLATTENED, all code is reached from a function marked BT_FLATTEN, into which GCC inlines everything in one step.
+// Forced inlining would have it optimise the same code again at each level of nested calls.
+#if defined(BT_PORTABLE) || (defined(BT_FLATTENED) && !defined(__clang__))
 #define BT_INLINE
 #else
 #define BT_INLINE __attribute__((always_inline))
+#endif
+#if defined(BT_PORTABLE)
+#define BT_FLATTEN
+#else
+#define BT_FLATTEN __attribute__((flatten))
 #endif
 #define BT_FN inline BT_INLINE
 #define BT_UNROLL

@@ -57,7 +57,17 @@ struct Builds {
 
 }  // namespace bt::cpu
 
-// For what every instruction set has: declares it, inside namespace bt, and lists its builds.
+// A library may lack a build of a kernel, whose address is then null. Memory-bound kernels have no AVX-512 build, and
+// a library for one machine has only that machine's instruction set.
+#if defined(__x86_64__)
+#define BT_MAY_BE_ABSENT __attribute__((weak, visibility("hidden")))
+#define BT_BUILDS_OF(name) {cpu::baseline::name, cpu::avx2::name, cpu::avx512::name}
+#else
+#define BT_MAY_BE_ABSENT
+#define BT_BUILDS_OF(name) {cpu::baseline::name, nullptr, nullptr}
+#endif
+
+// Repeats a declaration in the namespace of each instruction set. Use it, and the next, inside namespace bt.
 #define BT_FOR_EACH_BUILD(...) \
   namespace cpu::baseline {    \
   __VA_ARGS__;                 \
@@ -68,37 +78,12 @@ struct Builds {
   namespace cpu::avx512 {      \
   __VA_ARGS__;                 \
   }
-// A library for a GPU run has the AVX2 build alone.
-#if defined(BT_ONLY_AVX2)
-#define BT_BUILDS_OF(name) {cpu::avx2::name, cpu::avx2::name, nullptr}
-#elif defined(__x86_64__)
-#define BT_BUILDS_OF(name) {cpu::baseline::name, cpu::avx2::name, cpu::avx512::name}
-#else
-#define BT_BUILDS_OF(name) {cpu::baseline::name, nullptr, nullptr}
-#endif
 
-// Use inside namespace bt. The AVX-512 build is weak, because memory-bound kernels have none.
-#if defined(__x86_64__)
+// Declares a kernel that returns void, and lists its builds as cpu::name.
 #define BT_CPU_KERNEL(name, ...)                                      \
+  BT_FOR_EACH_BUILD(BT_MAY_BE_ABSENT void name(__VA_ARGS__))          \
   namespace cpu {                                                     \
-  namespace baseline {                                                \
-  void name(__VA_ARGS__);                                             \
-  }                                                                   \
-  namespace avx2 {                                                    \
-  void name(__VA_ARGS__);                                             \
-  }                                                                   \
-  namespace avx512 {                                                  \
-  __attribute__((weak, visibility("hidden"))) void name(__VA_ARGS__); \
-  }                                                                   \
   inline constexpr Builds<void(__VA_ARGS__)> name BT_BUILDS_OF(name); \
   }
-#else
-#define BT_CPU_KERNEL(name, ...)                                                     \
-  namespace cpu {                                                                    \
-  namespace baseline {                                                               \
-  void name(__VA_ARGS__);                                                            \
-  }                                                                                  \
-  inline constexpr Builds<void(__VA_ARGS__)> name{baseline::name, nullptr, nullptr}; \
-  }
-#endif
+
 #endif

@@ -7,7 +7,7 @@
 namespace bt::cpu::BT_ISA {
 
 template <typename Functor, typename T, int kMode>
-[[gnu::noinline]] void vector_loop_in(const PointwiseParams& p, const Tile& tile) {
+[[gnu::noinline]] BT_FLATTEN void vector_loop_in(const PointwiseParams& p, const Tile& tile) {
   using A = Acc<T>;
   constexpr int kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
   const Arguments<Vec<A>> args = vector_arguments<kMode, A>(p);

@@ -39,7 +39,7 @@ namespace cpu::BT_ISA {
 
 // For a functor on single values. The compiler vectorises it if it can, and it sees no element but the tile's.
 template <typename Functor, typename A>
-void scalar_loop(const PointwiseParams& p, const Tile& tile) {
+BT_FLATTEN void scalar_loop(const PointwiseParams& p, const Tile& tile) {
   static_assert(Arity<Functor>::kInputs <= 2 && Arity<Functor>::kOutputs == 1);
   constexpr int kLast = Arity<Functor>::kInputs - 1;
   const Arguments<A> args = arguments_of<A, A>(p);

@@ -2,7 +2,9 @@
 #include <ATen/Version.h>
 
 #include "cpu/kernel.h"
+#include "cpu/pointwise_loops.h"
 
+#include <algorithm>
 #include <utility>
 
 #if defined(__x86_64__)
@@ -14,21 +16,24 @@
 namespace bt::cpu {
 namespace {
 
+// Whether the library has all the kernels of that instruction set. It has either one set or all of them.
+bool is_built(Isa isa) {
+  const auto& marker = pointwise_tiles;
+  return (isa == Isa::avx512 ? marker.avx512 : isa == Isa::avx2 ? marker.avx2 : marker.baseline) != nullptr;
+}
+
 Processor detect() {
 #if defined(__x86_64__)
   // ATen has read ATEN_CPU_CAPABILITY, but takes it at its word, even where the processor lacks the set.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#if defined(BT_ONLY_AVX2)
-  TORCH_CHECK(avx2, "brotensor: this library was built with BROTENSOR_ONLY_AVX2=1, and the processor lacks AVX2");
-  const std::string asked = "AVX2";
-#else
-  const std::string asked = at::get_cpu_capability();
-#endif
   const bool avx512 =
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const Isa isa = asked == "AVX512" && avx512                      ? Isa::avx512
-                  : (asked == "AVX512" || asked == "AVX2") && avx2 ? Isa::avx2
-                                                                   : Isa::baseline;
+  const Isa widest = avx512 ? Isa::avx512 : avx2 ? Isa::avx2 : Isa::baseline;
+  const std::string asked = at::get_cpu_capability();
+  Isa isa = std::min(widest, asked == "AVX512" ? Isa::avx512 : asked == "AVX2" ? Isa::avx2 : Isa::baseline);
+  if (!is_built(isa)) isa = is_built(Isa::avx512) ? Isa::avx512 : is_built(Isa::avx2) ? Isa::avx2 : Isa::baseline;
+  TORCH_CHECK(isa <= widest, "brotensor: this library has only ", isa == Isa::avx2 ? "AVX2" : "AVX-512",
+              " kernels, which this processor cannot run; build it on this machine");
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
   const bool bf16_dot = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
@@ -65,7 +70,7 @@ long take_launches() { return std::exchange(launches, 0); }
 
 void limit_processor(Isa isa, bool bf16_dot) {
   Processor limited = detect();
-  if (isa < limited.isa) limited.isa = isa;
+  if (isa < limited.isa && is_built(isa)) limited.isa = isa;
   limited.bf16_dot &= bf16_dot && isa == Isa::avx512;
   limited.int8_dot &= isa == Isa::avx512;
   limited.amx &= limited.bf16_dot;

@@ -70,7 +70,7 @@ struct TileRow {
 };
 
 template <typename Functor, typename T, int kMode>
-[[gnu::noinline]] void loop_along_in(const ReductionParams& p, const ReductionTile& shared_tile) {
+[[gnu::noinline]] BT_FLATTEN void loop_along_in(const ReductionParams& p, const ReductionTile& shared_tile) {
   using A = Acc<T>;
   using V = Vec<A>;
   constexpr i64 kWidth = kLanes<A>, kBlock = 256 * kWidth;
@@ -136,7 +136,7 @@ template <typename Functor, typename T, int kMode>
 
 // Each lane is a slice. Memory is read in order, and the slices' state stays in L1.
 template <typename Functor, typename T, int kMode>
-[[gnu::noinline]] void loop_across_in(const ReductionParams& p, const ReductionTile& tile) {
+[[gnu::noinline]] BT_FLATTEN void loop_across_in(const ReductionParams& p, const ReductionTile& tile) {
   using A = Acc<T>;
   static_assert(Passes<Functor>::kOptions == 0);
   using V = Vec<A>;

@@ -9,11 +9,11 @@
 namespace bt {
 namespace {
 
-using Arguments = c10::ArrayRef<c10::IValue>;
+using BoxedArguments = c10::ArrayRef<c10::IValue>;
 
 // The dispatcher lets None through for a required tensor. The checks for optional tensors would take it for an absent
 // one.
-void refuse_none(const c10::FunctionSchema& schema, Arguments values) {
+void refuse_none(const c10::FunctionSchema& schema, BoxedArguments values) {
   for (size_t i = 0; i < values.size(); ++i) {
     if (!values[i].isTensor() || values[i].toTensor().defined()) continue;
     const c10::Argument& argument = schema.arguments()[i];

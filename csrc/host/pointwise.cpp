@@ -6,42 +6,47 @@ namespace bt {
 namespace {
 
 // Inputs first, then outputs, as the GPU kernel takes them.
-constexpr int kSlots = kPointwiseInputs + kPointwiseOutputs, kFirstOutput = kPointwiseInputs;
+constexpr int kPointwiseSlots = kPointwiseInputs + kPointwiseOutputs, kFirstPointwiseOutput = kPointwiseInputs;
 
-struct Dimension {
+struct PointwiseDim {
   i64 size;
-  i64 stride[kSlots];
+  i64 stride[kPointwiseSlots];
 };
 
 DType arithmetic_for(at::ScalarType dtype) {
   return dtype == at::kDouble ? kF64 : at::isFloatingType(dtype) ? kF32 : dtype == at::kLong ? kI64 : kI32;
 }
 
-struct Launcher {
+struct PointwiseLauncher {
   const Check& check;
   const PointwiseKernels& kernels;
   PointwiseParams params = {};
-  const Tensor* tensors[kSlots] = {};
-  c10::SmallVector<Dimension, kPointwiseDims> dims = {};
+  const Tensor* tensors[kPointwiseSlots] = {};
+  c10::SmallVector<PointwiseDim, kPointwiseDims> dims = {};
   bool floating = true;  // every tensor is
 
-  PointwiseOperand& operand(int k) { return k < kFirstOutput ? params.in[k] : params.out[k - kFirstOutput]; }
+  PointwiseOperand& operand(int k) {
+    return k < kFirstPointwiseOutput ? params.in[k] : params.out[k - kFirstPointwiseOutput];
+  }
 
   // Sorts the dimensions by the first output's strides, and merges neighbours that are contiguous in every operand.
   void plan(at::IntArrayRef shape) {
     decltype(dims) all;
     for (i64 back = 1; back <= i64(shape.size()); ++back) {
-      Dimension dim = {shape[shape.size() - back], {}};
-      for (int k = 0; k < kSlots; ++k) {
+      PointwiseDim dim = {shape[shape.size() - back], {}};
+      for (int k = 0; k < kPointwiseSlots; ++k) {
         const Tensor* t = tensors[k];
         if (t && back <= t->dim() && t->size(-back) > 1) dim.stride[k] = t->stride(-back);
       }
-      const auto outer = [&](const Dimension& other) { return other.stride[kFirstOutput] > dim.stride[kFirstOutput]; };
+      const auto outer = [&](const PointwiseDim& other) {
+        return other.stride[kFirstPointwiseOutput] > dim.stride[kFirstPointwiseOutput];
+      };
       if (dim.size > 1) all.insert(std::find_if(all.begin(), all.end(), outer), dim);
     }
-    for (const Dimension& dim : all) {
+    for (const PointwiseDim& dim : all) {
       bool merges = !dims.empty();
-      for (int k = 0; merges && k < kSlots; ++k) merges = dim.stride[k] == dims.back().stride[k] * dims.back().size;
+      for (int k = 0; merges && k < kPointwiseSlots; ++k)
+        merges = dim.stride[k] == dims.back().stride[k] * dims.back().size;
       if (merges) {
         dims.back().size *= dim.size;
       } else {
@@ -56,9 +61,9 @@ struct Launcher {
     for (int d = 0; d < params.dims; ++d) {
       params.size[d] = dims[d].size;
       if (d > 0) params.rows *= dims[d].size;
-      for (int k = 0; k < kSlots; ++k) operand(k).stride[d] = dims[d].stride[k];
+      for (int k = 0; k < kPointwiseSlots; ++k) operand(k).stride[d] = dims[d].stride[k];
     }
-    for (int k = 0; k < kSlots; ++k) {
+    for (int k = 0; k < kPointwiseSlots; ++k) {
       if (tensors[k])
         operand(k).vectorizable = !check.on_cpu() && dims[0].stride[k] == 1 && misalignment(*tensors[k]) == 0;
     }
@@ -66,8 +71,9 @@ struct Launcher {
 
   // A CPU tile spans the first two dimensions. If an input is transposed, its unit-stride dimension becomes the second.
   void pair_transposed() {
-    for (int k = 0; k < kFirstOutput; ++k) {
-      const auto dense = std::find_if(dims.begin(), dims.end(), [&](const Dimension& d) { return d.stride[k] == 1; });
+    for (int k = 0; k < kFirstPointwiseOutput; ++k) {
+      const auto dense =
+          std::find_if(dims.begin(), dims.end(), [&](const PointwiseDim& d) { return d.stride[k] == 1; });
       if (dims[0].stride[k] > 1 && dense != dims.end()) {
         std::rotate(dims.begin() + 1, dense, dense + 1);
         return;
@@ -78,12 +84,12 @@ struct Launcher {
   // Dimensions beyond those that the params hold are walked here, with a launch for each index.
   void run(size_t count) {
     if (count <= kPointwiseDims) return launch();
-    const Dimension& dim = dims[count - 1];
+    const PointwiseDim& dim = dims[count - 1];
     for (i64 i = 0; i < dim.size; ++i) {
       run(count - 1);
-      for (int k = 0; k < kSlots; ++k) operand(k).first += dim.stride[k];
+      for (int k = 0; k < kPointwiseSlots; ++k) operand(k).first += dim.stride[k];
     }
-    for (int k = 0; k < kSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
+    for (int k = 0; k < kPointwiseSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
   }
 
   void launch_on_gpu() {
@@ -104,7 +110,7 @@ struct Launcher {
     const void* in[kPointwiseInputs];
     void* out[kPointwiseOutputs];
     for (int k = 0; k < kPointwiseInputs; ++k) in[k] = cpu::address<const void>(tensors[k]);
-    for (int k = 0; k < kPointwiseOutputs; ++k) out[k] = cpu::address<void>(tensors[kFirstOutput + k]);
+    for (int k = 0; k < kPointwiseOutputs; ++k) out[k] = cpu::address<void>(tensors[kFirstPointwiseOutput + k]);
     cpu::pointwise_tiles.run(params, kernels.cpu, in, out);
   }
 };
@@ -118,10 +124,10 @@ Constant::Constant(const at::Scalar& value) : Constant(value.toDouble()) {
 void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape,
                    c10::ArrayRef<PointwiseArg> out, c10::ArrayRef<PointwiseArg> in, const FunctorSettings& settings) {
   if (c10::multiply_integers(shape) == 0) return;
-  Launcher launcher{check, kernels};
+  PointwiseLauncher launcher{check, kernels};
   const auto bind = [&](int k, const PointwiseArg& slot) {
     const Tensor* t = slot.tensor;
-    if (!t || (k < kFirstOutput && !check.on_cpu() && t->dim() == 0 && t->is_cpu())) {
+    if (!t || (k < kFirstPointwiseOutput && !check.on_cpu() && t->dim() == 0 && t->is_cpu())) {
       launcher.operand(k).number = Constant(t ? number_in(*t) : slot.number).number;
       return;
     }
@@ -131,7 +137,7 @@ void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntA
     launcher.operand(k).first = slot.column ? slot.column * t->stride(-1) : 0;
   };
   for (size_t k = 0; k < in.size(); ++k) bind(k, in[k]);
-  for (size_t k = 0; k < out.size(); ++k) bind(kFirstOutput + k, out[k]);
+  for (size_t k = 0; k < out.size(); ++k) bind(kFirstPointwiseOutput + k, out[k]);
   for (int i = 0; i < kPointwiseScalars; ++i) launcher.params.scalar[i] = settings.scalar[i].number;
   launcher.params.arithmetic = arithmetic_for(settings.computes_as.value_or(out[0].tensor->scalar_type()));
   std::copy_n(settings.mode, 2, launcher.params.mode);

@@ -43,7 +43,7 @@ struct PointwiseKernels {
 void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape,
                    c10::ArrayRef<PointwiseArg> out, c10::ArrayRef<PointwiseArg> in, const FunctorSettings& settings);
 
-BT_FOR_EACH_BUILD(template <typename Functor> const PointwiseLoops& pointwise_loops())
+BT_FOR_EACH_BUILD(template <typename Functor> BT_MAY_BE_ABSENT const PointwiseLoops& pointwise_loops())
 
 template <typename K>
 const gpu::Kernel* if_listed() {

@@ -9,19 +9,19 @@ namespace {
 
 // Each kind of operand in turn, as the kernels take them.
 constexpr int kFirstSliceInput = kReductionInputs, kFirstOutput = kFirstSliceInput + kReductionSliceInputs,
-              kFirstResult = kFirstOutput + kReductionOutputs, kSlots = kFirstResult + kReductionResults;
+              kFirstResult = kFirstOutput + kReductionOutputs, kReductionSlots = kFirstResult + kReductionResults;
 
-struct Dimension {
+struct ReductionDim {
   i64 size;
-  i64 stride[kSlots];
+  i64 stride[kReductionSlots];
 };
 
-struct Launcher {
+struct ReductionLauncher {
   const Check& check;
   const ReductionKernels& kernels;
   ReductionParams params = {};
-  const Tensor* tensors[kSlots] = {};
-  c10::SmallVector<Dimension, kReductionDims> dims = {};
+  const Tensor* tensors[kReductionSlots] = {};
+  c10::SmallVector<ReductionDim, kReductionDims> dims = {};
   bool grouped = false;
 
   ReductionOperand& operand(int k) {
@@ -53,10 +53,10 @@ struct Launcher {
   // Neighbouring dimensions are merged where every operand allows it.
   void plan(at::IntArrayRef shape, bool chunked) {
     for (size_t back = 1; back < shape.size(); ++back) {
-      Dimension dim = {shape[shape.size() - 1 - back], {}};
+      ReductionDim dim = {shape[shape.size() - 1 - back], {}};
       if (dim.size == 1 && back > 1) continue;
       bool continues = !dims.empty() && !(grouped && dims.size() == 1);
-      for (int k = 0; k < kSlots; ++k) {
+      for (int k = 0; k < kReductionSlots; ++k) {
         dim.stride[k] = stride_of(k, back, chunked);
         continues = continues && dim.stride[k] == dims.back().stride[k] * dims.back().size;
       }
@@ -70,7 +70,7 @@ struct Launcher {
     }
     dims.resize(max<size_t>(dims.size(), kReductionDims), {1, {}});
     for (int d = 0; d < kReductionDims; ++d) params.size[d] = dims[d].size;
-    for (int k = 0; k < kSlots; ++k) {
+    for (int k = 0; k < kReductionSlots; ++k) {
       if (!tensors[k]) continue;
       ReductionOperand& t = operand(k);
       for (int d = 0; d < kReductionDims; ++d) t.stride[d] = dims[d].stride[k];
@@ -82,12 +82,12 @@ struct Launcher {
   // Dimensions beyond those that the params hold are walked here, with a launch for each index.
   void run(size_t count) {
     if (count == kReductionDims) return launch();
-    const Dimension& dim = dims[count - 1];
+    const ReductionDim& dim = dims[count - 1];
     for (i64 i = 0; i < dim.size; ++i) {
       run(count - 1);
-      for (int k = 0; k < kSlots; ++k) operand(k).first += dim.stride[k];
+      for (int k = 0; k < kReductionSlots; ++k) operand(k).first += dim.stride[k];
     }
-    for (int k = 0; k < kSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
+    for (int k = 0; k < kReductionSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
   }
 
   void launch() {
@@ -97,8 +97,8 @@ struct Launcher {
       return gpu::submit({params.across ? *kernels.across : *kernels.along,
                           params.across ? count : gpu::row_blocks(count, params.chunk), &params, tensors});
     }
-    void* data[kSlots];
-    for (int k = 0; k < kSlots; ++k)
+    void* data[kReductionSlots];
+    for (int k = 0; k < kReductionSlots; ++k)
       data[k] =
           k < kFirstOutput ? const_cast<void*>(cpu::address<const void>(tensors[k])) : cpu::address<void>(tensors[k]);
     cpu::reduction_tiles.run(params, kernels.cpu, data);
@@ -115,14 +115,14 @@ bool has_double(ReductionArgs slots) {
 void run_reduction(const Check& check, const ReductionKernels& kernels, at::IntArrayRef shape,
                    const ReductionCall& call) {
   if (c10::multiply_integers(shape.slice(0, shape.size() - 1)) == 0) return;
-  Launcher launcher{check, kernels};
+  ReductionLauncher launcher{check, kernels};
   ReductionParams& p = launcher.params;
-  for (int k = 0; k < kSlots; ++k) launcher.operand(k).group = 1;
+  for (int k = 0; k < kReductionSlots; ++k) launcher.operand(k).group = 1;
   launcher.bind(0, call.in);
   launcher.bind(kFirstSliceInput, call.slice_in);
   launcher.bind(kFirstOutput, call.out);
   launcher.bind(kFirstResult, call.result);
-  if (std::all_of(launcher.tensors + kFirstOutput, launcher.tensors + kSlots, std::logical_not())) return;
+  if (std::all_of(launcher.tensors + kFirstOutput, launcher.tensors + kReductionSlots, std::logical_not())) return;
   p.length = shape.back();
   p.chunk = call.chunk ? min(call.chunk, p.length) : p.length;
   p.chunks = call.chunk ? chunk_count(p.length, call.chunk) : 1;

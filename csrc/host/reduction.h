@@ -62,7 +62,7 @@ inline void sum_chunks(const Check& check, const Tensor& partials, const Tensor&
   sum_last_dim(check, partials.t(), out, true);
 }
 
-BT_FOR_EACH_BUILD(template <typename Functor> const ReductionLoops& reduction_loops())
+BT_FOR_EACH_BUILD(template <typename Functor> BT_MAY_BE_ABSENT const ReductionLoops& reduction_loops())
 
 template <typename Functor>
 ReductionKernels reduction_kernels() {

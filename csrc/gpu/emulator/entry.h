@@ -22,7 +22,7 @@ template <typename K, typename Shared, typename Params, typename... Elements>
 struct EntryOf<K, void(Place, Shared&, const Params&, Elements*...)> {
   static_assert(within_limits<K::kThreads, Shared, Params, sizeof...(Elements)>());
 
-  static void run(Place at, void* shared, const void* params, void* const* buffers) {
+  BT_FLATTEN static void run(Place at, void* shared, const void* params, void* const* buffers) {
     [&]<std::size_t... i>(std::index_sequence<i...>) {
       K::run(at, *static_cast<Shared*>(shared), *static_cast<const Params*>(params),
              static_cast<Elements*>(buffers[i])...);

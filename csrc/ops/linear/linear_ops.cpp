@@ -33,7 +33,7 @@ bool suits_aten(const Call& c) {
   return use_aten(aten_is_faster_on_cpu(dtype, {1, rows, c.weight.size(0), c.weight.size(1), c.weight.stride(1) == 1}));
 }
 
-void run_aten(const Call& c) {
+void linear_with_aten(const Call& c) {
   const i64 rows = row_count(c.x);
   const auto as_matrix = [&](const Tensor& t) { return t.defined() ? t.reshape({rows, t.size(-1)}) : t; };
   const Tensor x = as_matrix(c.x);
@@ -53,7 +53,7 @@ void run_aten(const Call& c) {
     pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
 }
 
-void run_ours(const Call& c) {
+void linear_with_own(const Call& c) {
   // The CPU's loaders transpose as they pack; a GPU's need consecutive values to coalesce.
   const bool on_cpu = c.check.on_cpu();
   const TensorOperand x = as_rows(c.x, /*any_step=*/on_cpu), weight = as_rows(c.weight, /*any_step=*/on_cpu);
@@ -102,9 +102,9 @@ std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const 
   if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
   if (!check.fake() && call.y.numel() > 0) {
     if (suits_aten(call)) {
-      run_aten(call);
+      linear_with_aten(call);
     } else {
-      run_ours(call);
+      linear_with_own(call);
     }
   }
   return {std::move(call.y), std::move(call.pre)};

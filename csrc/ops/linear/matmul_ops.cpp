@@ -24,13 +24,13 @@ Shape batch_shape(const Check& check, const Tensor& a, const Tensor& b) {
 }
 
 // Operands of two dtypes are widened, because ATen's GEMM takes one.
-Tensor run_aten(const Tensor& a, const Tensor& b) {
+Tensor matmul_with_aten(const Tensor& a, const Tensor& b) {
   const at::ScalarType dtype = c10::promoteTypes(a.scalar_type(), b.scalar_type());
   return at::matmul(a.to(dtype), b.to(dtype)).to(a.scalar_type()).contiguous();
 }
 
 // Both operands are matrices, or batches of them.
-void run_ours(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
+void matmul_with_own(Tensor a, Tensor b, const Tensor& y, at::IntArrayRef batch) {
   const i64 depth = a.size(-1), columns = b.size(-1);
   i64 rows = a.size(-2), inner = batch.empty() ? 1 : batch.back(), outer = c10::multiply_integers(batch) / inner;
   const auto as_batch = [&](const Tensor& t) {
@@ -74,11 +74,12 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
                                 b.dim() > 1 ? b.size(-1) : 1, a.size(-1), b.stride(b.dim() > 1 ? -2 : 0) == 1};
   if (!check.on_cpu() ||
       (a.scalar_type() == b.scalar_type() && use_aten(aten_is_faster_on_cpu(a.scalar_type(), product)))) {
-    return run_aten(a, b);
+    return matmul_with_aten(a, b);
   }
   const Tensor y = allocate(a, shape);
   if (y.numel() > 0)
-    run_ours(a.dim() > 1 ? a : a.unsqueeze(0), b.dim() > 1 ? b : b.unsqueeze(1), y, y.sizes().slice(0, batch_dims));
+    matmul_with_own(a.dim() > 1 ? a : a.unsqueeze(0), b.dim() > 1 ? b : b.unsqueeze(1), y,
+                    y.sizes().slice(0, batch_dims));
   return y;
 }
 

@@ -8,13 +8,13 @@
 namespace bt {
 namespace {
 
-constexpr const char* kNames[] = {"none",       "relu", "gelu",    "gelu_exact", "silu",
-                                  "quick_gelu", "tanh", "sigmoid", "elu",        "leaky_relu"};
+constexpr const char* kActivationNames[] = {"none",       "relu", "gelu",    "gelu_exact", "silu",
+                                            "quick_gelu", "tanh", "sigmoid", "elu",        "leaky_relu"};
 
 // Parameter is empty, or double for an activation that has one.
 template <int kKind, typename... Parameter>
 Tensor activate(const Tensor& x, Parameter... parameter) {
-  const Check check(kNames[kKind], "x", x);
+  const Check check(kActivationNames[kKind], "x", x);
   const Tensor y = allocate_following(x);
   if (!check.fake()) pointwise<Activate<kKind>>(check, y.sizes(), {y}, {x}, {.scalar = {parameter...}});
   return y;
@@ -24,7 +24,8 @@ Tensor activation_backward(const Tensor& grad, const Tensor& x, std::string_view
                            double parameter) {
   const Check check("_activation_backward", "x", x);
   check.same_dtype_and_shape("grad", grad, x);
-  const int kind = std::find(std::begin(kNames), std::end(kNames), activation) - std::begin(kNames);
+  const int kind =
+      std::find(std::begin(kActivationNames), std::end(kActivationNames), activation) - std::begin(kActivationNames);
   check.that(kind <= kLeakyRelu, "activation", "must be none or the name of one, got '", activation, "'");
   check.that(order == 1 || order == 2, "order", "must be 1 or 2, got ", order);
   const Tensor out = allocate_following(x);

@@ -10,12 +10,12 @@ namespace {
 using at::Scalar;
 
 enum Kind { kAdd, kSub, kMul, kDiv };
-constexpr const char* kNames[][2] = {{"add", "add_"}, {"sub", "sub_"}, {"mul", "mul_"}, {"div", "div_"}};
+constexpr const char* kBinaryNames[][2] = {{"add", "add_"}, {"sub", "sub_"}, {"mul", "mul_"}, {"div", "div_"}};
 
 // Every form of every op. The result goes to `written` if that is given, which `self` is for an op in place.
 Tensor binary(Kind kind, const Tensor& self, const PointwiseArg& other, const Scalar& alpha, Named written = {}) {
   const bool in_place = written.name && std::string_view(written.name) == "self";
-  const Operands operands(kNames[kind][in_place], {{"self", &self}, {"other", other.tensor}}, written);
+  const Operands operands(kBinaryNames[kind][in_place], {{"self", &self}, {"other", other.tensor}}, written);
   const Check& check = operands.check;
   operands.number("other", other.number);
   operands.number("alpha", alpha);
@@ -81,7 +81,7 @@ struct Forms {
   }
 
   static void define_all(torch::Library& m) {
-    const std::string name = kNames[kKind][0], alpha = sizeof...(Alpha) ? ", *, Scalar alpha=1" : "";
+    const std::string name = kBinaryNames[kKind][0], alpha = sizeof...(Alpha) ? ", *, Scalar alpha=1" : "";
     const auto one = [&](const std::string& schema, auto* host) {
       define(m, schema.c_str(), host, {at::Tag::pointwise});
     };

@@ -11,11 +11,11 @@ namespace {
 
 using Bound = std::optional<double>;
 
-constexpr const char* kNames[] = {"log", "exp", "round", "sin", "cos", "rsqrt", "clamp"};
+constexpr const char* kFunctionNames[] = {"log", "exp", "round", "sin", "cos", "rsqrt", "clamp"};
 
 template <Function kFunction>
 Tensor unary(const Tensor& x) {
-  const Check check(kNames[kFunction], "x", x);
+  const Check check(kFunctionNames[kFunction], "x", x);
   const Tensor y = allocate_following(x);
   if (!check.fake()) pointwise<Elementwise<kFunction>>(check, y.sizes(), {y}, {x});
   return y;
@@ -92,7 +92,8 @@ Tensor elementwise_backward(const Tensor& grad, const Tensor& x, std::string_vie
                             Bound max) {
   const Check check("_elementwise_backward", "x", x);
   check.same_dtype_and_shape("grad", grad, x);
-  const int kind = std::find(std::begin(kNames), std::end(kNames), function) - std::begin(kNames);
+  const int kind =
+      std::find(std::begin(kFunctionNames), std::end(kFunctionNames), function) - std::begin(kFunctionNames);
   check.that(kind == kSin || kind == kCos || kind == kRsqrt || kind == kClamp, "function",
              "must be sin, cos, rsqrt or clamp, got '", function, "'");
   check.that(order == 1 || order == 2, "order", "must be 1 or 2, got ", order);
