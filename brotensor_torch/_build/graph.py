@@ -4,14 +4,17 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .layout import ninja_program
 from .sources import write_if_changed
 
+# What the compiler says about a file is kept, so that a later build can still fail on its warnings.
 _RULES = """\
 rule compile
-  command = $compiler -MMD -MF $out.d $flags -c $in -o $out
+  command = $compiler -MMD -MF $out.d $flags -c $in -o $out 2> $out.log; status=$$?; cat $out.log; exit $$status
   description = $label
   depfile = $out.d
   deps = gcc
@@ -36,7 +39,7 @@ def _escaped(text: str | Path) -> str:
 
 def _edge(group: Group, source: Path, output: Path, flags: list[str], after: str = "") -> str:
     return (
-        f"build {_escaped(output)}: compile {_escaped(source)} | {after}\n"
+        f"build {_escaped(output)} | {_escaped(output)}.log: compile {_escaped(source)} | {after}\n"
         f"  compiler = {_escaped(shlex.join(group.compiler))}\n"
         f"  flags = {_escaped(shlex.join(flags))}\n"
         f"  label = {group.name} {source.parent.name}/{source.stem}\n"
@@ -68,7 +71,12 @@ def compile_groups(groups: list[Group], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_bytes(os.fsencode(_RULES + "".join(_edges(group, folder) for group in groups)))
     jobs = ["-j", count] if (count := os.environ.get("MAX_JOBS")) else []
-    # The compilers inherit the lock of a rebuild, which is among the open files.
     environment = os.environ | {"NINJA_STATUS": "[%f/%t] "}
-    if status := subprocess.run(["ninja", *jobs], cwd=folder, env=environment, close_fds=False).returncode:
-        raise SystemExit(f"ninja ended with status {status}")
+    if status := subprocess.run([ninja_program(), *jobs], cwd=folder, env=environment).returncode:
+        sys.exit(f"ninja ended with status {status}")
+
+
+def warnings_of(groups: list[Group], folder: Path) -> str:
+    """All that the compilers said about these groups, whichever build compiled each file."""
+    logs = [Path(f"{path}.log") for group in groups for path in objects_of(group, folder)]
+    return "".join(log.read_text(errors="replace") for log in logs)

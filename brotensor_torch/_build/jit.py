@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import platform
-import re
 import shlex
 import shutil
 import sys
@@ -62,14 +61,6 @@ def _linkable_torch(folder: Path) -> Iterator[None]:
         cpp_extension.TORCH_LIB_PATH = real
 
 
-def _diagnostics(log: str) -> str:
-    """Without ninja's progress and commands."""
-    noise = re.compile(
-        r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -DTORCH_EXTENSION_NAME="
-    )
-    return "\n".join(line for line in log.splitlines() if not noise.match(line))
-
-
 @dataclass(frozen=True)
 class Unit:
     text: str
@@ -120,7 +111,7 @@ class Unit:
             except (RuntimeError, OSError) as error:
                 # An undefined symbol shows only when the library is loaded.
                 cause = f": {error.__cause__}" if isinstance(error.__cause__, OSError) else ""
-                raise CompileError(_diagnostics(f"{error}{cause}")) from None
+                raise CompileError(f"{error}{cause}") from None
             cache.seal(library := next(Path(folder).glob("brotensor_*.so")))
             library.replace(self.path)
 

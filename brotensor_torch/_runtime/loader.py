@@ -8,12 +8,13 @@ import os
 import platform
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from .._build import cache, run
-from .._build.layout import CSRC, LIBRARY, PACKAGE, cache_root, library_path
+from .._build.layout import CSRC, LIBRARY, PACKAGE, cache_root, library_name, library_path, native_set
 
 
 def _cache_folder() -> Path:
@@ -28,6 +29,7 @@ def _cache_folder() -> Path:
 
 
 def _build_once(folder: Path, library: Path, problem: str) -> None:
+    """In a private folder, and then by renaming, so the library is whole or absent. The lock only saves work."""
     cache.make_folder(folder)
     with open(folder / "lock", "w", opener=functools.partial(os.open, mode=0o644)) as lock:
         try:
@@ -35,24 +37,19 @@ def _build_once(folder: Path, library: Path, problem: str) -> None:
         except BlockingIOError:
             print(f"{problem}. Waiting for another process's build, in {folder}", file=sys.stderr, flush=True)
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            print(f"{problem}. Building them once, in {folder}", file=sys.stderr, flush=True)
-            # Every process of the build shares the lock. If this one is killed, the next to import waits until the
-            # last compiler has gone, and ninja then carries on from the objects that it knows to be whole.
-            try:
-                run.run_into(folder, lock)
-            except run.BuildError as error:
-                if not error.killed:
-                    fcntl.flock(lock, fcntl.LOCK_UN)
-                raise
-        shutil.rmtree(folder / "objects", ignore_errors=True)
-        # Closing is not enough, since a compiler cache's server may outlive the build that started it.
-        fcntl.flock(lock, fcntl.LOCK_UN)
+        if library.exists():
+            return
+        for abandoned in folder.glob("building-*"):  # by a process that was killed
+            shutil.rmtree(abandoned, ignore_errors=True)
+        print(f"{problem}. Building them once, in {folder}", file=sys.stderr, flush=True)
+        with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
+            run.run_into(Path(private))
+            library_path(LIBRARY, Path(private, "brotensor_torch")).replace(library)
 
 
 def _from_cache() -> Path:
     folder = _cache_folder()
-    library = library_path(LIBRARY, folder / "brotensor_torch")
+    library = folder / f"{LIBRARY}.so"
     problem = f"brotensor_torch has no kernels built for torch {torch.__version__}"
     try:
         cache.refuse_if_exposed(library)
@@ -72,8 +69,6 @@ def _from_cache() -> Path:
         except OSError as error:
             raise ImportError(f"{problem}, and cannot build them in {folder}: {error}. {cure}") from error
         except run.BuildError as error:
-            if error.disk_was_full:
-                raise ImportError(f"{problem}, and cannot build them in {folder}: the disk is full. {cure}") from None
             raise ImportError(f"{problem}, and {error}") from None
     try:
         torch.ops.load_library(str(library))
@@ -87,12 +82,17 @@ def _from_cache() -> Path:
     return library
 
 
-def load() -> Path:
-    """Registers the ops, and returns the library that holds them."""
+def _load_prebuilt(name: str) -> Path | None:
     # One with the right name may still be for another build of that release, or a newer C++ runtime. The system
     # refuses it before any of its code has run.
-    if (library := library_path(LIBRARY)).exists():
+    if (library := library_path(name)).exists():
         with contextlib.suppress(OSError):
             torch.ops.load_library(str(library))
             return library
-    return _from_cache()
+    return None
+
+
+def load() -> Path:
+    """Registers the ops, and returns the library that holds them."""
+    # `make demo` builds only the instruction set of its machine. Another machine looks for another name.
+    return _load_prebuilt(LIBRARY) or _load_prebuilt(library_name(native_set())) or _from_cache()
