@@ -30,11 +30,12 @@ from .graph import Group, compile_groups, objects_of, warnings_of
 from .layout import COMPLETE, CSRC, EMULATOR, ONLY_AVX2, SANITIZE, library_name, library_path, native_set
 
 HOST_HEADERS = ("ATen/core/Tensor.h", "torch/library.h")
+KERNEL_HEADERS = ("ATen/cpu/vec/vec.h",)
 
 
 def _kernel_group(isa: str, files: list[Path]) -> Group:
     flags = ["-O3", f"-DBT_ISA={isa}", *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]]
-    return Group(isa, files, flags, ("ATen/cpu/vec/vec.h",))
+    return Group(isa, files, flags, KERNEL_HEADERS)
 
 
 def library_groups(generated: Path, with_cuda: bool, with_mps: bool, only_set: str | None = None) -> list[Group]:

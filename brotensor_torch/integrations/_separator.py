@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
-from . import _architecture
+from .._runtime.torch_private import FakeTensor, assert_async, eval_frame
+from . import _architecture, _private
 from ._attention import SharedMasks
 from ._attention_layers import runs_our_attention
 from ._calls import is_exporting_to_onnx
@@ -24,7 +24,7 @@ _PAD = "pad the sequences into a batch instead"
 
 
 def _has_values(t: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or t.is_meta or isinstance(t, torch._subclasses.FakeTensor))
+    return not (torch.compiler.is_compiling() or t.is_meta or isinstance(t, FakeTensor))
 
 
 def _text_positions(positions: Any, batch: int, length: int) -> Tensor | None:
@@ -138,7 +138,7 @@ class Separator:
         stack = model.get_submodule(self.stack)
         starts = None if call.numbers is None else call.numbers.diff() != 0
         if starts is None or (_has_values(starts) and not starts.any()):
-            wants_sharing = call.is_marked or stack.config._attn_implementation == "eager"
+            wants_sharing = call.is_marked or _private.attention_name(stack.config) == "eager"
             return self._for_our_layers(call, None) if wants_sharing and self._is_all_ours(stack, call) else {}
 
         if call.has_own_masks and not self.has_recurrence:  # they say which tokens attention may mix
@@ -154,7 +154,7 @@ class Separator:
             return changes | (self._for_our_layers(call, call.numbers) if self.has_recurrence else {})
         if _has_values(starts):
             raise ValueError(self._refusal(model, cause))
-        torch._assert_async(~starts.any(), self._refusal(model, cause))
+        assert_async(~starts.any(), self._refusal(model, cause))
         return {}
 
     def _call_obstacle(self, stack: Any, call: _Call) -> str | None:
@@ -192,7 +192,7 @@ class Separator:
 
     def _through_masks(self, stack: Any, call: _Call, starts: Tensor) -> tuple[str | None, dict[str, Any]]:
         """Why transformers' own masks will not do, or else the arguments with which they will."""
-        name, use_cache = stack.config._attn_implementation, call.given.get("use_cache")
+        name, use_cache = _private.attention_name(stack.config), call.given.get("use_cache")
         if "flash" in name:  # these take no mask, and read the offsets, or the positions of a single row
             has_offsets = call.given.get("cu_seq_lens_q") is not None and self.passes_keywords
             if call.padding is None and has_offsets:
@@ -215,7 +215,7 @@ class Separator:
         if use_cache or (changes and not _has_values(starts)):
             return plain, {}
         if not _has_values(starts):
-            torch._assert_async((breaks | ~starts).all(), self._refusal(stack, "position_ids must restart with each"))
+            assert_async((breaks | ~starts).all(), self._refusal(stack, "position_ids must restart with each"))
         elif (starts & ~breaks).any():
             return f"its {name} attention needs position_ids that restart with each sequence", {}
         elif (changes and (breaks & ~starts).any()) or (call.padding is not None and not call.padding.all()):

@@ -4,11 +4,13 @@ from typing import Any
 
 from torch.nn import Module
 
+from . import _private
 from ._attention import NAME
 from ._separator import add_separator, has_separator
+from ._swap import RETIRED
 
 
-def without_swap(kind: Any) -> Module:
+def _without_swap(kind: Any) -> Module:
     """Qwen3.5's text model had a swap, for what its separator does now."""
 
     def set_state(model: Any, state: dict[str, Any]) -> None:
@@ -19,12 +21,15 @@ def without_swap(kind: Any) -> Module:
     return object.__new__(type(kind.__name__, (kind,), {"__setstate__": set_state}))
 
 
+RETIRED["transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5TextModel"] = _without_swap
+
+
 def add_missing_separators(base: Any) -> None:
     """Models on our attention had none. `base` is transformers' class of models."""
 
     def set_state(model: Any, state: dict[str, Any]) -> None:
         original(model, state)
-        if not has_separator(model) and getattr(state.get("config"), "_attn_implementation", None) == NAME:
+        if not has_separator(model) and getattr(state.get("config"), _private.ATTENTION_ATTRIBUTE, None) == NAME:
             add_separator(model)
 
     original, base.__setstate__ = base.__setstate__, set_state
@@ -32,5 +37,6 @@ def add_missing_separators(base: Any) -> None:
 
 def restore_attention(model: Any) -> None:
     """`patch` set the attention's name in the configuration, and noted the old one on the model."""
-    if (before := vars(model).pop("_attention_before_patch", None)) and model.config._attn_implementation == NAME:
-        model.config._attn_implementation_internal = before
+    before = vars(model).pop("_attention_before_patch", None)
+    if before and _private.attention_name(model.config) == NAME:
+        _private.set_attention_name(model.config, before)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from torch.nn import Module
 
+from . import _private
 from ._calls import needs_torchs_ops
 from ._changes import bindings_of, changed_function
 from ._rebind import function_in, names_in, names_reached, rebind
@@ -43,6 +44,8 @@ class Swap:
 
 
 SWAPS: dict[str, Swap] = {}
+# For each class that only an earlier release swapped, what makes the object that its pickle then fills.
+RETIRED: dict[str, Callable[[Any], Module]] = {}
 
 
 def name_of(kind: type) -> str:
@@ -164,11 +167,8 @@ def patched_class(kind: Any) -> Any:
 
 def _new_patched(kind: Any) -> Module:
     """Pickles of patched layers name this function."""
-    from . import _rules  # noqa: F401
-    from ._stored import without_swap
-
-    if name_of(kind) not in SWAPS:
-        return without_swap(kind)
+    if name_of(kind) in RETIRED:
+        return RETIRED[name_of(kind)](kind)
     return object.__new__(kind if changed_in_class(kind) else patched_class(kind))
 
 
@@ -187,6 +187,6 @@ def runs_swap(layer: Any) -> bool:
     if not hasattr(layer, "_can_serve") or not layer._can_serve():
         return False
     kind = type(layer)
-    is_offloaded = hasattr(layer, "_hf_hook") and getattr(layer._old_forward, "__func__", None) is kind.forward
+    is_offloaded = getattr(_private.forward_behind_hooks(layer), "__func__", None) is kind.forward
     is_ours = getattr(kind.forward, "__wrapped__", None) is kind._unpatched_forward
     return is_ours and (is_offloaded or not has_own_forward(layer))

@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from .._ops.quant.formats import BLOCK_FORMATS, FORMATS
 from .._runtime.library import ops
+from .._runtime.torch_private import freeze
 from ._matrix import Matrix, check_options, quantize, zeros
 from ._packed_weight import PackedWeight, Tie
 
@@ -64,8 +65,10 @@ class _Packed(Module):
     @property
     def weight(self) -> Any:
         """A tensor that stands for the matrix. A write to it makes this a float layer."""
-        if torch.compiler.is_compiling():  # the graph reads the buffers, and drops what is not used
-            return self._matrix().expand().t() if self._transposed else self._matrix().expand()
+        if torch.compiler.is_compiling():
+            # The graph reads the buffers, and drops what is not used. A write to this copy would not reach the layer.
+            expanded = freeze(self._matrix().expand())
+            return expanded.t() if self._transposed else expanded
         return PackedWeight.of(self)
 
     @weight.setter
@@ -334,20 +337,33 @@ class PackedEmbedding(_Packed, torch.nn.Embedding):
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.qtype!r}"
 
 
+class _PackedConv1D(_PackedProduct):
+    """Stored as a `PackedLinear` is. Its `weight` is still `[in, out]`, as peft and float checkpoints expect."""
+
+    _transposed = True
+    __repr__ = Module.__repr__
+
+    def _set_sizes(self, rows: int, columns: int) -> None:
+        self.nf, self.nx = rows, columns
+
+
 @functools.cache
-def _table_class(kind: Any) -> Any:
-    """For a subclass of `torch.nn.Embedding`, such as one that scales its rows. Its `super().forward` is ours."""
+def _packed_class(kind: Any) -> Any:
+    """For transformers' `Conv1D`; or for a subclass of `torch.nn.Embedding`, such as one that scales its rows, whose
+    `super().forward` is then ours."""
 
-    def reduce(table: Module, protocol: Any) -> Any:
-        return _new_table, (kind,), table.__getstate__()
+    def reduce(layer: Module, protocol: Any) -> Any:
+        return _new_packed, (kind,), layer.__getstate__()
 
-    members = {"_float_class": kind, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"Packed{kind.__name__}", (kind, PackedEmbedding), members)
+    bases = (kind, PackedEmbedding) if issubclass(kind, torch.nn.Embedding) else (_PackedConv1D, kind)
+    return type(
+        f"Packed{kind.__name__}", bases, {"_float_class": kind, "__reduce_ex__": reduce, "__module__": __name__}
+    )
 
 
-def _new_table(kind: Any) -> Module:
+def _new_packed(kind: Any) -> Module:
     """Pickles name this function."""
-    return object.__new__(_table_class(kind))
+    return object.__new__(_packed_class(kind))
 
 
 def is_conv1d(layer: Module) -> bool:
@@ -361,11 +377,9 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
     if isinstance(layer, torch.nn.Embedding):
         kind: Any = type(layer)
         is_torchs = kind is torch.nn.Embedding or kind.__module__.startswith("brotensor_torch.")
-        layer.__class__ = PackedEmbedding if is_torchs else _table_class(kind)
+        layer.__class__ = PackedEmbedding if is_torchs else _packed_class(kind)
     elif is_conv1d(layer):
-        from ._packed_conv1d import PackedConv1D
-
-        layer.__class__, layer.int8_activations = PackedConv1D, int8_activations
+        layer.__class__, layer.int8_activations = _packed_class(type(layer)), int8_activations
     else:
         layer.__class__, layer.int8_activations = PackedLinear, int8_activations
     del layer._parameters["weight"]

@@ -4,13 +4,15 @@ import graphlib
 import platform
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from brotensor_torch._build import cuda
-from brotensor_torch._build.layout import CSRC, LIBRARY, PACKAGE
-from brotensor_torch._runtime import loader as _loader
+import brotensor_torch as bt
+from brotensor_torch._build import cuda, extension, graph
+from brotensor_torch._build.layout import COMPLETE, CSRC, LIBRARY, PACKAGE, library_path
+from brotensor_torch._runtime import library, loader
 from tests.support.processes import ROOT
 
 
@@ -87,32 +89,60 @@ def test_otherwise_the_build_says_why_not(machine, setting, reason):
 
 
 def test_with_no_library_and_no_compiler_the_import_says_what_to_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(_loader, "LIBRARY", "torch_9_9")
+    monkeypatch.setattr(loader, "library_path", lambda name: tmp_path / "absent.so")
     monkeypatch.setenv("BROTENSOR_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(
         ImportError, match=r"no kernels built for torch .*'no-such-compiler' was not found.* Install one"
     ):
-        _loader.load()
+        loader.load()
+
+
+def test_the_tests_have_the_library_that_they_asked_for():
+    assert library_path(LIBRARY) == library.LOADED, "this is the demo's library, of one instruction set: run make build"
+
+
+def test_cpu_launches_are_counted_for_each_thread():
+    take, x = torch.ops._brotensor.take_cpu_launches, torch.ones(2, 8)
+    take()
+    bt.rms_norm(x, x[0])
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(take).result() == 0
+    assert (take(), take()) == (1, 0)
 
 
 if platform.machine() == "x86_64":
+    BUILD = ROOT / "build" / COMPLETE
+
+    def objects(only_set=None):
+        """Of each group of the library, by its name."""
+        groups = extension.library_groups(BUILD / "generated", False, False, only_set)
+        return {group.name: graph.objects_of(group, BUILD) for group in groups}
+
+    def symbols(files, kinds):
+        listing = subprocess.run(["nm", "-C", *files], capture_output=True, text=True, check=True)
+        return set(re.findall(rf"^[\w ]{{16}} [{kinds}] (.*)$", listing.stdout, re.M))
 
     def test_no_wide_instruction_can_reach_a_narrower_processor():
-        def symbols(group, kinds):
-            objects = list((ROOT / "build" / LIBRARY / group).rglob("*.o"))
-            listing = subprocess.run(
-                ["nm", "-C", "--defined-only", *objects], capture_output=True, text=True, check=True
-            )
-            return set(re.findall(rf"^\w+ [{kinds}] (.*)$", listing.stdout, re.M))
-
-        linked_first = symbols("host", "WT") | symbols("baseline", "WT")
+        built = objects()
+        linked_first = symbols(built["host"] + built["baseline"], "WT")
         for isa in ("avx2", "avx512"):
-            shared = {name for name in symbols(isa, "WT") if f"{isa}::" not in name.lower()}
+            shared = {name for name in symbols(built[isa], "WT") if f"{isa}::" not in name.lower()}
             assert shared <= linked_first
             # A static initialiser would run on every processor.
-            for unit in (ROOT / "build" / LIBRARY / isa).rglob("*.o"):
-                code = subprocess.run(
-                    ["objdump", "-d", "-j", ".text.startup", unit], capture_output=True, text=True
-                ).stdout
-                assert not re.search(r"\tv[a-z]+ ", code), unit
+            for unit in built[isa]:
+                command = ["objdump", "-d", "-j", ".text.startup", unit]
+                assert not re.search(r"\tv[a-z]+ ", subprocess.run(command, capture_output=True, text=True).stdout), unit
+
+    @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+    def test_a_library_of_one_instruction_set_holds_every_kernel_and_all_that_they_call(isa):
+        built = objects(isa)
+        wanted = {name for name in symbols(built.pop("host"), "w") if "::baseline::" in name}
+        kernels = [file for files in built.values() for file in files]
+        defined = symbols(kernels, "WT")
+
+        def in_any_set(names):
+            return {re.sub(r"\b(baseline|avx2|avx512)::", "", name) for name in names}
+
+        assert len(wanted) > 50 and in_any_set(wanted) <= in_any_set(defined)
+        assert {name for name in symbols(kernels, "Uw") if re.search(r"::(baseline|avx2|avx512)::", name)} <= defined

@@ -1,6 +1,7 @@
 """Packaging and rebuilding, on a copy of the package whose sources compile at once. `make check-install` uses the real ones."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,59 +11,63 @@ import time
 import zipfile
 
 import pytest
+import torch
 from torch.utils import cpp_extension
 
 from brotensor_torch._build import jit
-from brotensor_torch._build.layout import LIBRARY
+from brotensor_torch._build.extension import HOST_HEADERS, KERNEL_HEADERS
+from brotensor_torch._build.flags import INSTRUCTION_SETS
+from brotensor_torch._build.layout import X86
 from tests.support.processes import ROOT
 
-# In place of ccache, and of the compiler that links. Files in $CONTROL make it misbehave.
+# In place of the compiler. It notes each object, and misbehaves as $FAULT says.
 WRAPPER = """#!/bin/sh
 for word; do
   [ "$last" = -o ] && output=$word
   last=$word
 done
-case $output in
-  *.o) echo "${output##*/}" >> "$CONTROL/compiled"
-    [ -e "$CONTROL/full" ] && echo "fatal error: cannot write: No space left on device" && exit 1
-    case $output in */first_cpu.o) [ -e "$CONTROL/stall" ] && touch "$CONTROL/stalled"
-      while [ -e "$CONTROL/stall" ]; do sleep 0.05; done
-    esac;;
-  *.so*) [ -e "$CONTROL/cut" ] && echo half > "$output" && kill -9 $PPID && exit 1
+case $output in *.o) echo "$output" >> "$CONTROL/compiled";; esac
+case $FAULT:$output in
+  full:*.o) echo "fatal error: cannot write: No space left on device" >&2; exit 1;;
+  stall:*/first_cpu.o) touch "$CONTROL/stalled"; while [ -e "$CONTROL/stalled" ]; do sleep 0.05; done;;
+  cut:*.so*) echo half > "$output"; kill -9 $PPID; exit 1;;
 esac
-exec "$@"
+exec c++ "-I$CONTROL/include" "$@"
 """
+
+# The miniature is built with none of the settings that change a library's name.
+LIBRARY = "torch_" + re.sub(r"\W", "_", torch.__version__)
+
+HOST = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
 
 
 class Miniature:
     def __init__(self, folder):
         self.root, self.cache, self.control = folder / "a checkout", folder / "a cache", folder / "control"
-        package = self.root / "brotensor_torch"
-        shutil.copytree(ROOT / "brotensor_torch/_build", package / "_build")
-        for name in ("brotensor_torch/_loader.py", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
-            shutil.copy(ROOT / name, self.root / name)
-        self.write("brotensor_torch/__init__.py", "from ._loader import load\nLOADED = load()\n")
-        self.write(
-            "csrc/core/host.cpp", 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
-        )
+        shutil.copytree(ROOT / "brotensor_torch/_build", self.root / "brotensor_torch/_build")
+        for name in ("brotensor_torch/_runtime/loader.py", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+            self.write(name, (ROOT / name).read_text())
+        self.write("brotensor_torch/__init__.py", "from ._runtime.loader import load\nLOADED = load()\n")
+        self.write("csrc/host/answer.cpp", HOST)
         self.write("csrc/ops/one/first_cpu.cpp", "namespace BT_ISA { int first() { return 1; } }")
         self.write("csrc/host/emulator/library.cpp", "#error only tests build this")
-        for name in ("host/metal/backend.cpp", "common/expression.h"):
-            self.write(f"csrc/{name}", "")
-        self.control.mkdir()
-        for name, text in [("ccache", WRAPPER), ("link-c++", f'#!/bin/sh\nexec "{self.control}/ccache" c++ "$@"\n')]:
-            (self.control / name).write_text(text)
-            (self.control / name).chmod(0o755)
-        self.variables = os.environ | {
+        for name in ("brotensor_torch/_runtime/__init__.py", "csrc/host/metal/backend.cpp", "csrc/common/expression.h"):
+            self.write(name, "")
+        # Empty files hide the headers of torch's that are precompiled, which would take a minute.
+        for name in (*HOST_HEADERS, *KERNEL_HEADERS):
+            self.write(self.control / "include" / name, "")
+        self.write(self.control / "wrapped-c++", WRAPPER).chmod(0o755)
+        self.variables = {name: value for name, value in os.environ.items() if not name.startswith("BROTENSOR_")} | {
             "BROTENSOR_CACHE": str(self.cache),
             "BROTENSOR_CUDA": "0",
             "CONTROL": str(self.control),
-            "PATH": f"{self.control}{os.pathsep}{os.environ['PATH']}",
+            "CXX": str(self.control / "wrapped-c++"),
         }
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
+        return self.root / name
 
     def python(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.root} | options
@@ -83,47 +88,81 @@ class Miniature:
         assert "\nImportError: " in told, told
         return told.partition("\nImportError: ")[2]
 
-    def compiled(self):
-        return (self.control / "compiled").read_text().split()
+    def build_in_place(self, **variables):
+        """As make does. Returns its exit status, its output, and the group of each file that it compiled."""
+        self.variables |= variables
+        log = self.write(self.control / "compiled", "")
+        process = self.python("brotensor_torch/_build/run.py", stderr=subprocess.STDOUT)
+        output = process.communicate()[0]
+        return process.returncode, output, sorted(line.split("/")[-3] for line in log.read_text().splitlines())
+
+    def loaded(self):
+        output, told = self.start_import().communicate()
+        assert output.startswith("42 "), told
+        return output.strip().rpartition("/")[2]
 
 
 @pytest.fixture
 def miniature(tmp_path):
     yield (made := Miniature(tmp_path.resolve()))
-    (made.control / "stall").unlink(missing_ok=True)
+    (made.control / "stalled").unlink(missing_ok=True)
 
 
-def test_imports_wait_for_the_compilers_of_a_killed_build_and_then_one_carries_on(miniature):
-    (miniature.control / "stall").touch()
+def test_after_a_killed_build_one_of_several_imports_builds_and_shows_progress(miniature):
+    miniature.variables["FAULT"] = "stall"
     victim = miniature.start_import(start_new_session=True)
     while not (miniature.control / "stalled").exists():
         assert victim.poll() is None, victim.stderr.read()
         time.sleep(0.05)
-    os.killpg(victim.pid, signal.SIGKILL)  # ninja too, but it gives each compiler a group of its own
+    os.killpg(victim.pid, signal.SIGKILL)  # ninja too, but its compilers each have a group of their own, and live on
     victim.communicate()
-    started = miniature.compiled().count("first_cpu.o")  # once for each instruction set, at most
+    assert not list(miniature.cache.rglob("*.so"))
 
-    processes = [miniature.start_import() for _ in range(4)]
-    for process in processes:
-        assert "Waiting for another process's build" in process.stderr.readline()
-    assert miniature.compiled().count("first_cpu.o") == started
-    (miniature.control / "stall").unlink()
-    assert sum("Building them once" in miniature.imports(process) for process in processes) == 1
-    assert miniature.compiled().count("host.o") == 1
-    assert not list(miniature.cache.rglob("*.o"))
+    del miniature.variables["FAULT"]
+    processes = [miniature.start_import() for _ in range(3)]
+    (told,) = [told for process in processes if "Building them once" in (told := miniature.imports(process))]
+    assert re.search(r"^\[(\d+)/\1\] \w+ \w+/\w+$", told, re.M), told
+    assert sorted(path.name for path in miniature.cache.glob("*/*")) == ["lock", f"{LIBRARY}.so"]
 
+    (miniature.control / "stalled").unlink()
     miniature.variables["CXX"] = "no-such-compiler"
     assert miniature.imports() == ""
 
 
-def test_a_full_disk_is_named_and_half_a_link_is_not_kept(miniature):
-    miniature.variables["CXX"] = "link-c++"
-    (miniature.control / "full").touch()
-    assert "the disk is full. Set BROTENSOR_CACHE" in miniature.refuses()
-    (miniature.control / "full").rename(miniature.control / "cut")
-    assert "the build was stopped by signal 9" in miniature.refuses()
-    (miniature.control / "cut").unlink()
-    miniature.imports()
+@pytest.mark.parametrize(
+    ("fault", "complaint"), [("full", "No space left on device"), ("cut", "the build was stopped by signal 9")]
+)
+def test_a_failed_build_gives_its_cause_and_keeps_nothing(miniature, fault, complaint):
+    miniature.variables["FAULT"] = fault
+    assert complaint in miniature.refuses()
+    assert [path.name for path in miniature.cache.glob("*/*")] == ["lock"]
+
+
+def test_a_checkout_is_rebuilt_only_with_cause_and_werror_sees_an_earlier_warning(miniature):
+    assert miniature.build_in_place()[::2] == (0, sorted(["host", *INSTRUCTION_SETS]))
+    miniature.write(miniature.control / "bin/ninja", "#!/bin/sh\necho another ninja; exit 1\n").chmod(0o755)
+    path = f"{miniature.control / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    assert miniature.build_in_place(PATH=path, BROTENSOR_WERROR="1")[::2] == (0, [])
+
+    miniature.write("csrc/host/answer.cpp", f"{HOST}\nint careless() {{ int unused; return 0; }}\n")
+    assert miniature.build_in_place(BROTENSOR_WERROR="0")[::2] == (0, ["host"])
+    status, output, compiled = miniature.build_in_place(BROTENSOR_WERROR="1")
+    assert status and "unused variable" in output and not compiled
+
+
+@pytest.mark.skipif(not X86, reason="other processors have one instruction set")
+def test_the_demos_library_serves_only_its_own_instruction_set_and_its_objects_are_reused(miniature):
+    demo = miniature.build_in_place(BROTENSOR_NATIVE="1", ATEN_CPU_CAPABILITY="default")
+    assert demo[::2] == (0, ["baseline", "host"])
+    assert miniature.loaded() == f"{LIBRARY}_baseline.so"
+    if torch.backends.cpu.get_cpu_capability() != "DEFAULT":
+        miniature.variables |= {"ATEN_CPU_CAPABILITY": "avx2", "CXX": "no-such-compiler"}
+        assert "no kernels built" in miniature.refuses()
+
+    whole = miniature.build_in_place(BROTENSOR_NATIVE="0", CXX=str(miniature.control / "wrapped-c++"))
+    assert whole[::2] == (0, ["avx2", "avx512"])
+    miniature.variables["ATEN_CPU_CAPABILITY"] = "default"
+    assert miniature.loaded() == f"{LIBRARY}.so"
 
 
 def test_a_library_for_another_build_of_the_same_release_is_passed_over(miniature):
@@ -135,7 +174,7 @@ def test_a_library_for_another_build_of_the_same_release_is_passed_over(miniatur
 
     (cached,) = miniature.cache.rglob("*.so")
     cached.write_text("damaged")
-    assert f"Delete {cached.parents[2]} to build them again" in miniature.refuses()
+    assert f"Delete {cached.parent} to build them again" in miniature.refuses()
 
 
 @pytest.mark.parametrize(
@@ -156,12 +195,6 @@ def test_only_its_owner_can_write_to_a_rebuild_and_an_open_one_is_refused(miniat
     assert f"every user can write to {library}" in miniature.refuses()
 
 
-@pytest.mark.slow
-def test_precompiled_headers_work_in_a_path_with_spaces(miniature):
-    miniature.variables["TORCH_NO_COMPILER_WRAPPER"] = "1"
-    assert "] host host/common\n" in miniature.imports()
-
-
 def test_packages_hold_the_sources_and_nothing_stale(miniature):
     def build(kind):
         code = f"import setuptools.build_meta as backend; backend.build_{kind}('dist')"
@@ -169,7 +202,7 @@ def test_packages_hold_the_sources_and_nothing_stale(miniature):
         assert (log := process.communicate()[0]) and process.returncode == 0, log
 
     miniature.variables["BROTENSOR_EMULATOR"] = "1"
-    for name in ("brotensor_torch/_lib/stale.so", "csrc/core/stale.cpp.bak", "brotensor_torch/stale.py"):
+    for name in ("brotensor_torch/_lib/stale.so", "csrc/host/stale.cpp.bak", "brotensor_torch/stale.py"):
         miniature.write(name, "")
     build("wheel")
     (miniature.root / "brotensor_torch/stale.py").unlink()
@@ -182,7 +215,7 @@ def test_packages_hold_the_sources_and_nothing_stale(miniature):
     with zipfile.ZipFile(wheel) as zipped, tarfile.open(sdist) as tarred:
         in_wheel, in_sdist = zipped.namelist(), [name.partition("/")[2] for name in tarred.getnames()]
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
-    assert {f"brotensor_torch/_lib/{LIBRARY}.so", "brotensor_torch/csrc/core/host.cpp"} < set(in_wheel)
+    assert {f"brotensor_torch/_lib/{LIBRARY}.so", "brotensor_torch/csrc/host/answer.cpp"} < set(in_wheel)
     assert {"csrc/host/emulator/library.cpp", "brotensor_torch/_build/run.py"} < set(in_sdist)
     assert not [name for name in in_wheel + in_sdist if "stale" in name]
     assert not [name for name in in_wheel if "emulator" in name]

@@ -112,6 +112,7 @@ def _backwards(make: Make) -> Iterator[Sample]:
     yield first | _conv(make, 6, 19, 3, 2, history=1, packed=True)
     second = {"grad": make(2, 9, 18), "grad_state": None, "initial_state": None, "seq_idx": None, "filter_grads": False}
     yield second | _conv(make, 9, 18, last=True)
+    yield second | _conv(make, 6, 18, grouped=(9, 2)) | {"filter_grads": True}
 
 
 def _bad_backwards(make: Make) -> Bad:
@@ -153,11 +154,8 @@ ENTRIES = (
         _convs,
         _bad_convs,
         (_prefill(True), _prefill(True, torch.bfloat16), _prefill(True, backward=True), _prefill(False)),
-        differentiable=("x", "weight", "bias", "initial_state"),
-        twice_differentiable=True,
         channels_last=True,
-        has_vendor_route=True,
-        always_by_vendor=_is_grouped,
+        always_by_aten=_is_grouped,
     ),
     Entry(
         "causal_conv1d_update",
@@ -172,8 +170,7 @@ ENTRIES = (
             ),
         ),
         channels_last=True,
-        has_vendor_route=True,
-        always_by_vendor=_is_grouped,
+        always_by_aten=_is_grouped,
     ),
     # Strides choose which dimension runs along the lanes, and with it the order of the weight's sum.
     Entry("_causal_conv1d_backward", _backwards, _bad_backwards, channels_last=True, same_bits_for_any_strides=False),
