@@ -79,7 +79,7 @@ def groups() -> list[Group]:
     kernels = ["-DBT_ISA=baseline", "-DCPU_CAPABILITY=DEFAULT", *KERNEL_FLAGS]
     return [
         replace(host, flags=["-Xpreprocessor", *host.flags]),
-        Group("baseline", sources.cpu("baseline", generated), kernels, ("ATen/cpu/vec/vec.h",)),
+        Group("baseline", sources.cpu("baseline", generated), kernels, extension.KERNEL_HEADERS),
         *extension.emulator_groups(WORK / "emulator"),
     ]
 

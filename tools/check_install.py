@@ -1,6 +1,7 @@
 """Installs the working tree as users do, each time in a new environment, and then upgrades torch under it.
 
-It needs git, a C++ compiler and pip's index. With ccache it compiles the library twice, and without it seven times.
+It needs git, a C++ compiler and pip's index. It compiles the whole library twice, and one instruction set of it
+five times.
 """
 
 import argparse
@@ -182,6 +183,7 @@ def check_routes(work: Path, clone: Path, torch: str) -> Environment:
     for route, isolated in [("a wheel", False), *((r, i) for r in ("an sdist", "git") for i in (False, True))]:
         with step(f"{route}, {'with' if isolated else 'without'} build isolation"):
             environment = Environment(work / "a new environment", torch, dependencies=first)
+            environment.variables["BROTENSOR_ONLY_AVX2"] = "1"  # the route is what is checked here
             if route == "a wheel":
                 source: str | Path = make_wheel(environment, clone, isolated)
             else:
@@ -199,10 +201,10 @@ def check_upgrade(environment: Environment, torch: str) -> None:
     with step("an import that is killed as it builds"), environment.start_import() as victim:
         assert victim.stderr
         told = ""
-        while "host [5/" not in told and (line := victim.stderr.readline()):
+        while "[5/" not in told and (line := victim.stderr.readline()):
             told += line
         victim.kill()
-        require("host [5/" in told, f"the import showed no progress:\n{told}")
+        require("[5/" in told, f"the import showed no progress:\n{told}")
     with step("four imports at once"):
         processes = [environment.start_import() for _ in range(4)]
         try:
@@ -227,8 +229,6 @@ def main() -> None:
     args = parser.parse_args()
     if args.torch == args.then:
         parser.error(f"--then must differ from --torch, got {args.then} for both")
-    if not shutil.which("ccache"):
-        print("ccache was not found, so the library will be compiled seven times instead of twice.")
 
     began, work = time.monotonic(), Path(tempfile.mkdtemp(prefix="brotensor-install-")).resolve()
     try:

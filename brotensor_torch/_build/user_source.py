@@ -70,7 +70,8 @@ class UserSource:
             f"cpu::user::scalar_loop<{self._name(t)}, {t}>" if t in self._types(False) and d.itemsize > 2 else "nullptr"
             for d, t in ARITHMETIC.items()
         ]
-        text = '#define BT_ISA user\n#include "common/export.h"\n#include "cpu/pointwise_loops.h"\n#include "common/expression.h"\n'
+        text = '#define BT_ISA user\n#include "common/export.h"\n#include "cpu/pointwise_loops.h"\n'
+        text += '#include "common/expression.h"\n'
         text += self._definitions(False)
         checks = ""
         if self.gpu_real != self.cpu_real:

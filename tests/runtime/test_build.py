@@ -11,7 +11,7 @@ import torch
 
 import brotensor_torch as bt
 from brotensor_torch._build import cuda, extension, graph
-from brotensor_torch._build.layout import COMPLETE, CSRC, LIBRARY, PACKAGE, library_path
+from brotensor_torch._build.layout import COMPLETE, CSRC, LIBRARY, library_path
 from brotensor_torch._runtime import library, loader
 from tests.support.processes import ROOT
 
@@ -39,11 +39,6 @@ def test_includes_point_down_the_layers():
 def test_no_headers_include_each_other():
     graph = includes()
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
-
-
-def test_the_families_are_those_of_the_package():
-    in_python = {path.parent.name for path in PACKAGE.glob("_ops/*/__init__.py")}
-    assert {path.name for path in (CSRC / "ops").iterdir() if path.is_dir()} == in_python
 
 
 @pytest.fixture

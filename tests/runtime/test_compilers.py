@@ -67,9 +67,17 @@ def metal_faults(source):
     return faults + ["text that is not ASCII"] * (not source.isascii())
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_metal_accepts(kernel):
-    assert metal_faults(internal.metal_source(kernel, True)) == []
+def test_metal_accepts_every_kernel():
+    """Kernels whose sources differ only in the entry point are checked together, as clang's time goes into the rest."""
+    start = "namespace bt {\nnamespace gpu {\ntypedef "
+    entry_points = {}
+    for index, kernel in enumerate(KERNELS):
+        headers, _, rest = internal.metal_source(kernel, True).rpartition(start)
+        assert rest.startswith(f"{kernel} Launched;")
+        entry_points.setdefault(headers, {})[kernel] = re.sub(r"\b(Launched|entry)\b", rf"\g<1>{index}", start + rest)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = pool.map(metal_faults, [headers + "".join(group.values()) for headers, group in entry_points.items()])
+        assert [(list(group), faults) for group, faults in zip(entry_points.values(), found, strict=True) if faults] == []
 
 
 def test_metal_accepts_a_kernel_for_a_torch_with_no_error_buffer():

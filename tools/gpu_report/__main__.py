@@ -41,7 +41,7 @@ def digest(*folders: str) -> str:
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    families = sorted(path.stem for path in (ROOT / "brotensor_torch/testing").glob("[a-z]*.py"))
+    families = sorted(path.parent.name for path in ROOT.glob("brotensor_torch/_ops/*/__init__.py"))
     parser = argparse.ArgumentParser(prog="make gpu-report ARGS=...", description=__doc__)
     add = parser.add_argument
     add("--stage", action="append", choices=["build", *STAGES], help="only these; `build` also builds with no GPU")
@@ -142,7 +142,9 @@ class Run:
         lean = self.args.library + ("_avx2" if platform.machine() == "x86_64" else "")
         stamp, suffixes = folder / f"{lean}.sources", ["", "_emulator"] if self.args.device == "emulator" else [""]
         stale = stamp.exists() and stamp.read_text() != sources
-        for name in () if "build" in (self.args.stage or ()) else (lean, self.args.library):
+        # A lean library with no stamp is the demo's, which later builds of the whole one do not keep up to date.
+        candidates = (lean, self.args.library) if stamp.exists() else (self.args.library, lean)
+        for name in () if "build" in (self.args.stage or ()) else candidates:
             if all((folder / f"{name}{suffix}.so").exists() for suffix in suffixes) and not (name == lean and stale):
                 self.variables["BROTENSOR_ONLY_AVX2"] = "1" if name == lean else "0"
                 self.recorder("build")({"library": {"status": "passed", "summary": f"{name}.so, taken as it is"}})
