@@ -52,8 +52,8 @@ def copy_d2d_strided(
     return dst
 
 
-def _declare(*names: str, gradient: Backward | None = None) -> None:
-    family.declare(*names, cpu=OURS | ATEN, gpu=ATEN, gradient=gradient, dtypes=FLOATS + INTEGERS)
+def _declare(name: str, gradient: Backward) -> None:
+    family.declare(name, cpu=OURS | ATEN, gpu=ATEN, gradient=gradient, dtypes=FLOATS + INTEGERS)
 
 
 def _concat_gradient(dim: int) -> Backward:
@@ -68,4 +68,4 @@ _declare("concat_rows", gradient=_concat_gradient(0))
 _declare("concat_batched_rows", gradient=_concat_gradient(-1))
 _declare("concat_nchw_channels", gradient=_concat_gradient(1))
 _declare("split_rows", gradient=Backward(("x",), _split_backward, materialize_grads=True, twice=True))
-_declare("copy_d2d", "copy_d2d_strided")
+family.declare("copy_d2d", "copy_d2d_strided", cpu=ATEN, gpu=ATEN, dtypes=FLOATS + INTEGERS)
