@@ -22,6 +22,7 @@ def _concat(name: str, dim: int, model: str, shape: tuple[int, ...]) -> Entry:
         first, second = parts(make, (2, 3, 4, 5), 4, 3)
         yield {"parts": [first.contiguous(memory_format=torch.channels_last), second.to(make.mixed)]}
         yield {"parts": [make.below(9, 2, 2), make.below(9, 2, 2)]}
+        yield {"parts": parts(make, (3, 3), 150, 131)}  # long enough for our own copy
 
     def bad(make: Make) -> Bad:
         for wrong in ([], [make()], [make(2, 3), make(3, 2)], [make(2, 2), make(2)], [make(2, 2), make.below(9, 2, 2)]):
