@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import platform
-import re
 import shlex
 import shutil
 import sys
@@ -29,7 +28,7 @@ class NoCompiler(RuntimeError):
 
 @functools.cache
 def _headers_digest() -> bytes:
-    headers = sorted(path for folder in ("core", "cpu", "gpu", "math") for path in (CSRC / folder).rglob("*.h"))
+    headers = sorted(path for folder in ("common", "cpu", "gpu") for path in (CSRC / folder).rglob("*.h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
 
 
@@ -60,14 +59,6 @@ def _linkable_torch(folder: Path) -> Iterator[None]:
         yield
     finally:
         cpp_extension.TORCH_LIB_PATH = real
-
-
-def _diagnostics(log: str) -> str:
-    """Without ninja's progress and commands."""
-    noise = re.compile(
-        r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -DTORCH_EXTENSION_NAME="
-    )
-    return "\n".join(line for line in log.splitlines() if not noise.match(line))
 
 
 @dataclass(frozen=True)
@@ -120,7 +111,7 @@ class Unit:
             except (RuntimeError, OSError) as error:
                 # An undefined symbol shows only when the library is loaded.
                 cause = f": {error.__cause__}" if isinstance(error.__cause__, OSError) else ""
-                raise CompileError(_diagnostics(f"{error}{cause}")) from None
+                raise CompileError(f"{error}{cause}") from None
             cache.seal(library := next(Path(folder).glob("brotensor_*.so")))
             library.replace(self.path)
 

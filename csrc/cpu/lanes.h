@@ -1,4 +1,4 @@
-// Sums and shuffles across the lanes of vectors. Every intrinsic here has a portable twin beside it.
+// Sums and shuffles across the lanes of vectors. Every intrinsic here has a portable fallback.
 #pragma once
 #include "cpu/vec.h"
 
@@ -33,7 +33,7 @@ BT_FN A max_lanes(Vec<A> v) {
 #elif defined(BT_NEON)
   if constexpr (std::is_same_v<A, float>) return vmaxvq_f32(v);
 #endif
-  return fold_lanes(v, greater<A>);
+  return fold_lanes(v, max<A>);
 }
 
 // out[i] = sum_lanes(v[i]) for four vectors, in a third of the shuffles.
@@ -58,19 +58,6 @@ BT_FN void sum_lanes4(const Vec<A>* v, A* out) {
     return vst1q_f32(out, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3])));
 #endif
   for (int i = 0; i < 4; ++i) out[i] = sum_lanes(v[i]);
-}
-
-// Bit i is set where lane i of a is at least that of b.
-BT_FN u32 lanes_at_least(Vec<float> a, Vec<float> b) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
-#elif defined(CPU_CAPABILITY_AVX2)
-  return _mm256_movemask_ps(a >= b);
-#elif defined(BT_NEON)
-  return vaddvq_u32(vcgeq_f32(a, b) & uint32x4_t{1, 2, 4, 8});
-#else
-  return ~u32(a.ge(b).zero_mask()) & ((1u << kLanes<float>)-1);
-#endif
 }
 
 // Exchanges lanes 2i and 2i + 1.

@@ -45,7 +45,7 @@ def test_it_changes_with_each_source_that_can_change_a_graph(tmp_path, monkeypat
     traced = [
         f"brotensor_torch/{name}.py" for name in ("_ops/loss/loss", "_ops/pointwise/reference", "_runtime/tracing")
     ]
-    traced += ["csrc/ops/norm/ops.cpp", "csrc/ops/binary/gradients.cpp", "csrc/core/gradient.cpp"]
+    traced += ["csrc/ops/norm/rms_norm_ops.cpp", "csrc/host/check.cpp"]
     for name in [*traced, "csrc/ops/norm/rms_norm_cpu.cpp", "brotensor_torch/_ops/norm/rms_norm_cases.py"]:
         before = digest()
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + b"\n")

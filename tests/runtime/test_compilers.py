@@ -67,9 +67,19 @@ def metal_faults(source):
     return faults + ["text that is not ASCII"] * (not source.isascii())
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_metal_accepts(kernel):
-    assert metal_faults(internal.metal_source(kernel, True)) == []
+def test_metal_accepts_every_kernel():
+    """Kernels whose sources differ only in the entry point are checked together, as clang's time goes into the rest."""
+    start = "namespace bt {\nnamespace gpu {\ntypedef "
+    entry_points = {}
+    for index, kernel in enumerate(KERNELS):
+        headers, _, rest = internal.metal_source(kernel, True).rpartition(start)
+        assert rest.startswith(f"{kernel} Launched;")
+        entry_points.setdefault(headers, {})[kernel] = re.sub(r"\b(Launched|entry)\b", rf"\g<1>{index}", start + rest)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = pool.map(metal_faults, [headers + "".join(group.values()) for headers, group in entry_points.items()])
+        assert [
+            (list(group), faults) for group, faults in zip(entry_points.values(), found, strict=True) if faults
+        ] == []
 
 
 def test_metal_accepts_a_kernel_for_a_torch_with_no_error_buffer():
@@ -142,7 +152,7 @@ def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stderr
 
-    units = sources.units(sources.gpu_headers(probes=True), tmp_path, ".cu")
+    units = sources.gpu_units(tmp_path, ".cu", probes=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         log = "".join(pool.map(report, [(unit, sm) for unit in units for sm in architectures]))
     pattern = (
@@ -155,12 +165,12 @@ def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
 
 
 def test_no_kernel_has_too_many_instantiations():
-    counts = Counter(name.partition("<")[0] for name in KERNELS if not name.startswith(("Pointwise", "LinePasses")))
+    counts = Counter(name.partition("<")[0] for name in KERNELS if not name.startswith(("Pointwise", "Reduction")))
     assert max(counts.values()) <= 40
 
 
 @pytest.mark.parametrize(
-    ("file", "define"), [("gpu/cuda/backend.cpp", "BT_WITH_CUDA"), ("gpu/metal/backend.cpp", "BT_WITH_MPS")]
+    ("file", "define"), [("host/cuda/backend.cpp", "BT_WITH_CUDA"), ("host/metal/backend.cpp", "BT_WITH_MPS")]
 )
 def test_a_launcher_compiles_against_the_real_headers(file, define):
     includes = [*include_paths(), cuda.find_toolkit().home / "include"]
