@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 
 os.environ["BROTENSOR_STRICT"] = "1"
+# Inductor would otherwise try each instruction set in a process of its own, again for each of ours.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 from brotensor_torch._testing.compare import full_precision
 from brotensor_torch._testing.table import table

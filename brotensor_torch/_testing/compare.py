@@ -79,12 +79,16 @@ def results(entry: Entry, function: Callable[..., Any], sample: Sample) -> list[
 class Expected:
     """What the reference gives for one sample. It is worked out once, for any number of back ends and layouts.
 
+    Args:
+        largest_term: the most that the terms of a gradient's sums count for in its tolerance. The table's samples meet
+            the tolerance with the default, as results do in any call.
+
     Attributes:
         values: the results, and then the gradients of the arguments that can have one, for `upstream`.
         upstream: a gradient for each differentiable result, by its place.
     """
 
-    def __init__(self, entry: Entry, sample: Sample, dtype: torch.dtype) -> None:
+    def __init__(self, entry: Entry, sample: Sample, dtype: torch.dtype, largest_term: float = 1.0) -> None:
         self.entry, self.dtype, self.sample = entry, dtype, map_tensors(torch.clone, sample)
         self.what = f"{entry.name}({describe(sample)})"
         self.wanting = [name for name, _ in entry.wanting_gradients(sample)]
@@ -97,6 +101,8 @@ class Expected:
             self.upstream = {i: make(*t.shape, dtype=t.dtype) for i, t in enumerate(promised) if t.requires_grad}
             assert self.upstream or not any(t.is_floating_point() for t in promised), f"{self.what}: no gradient"
         self.values = self._compute()
+        self._result_count = len(self.values) - (len(self.wanting) if self.upstream else 0)
+        self._largest_term = largest_term
         self._accepted: dict[int, tuple[Tensor, float]] = {}
 
     def _compute(self) -> list[Tensor]:
@@ -114,7 +120,10 @@ class Expected:
 
     @functools.cached_property
     def terms(self) -> list[Tensor]:
-        return sizes_of_terms(self._compute)
+        """For each of `values`, the size of the terms of its sums. Few comparisons need it."""
+        least, sizes = self.entry.intermediate_size(self.sample), sizes_of_terms(self._compute)
+        results = [t.clamp(least, max(least, 1.0)) for t in sizes[: self._result_count]]
+        return results + [t.clamp(max=self._largest_term) for t in sizes[self._result_count :]]
 
     def assert_close(self, index: int, actual: Tensor, title: str, times: float) -> None:
         """Of one of `values`. Back ends often agree to the bit, and what has been accepted is not judged again."""
@@ -139,8 +148,7 @@ class Expected:
             actual = results(entry, entry.op, sample)
             if entry.written:
                 actual = [t.clone() for t in actual]
-            count = len(self.values) - (len(self.wanting) if self.upstream else 0)
-            assert len(actual) == count, f"{what}: {len(actual)} results, not {count}"
+            assert len(actual) == self._result_count, f"{what}: {len(actual)} results, not {self._result_count}"
             for i, (ours, fake) in enumerate(zip(actual, promised, strict=True)):
                 self._check_result(sample, i, ours, f"result {i}", on_gpu)
                 is_like = (ours.shape, ours.dtype) == (fake.shape, fake.dtype)

@@ -119,6 +119,8 @@ class Entry:
     rounds_in_backward: Callable[[Sample], float] = lambda sample: False
     # How often, on any device, a half call rounds between its inputs and a result or gradient, as compositions do.
     roundings: Callable[[Sample], int] = lambda sample: 0
+    # The size of a value that the kernel's results go through and the reference's do not, if it may be the larger.
+    intermediate_size: Callable[[Sample], float] = lambda sample: 0.0
     # For a call whose result is not defined to rounding: asserts what must hold instead, and returns True.
     judge: Callable[[Sample, Tensor, Tensor], bool] = lambda sample, ours, theirs: False
 

@@ -26,8 +26,8 @@ class _Nudged(TorchDispatchMode):
 
     def nudge(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.dtype == torch.float64 and value.is_cpu:
-            signs = torch.randint(2, value.shape, generator=self.generator, dtype=torch.float64) * 2 - 1
-            return torch.empty_like(value).copy_(value * (1 + _NUDGE * signs))
+            noise = torch.randn(value.shape, generator=self.generator, dtype=torch.float64)
+            return torch.empty_like(value).copy_(value * (1 + _NUDGE * noise))
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,8 +40,9 @@ class _Nudged(TorchDispatchMode):
 def sizes_of_terms(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
     """For each element of what a float64 computation gives, the size of the terms that were summed to make it.
 
-    If each term t is off by ±δt, their sum is off by about δ·sqrt(Σt²), however much of it cancels. So this runs the
-    computation with every operand nudged by ±δ, and divides the results' movement by δ.
+    If each term t is off by about δt, their sum is off by about δ·sqrt(Σt²), however much of it cancels. So this runs
+    the computation with every operand nudged by about δ of itself, and divides the results' movement by 2δ. The 2 is
+    there because a term passes about four steps, whose nudges add up as the root of their number.
     """
     exact = [t.detach().double() for t in compute()]
     squares = [torch.zeros_like(t) for t in exact]
@@ -52,7 +53,8 @@ def sizes_of_terms(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         for total, t, moved in zip(squares, exact, found, strict=True):
             size = (moved.detach().double() - t).abs() / _NUDGE
             total += torch.where(size < _STEP * t.abs().clamp(min=1), size, 0).square()
-    return [(total / _DRAWS).sqrt() for total in squares]
+    # A few draws may all fall short for one element, so none is put below the mean.
+    return [(total.clamp(min=total.mean()) / _DRAWS).sqrt() / 2 for total in squares]
 
 
 def assert_close(

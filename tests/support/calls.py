@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from brotensor_torch._runtime.fallback import empty_with_strides
-from brotensor_torch._testing.compare import check_sample, describe, results, same_bits, typical
+from brotensor_torch._testing.compare import Expected, describe, results, same_bits, typical
 from brotensor_torch._testing.entry import SMALL_EDGES, Make, map_tensors, tensors_in
 from brotensor_torch._testing.layouts import LAYOUTS
 from brotensor_torch._testing.table import table
@@ -221,7 +221,9 @@ def check_call(entry, call, on_gpu):
         return Outcome.UNCHECKED
     halves = [t.dtype for t in tensors if t.is_floating_point() and t.element_size() == 2]
     try:
-        check_sample(entry, call.sample, halves[0] if call.spoiled and halves else call.dtype, on_gpu)
+        # At the tiny sizes that are drawn, a whole gradient may be a few sums that all cancel.
+        dtype = halves[0] if call.spoiled and halves else call.dtype
+        Expected(entry, call.sample, dtype, largest_term=math.inf).check(call.sample, on_gpu)
     except RuntimeError as error:
         # A GPU finds a bad index where it would use it, and an empty call uses none.
         if on_gpu and any(t.numel() == 0 for t in tensors) and str(error).startswith("brotensor::"):

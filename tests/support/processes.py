@@ -11,6 +11,8 @@ from benchmarks.resident import resident_bytes
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+# Collecting garbage takes a third of a process that only imports torch, makes a call and ends.
+FEWER_COLLECTIONS = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
 
 
 def run(*arguments, **environment):
@@ -22,7 +24,7 @@ def run(*arguments, **environment):
 
 def python(code, **environment):
     """The words that some code prints."""
-    done = run("-c", code, **environment)
+    done = run("-c", FEWER_COLLECTIONS + code, **environment)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 

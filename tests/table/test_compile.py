@@ -29,15 +29,28 @@ def outcome(function, entries, samples):
     }
 
 
-def assert_compiles(entries, samples, compiler):
+def mark_activations_dynamic(samples):
+    """The batch and the length or channels, as in a model, whose weights and options are constants."""
+    for t in tensors_in(samples):
+        if t.dim() > 2:
+            torch._dynamo.maybe_mark_dynamic(t, (0, 1))
+
+
+def assert_compiles(entries, samples, compiler, all_dynamic=True):
     ops, written = [entry.op for entry in entries], [entry.written for entry in entries]
 
     def calls(samples):
         each_call = zip(ops, written, samples, strict=True)
         return [(op(**sample), [sample[name] for name in names]) for op, names, sample in each_call]
 
-    compiled = torch.compile(calls, backend=compiler, fullgraph=True, dynamic=True)
-    torch.testing.assert_close(outcome(compiled, entries, samples), outcome(calls, entries, samples), equal_nan=True)
+    compiled = torch.compile(calls, backend=compiler, fullgraph=True, dynamic=all_dynamic or None)
+
+    def traced(samples):
+        if not all_dynamic:
+            mark_activations_dynamic(samples)
+        return compiled(samples)
+
+    torch.testing.assert_close(outcome(traced, entries, samples), outcome(calls, entries, samples), equal_nan=True)
 
 
 def each_both_ways(entries):
@@ -74,13 +87,25 @@ def test_opcheck_traces_a_private_op(entry, decomposed, device):
 
 @DEVICES
 @pytest.mark.parametrize(
-    ("family", "decomposed"), sorted({(e.family, on) for e in PUBLIC for on in (False, e.record.fusible)})
+    ("family", "decomposed"),
+    sorted({(e.family, on) for e in PUBLIC if not e.composed for on in (False, e.record.fusible)}),
 )
 def test_inductor_compiles_the_first_samples_in_one_graph(family, decomposed, device):
     entries = [entry for entry in PUBLIC if entry.family == family and (entry.record.fusible or not decomposed)]
+    entries = [entry for entry in entries if not entry.composed]
     samples = [next(typical(entry, Make(torch.float32, device))) for entry in entries]
     with bt.set_decompositions(decomposed):
         assert_compiles(entries, samples, "inductor")
+
+
+@DEVICES
+@pytest.mark.parametrize("family", sorted({entry.family for entry in PUBLIC if entry.composed}))
+def test_inductor_compiles_the_compositions(family, device):
+    """With symbolic head counts Inductor spends minutes in SymPy. The other samples, below, have every size dynamic."""
+    entries = [entry for entry in PUBLIC if entry.family == family and entry.composed]
+    samples = [next(typical(entry, Make(torch.float32, device))) for entry in entries]
+    assert all(entry.typical > 1 for entry in entries)
+    assert_compiles(entries, samples, "inductor", all_dynamic=False)
 
 
 @DEVICES

@@ -182,6 +182,7 @@ ENTRIES = (
         _batches,
         _bad_affine,
         tuple(c for c in _cases("ResNet-50", _RESNET, lambda make: _affine(make, 256), _eager_batch) if not c.backward),
+        intermediate_size=lambda sample: 1.0,  # a mean sums values of this size, and may come to far less
     ),
     _channels(
         "batch_norm_inference",

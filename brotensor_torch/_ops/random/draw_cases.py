@@ -38,7 +38,9 @@ def _entry(
         return {"rng": make.exact(_KEY), "size": [make.count(2**22, 4096)]} | variants[0] | {"dtype": make.dtype}
 
     case = Benchmark("4M values", "a batch of latents", timed, peer, compiled=False, agree=_alike)
-    return Entry(name, samples, bads, (case,), typical=1)
+    # A normal value is worked out from a probability, so its error does not shrink with it.
+    size = 1.0 if name.startswith("randn") else 0.0
+    return Entry(name, samples, bads, (case,), typical=1, intermediate_size=lambda sample: size)
 
 
 def _weights(make: Make) -> Iterator[Sample]:
