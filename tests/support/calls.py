@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from brotensor_torch._runtime.fallback import empty_with_strides
+from brotensor_torch._runtime.library import defaults_of
+from brotensor_torch._runtime.reference import reference_of
 from brotensor_torch._testing.compare import Expected, describe, results, same_bits, typical
 from brotensor_torch._testing.entry import SMALL_EDGES, Make, map_tensors, tensors_in
 from brotensor_torch._testing.layouts import LAYOUTS
@@ -190,12 +192,31 @@ def _promised(entry, sample):
         return None
 
 
+def _is_at_a_kink(sample):
+    """Whether float32 cannot tell on which side of 0, or of the clamp, a value of `filtered_lrelu` lies."""
+    x, filters, bias = (None if sample[name] is None else sample[name].double() for name in ("x", "fu", "bias"))
+    x, up = x if bias is None else x + bias[:, None, None], sample["up"]
+    options = (up,), (1,), sample["padding"], sample["flip_filter"], up**2
+    fine = reference_of("upfirdn2d")(x, filters, *options)
+    # A sum of a few taps is off by a few roundings of the sum of their sizes. The padding's zeros are exact.
+    sizes = reference_of("upfirdn2d")(x.abs(), None if filters is None else filters.abs(), *options)
+    margin, clamp = 4 * torch.finfo(torch.float32).eps * sizes, math.inf if sample["clamp"] is None else sample["clamp"]
+    activated = torch.where(fine < 0, fine * sample["slope"], fine) * sample["gain"]
+    at_zero, at_clamp = fine.abs() < margin, (activated.abs() - clamp).abs() < margin * abs(sample["gain"])
+    return bool((at_zero | at_clamp).any())
+
+
 def _has_a_reference(entry, sample, returned):
     """Float64 is no judge of a float64 tensor that was computed from narrower ones, nor of a very large angle.
 
-    A reference would also pad a signal by a huge dilation.
+    Nor is it of a derivative at a kink. A reference would also pad a signal by a huge dilation.
     """
-    dtypes = {t.dtype for t in tensors_in([sample, returned]) if t.is_floating_point()}
+    tensors = [t for t in tensors_in([sample, returned]) if t.is_floating_point()]
+    if entry.family == "optim":
+        tensors = [t for t in tensors if t.dim()]  # the settings may be float64 beside any dtype
+    dtypes = {t.dtype for t in tensors}
+    if "filtered_lrelu" in entry.name and _is_at_a_kink(defaults_of(entry.op) | sample):
+        return False
     far = entry.name == "rope" and sample.get("offset") is not None and (sample["offset"].double().abs() > 1e7).any()
     far |= "causal_conv1d" in entry.name and sample.get("dilation", 1) > 1e6
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)

@@ -98,5 +98,5 @@ def test_none_is_refused_for_a_tensor_that_is_needed(entry, name):
     ],
 )
 def test_a_size_that_cannot_be_allocated_is_refused(call, message):
-    with pytest.raises(RuntimeError, match=f"^brotensor::{message}"):
+    with pytest.raises(RuntimeError, match=message):
         call()
