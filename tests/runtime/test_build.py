@@ -127,7 +127,8 @@ if platform.machine() == "x86_64":
             # A static initialiser would run on every processor.
             for unit in built[isa]:
                 command = ["objdump", "-d", "-j", ".text.startup", unit]
-                assert not re.search(r"\tv[a-z]+ ", subprocess.run(command, capture_output=True, text=True).stdout), unit
+                code = subprocess.run(command, capture_output=True, text=True).stdout
+                assert not re.search(r"\tv[a-z]+ ", code), unit
 
     @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
     def test_a_library_of_one_instruction_set_holds_every_kernel_and_all_that_they_call(isa):

@@ -77,7 +77,8 @@ def test_metal_accepts_every_kernel():
         entry_points.setdefault(headers, {})[kernel] = re.sub(r"\b(Launched|entry)\b", rf"\g<1>{index}", start + rest)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = pool.map(metal_faults, [headers + "".join(group.values()) for headers, group in entry_points.items()])
-        assert [(list(group), faults) for group, faults in zip(entry_points.values(), found, strict=True) if faults] == []
+    for group, faults in zip(entry_points.values(), found, strict=True):
+        assert faults == [], list(group)
 
 
 def test_metal_accepts_a_kernel_for_a_torch_with_no_error_buffer():
