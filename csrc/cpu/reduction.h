@@ -1,4 +1,4 @@
-// The CPU reduction engine's loops, which lines_cpu.cpp drives. The order of their sums depends on a slice's length
+// The CPU reduction engine's loops, which reduction_cpu.cpp drives. The order of their sums depends on a slice's length
 // alone.
 #pragma once
 #include "cpu/lanes.h"
@@ -94,10 +94,11 @@ template <typename Functor, typename T, int kMode>
         if constexpr (Passes<Functor>::kOptions & kUsesPosition)
           e.position = V::arange(A(0), A(1)) + V(A(tile.position + i));
         if constexpr (kCaches && pass + 1 == Passes<Functor>::kPasses) e.cached = load(cached + i);
-        // The second pass finds its slice in cache, so it prefetches the next slice.
+        // The second pass finds its slice in cache, so it prefetches the next slice. Not through unroll(): GCC drops a
+        // call of a lambda that only prefetches.
         if constexpr (pass == 1)
-          unroll<Passes<Functor>::kInputs>(
-              [&](auto k) BT_INLINE { __builtin_prefetch(row.from[k] + tile.in_pitch[k] + i, 0, 2); });
+          for (int k = 0; k < Passes<Functor>::kInputs; ++k)
+            __builtin_prefetch(row.from[k] + tile.in_pitch[k] + i, 0, 2);
         row.run_element(pass, slice, e, args, i, count);
         if constexpr (kCaches && pass + 2 == Passes<Functor>::kPasses) store(cached + i, e.cached);
         unroll<kTerms>([&](auto t) BT_INLINE {
