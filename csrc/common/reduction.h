@@ -96,6 +96,10 @@ template <typename V>
 struct Element {
   V in[kReductionInputs], position, cached;
   V term[kReductionSums], out[kReductionOutputs];
+#if defined(BT_PORTABLE)
+  // As a call, this clears all the vectors at each step, which takes as long as the functor does.
+  __attribute__((always_inline)) Element() {}
+#endif
 };
 
 BT_FN constexpr int nth_of(int n, int first, int second = 0, int third = 0) {
