@@ -11,8 +11,7 @@ struct Difference {
   BT_MODES(squared)
   BT_OUTPUTS(y)
   BT_APPLY {
-    const V difference = in.prediction - in.target;
-    out.y = difference * (mode.squared ? difference : in.grad * scalar.factor);
+    out.y = (in.prediction - in.target) * (mode.squared ? in.prediction - in.target : in.grad * scalar.factor);
   }
 };
 BT_POINTWISE(Difference)
