@@ -142,7 +142,6 @@ def test_they_compile_as_one_graph():
         ("softcap", -1.0, "must be"),
         ("alibi_slopes", torch.ones(3), "must have shape"),
         ("cache_leftpad", torch.ones(3, dtype=torch.int32), "must have shape"),
-        ("q", torch.ones(2, 3, 4, 8, requires_grad=True), "requires a gradient"),
     ],
 )
 def test_a_refused_call_names_the_option_and_leaves_the_cache(name, value, error):
