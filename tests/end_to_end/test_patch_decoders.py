@@ -97,7 +97,14 @@ def test_greedy_text(kind, cache, lengths):
 )
 def test_other_ways_to_generate(kind, options):
     theirs, inputs = decoder(kind), {"input_ids": torch.arange(1, 6).repeat(1, 3)}
-    assert torch.equal(greedy(patched(theirs), inputs, **options)[0], greedy(theirs, inputs, **options)[0])
+    try:
+        expected = greedy(theirs, inputs, **options)[0]
+    except ValueError as refusal:  # older releases cannot take back what a recurrent layer has seen
+        assert kind == "qwen3_5_text" and "assisted generation" in str(refusal)
+        with pytest.raises(ValueError, match="assisted generation"):
+            greedy(patched(theirs), inputs, **options)
+    else:
+        assert torch.equal(greedy(patched(theirs), inputs, **options)[0], expected)
 
 
 @each_decoder

@@ -66,8 +66,7 @@ def test_no_graph_break_is_added(name):
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])
 def test_an_eager_model_still_returns_its_attention_weights(name):
-    theirs, inputs = CASES[name][0](), CASES[name][1]()
-    theirs.set_attn_implementation("eager")
+    theirs, inputs = CASES[name][0](attn_implementation="eager"), CASES[name][1]()
     mine, other = (model(**inputs, output_attentions=True) for model in (patched(theirs), theirs))
     for kind in ("encoder_attentions", "decoder_attentions", "cross_attentions"):
         assert_near(torch.stack(mine[kind]), torch.stack(other[kind]))
