@@ -58,6 +58,7 @@ format: $(VENV)/.linters
 docs: build
 	$(BIN)/python -m tools.support_matrix
 	$(BIN)/python -m tools.op_reference
+	$(BIN)/python -m tools.performance
 	$(BIN)/python -m tools.charts
 
 # Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
@@ -88,11 +89,11 @@ gpu-report:
 clean:
 	rm -rf build brotensor_torch/_lib gpu-report
 
-# The checkout goes on the environment's path, which is all that an editable install would do.
+# The checkout goes on the environment's path, which is all that an editable install would do. So do the examples, for the benchmarks.
 $(VENV)/.installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) -r requirements.txt
-	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'brotensor_torch.pth').write_text(os.getcwd())"
+	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'brotensor_torch.pth').write_text(os.getcwd() + os.linesep + os.path.abspath('examples'))"
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed

@@ -173,7 +173,7 @@ class Expected:
 
         for i in self.upstream:
             self._check_result(sample, i, outputs[i], f"result {i} with a gradient", on_gpu)
-        times = _roundings(entry, sample, self.dtype, on_gpu)
+        times: float = _roundings(entry, sample, self.dtype, on_gpu)
         times = max(times, self.dtype.itemsize == 2 and entry.rounds_in_backward(sample))
         for i, (name, gradient) in enumerate(zip(self.wanting, gradients, strict=True), len(outputs)):
             self.assert_close(i, gradient, f"gradient of {name}", times)

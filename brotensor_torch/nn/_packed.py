@@ -379,7 +379,7 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
         is_torchs = kind is torch.nn.Embedding or kind.__module__.startswith("brotensor_torch.")
         layer.__class__ = PackedEmbedding if is_torchs else _packed_class(kind)
     elif is_conv1d(layer):
-        layer.__class__, layer.int8_activations = _packed_class(type(layer)), int8_activations
+        layer.__class__, layer.int8_activations = _packed_class(layer.__class__), int8_activations
     else:
         layer.__class__, layer.int8_activations = PackedLinear, int8_activations
     del layer._parameters["weight"]

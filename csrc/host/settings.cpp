@@ -16,8 +16,8 @@ std::atomic<Route> route = Route::automatic;
 constinit std::atomic<CapabilityOf*> capabilities[c10::COMPILE_TIME_MAX_DEVICE_TYPES] = {};
 
 void force_route(std::string_view name) {
-  TORCH_CHECK(name == "automatic" || name == "own" || name == "vendor", "no route is named ", name);
-  route = name == "own" ? Route::own : name == "vendor" ? Route::aten : Route::automatic;
+  TORCH_CHECK(name == "automatic" || name == "own" || name == "aten", "no route is named ", name);
+  route = name == "own" ? Route::own : name == "aten" ? Route::aten : Route::automatic;
 }
 
 std::string instruction_set() {
@@ -58,7 +58,7 @@ std::string& fallback_cause() {
 TORCH_LIBRARY(_brotensor, m) {
   m.def("force_route(str name) -> ()", force_route);
   m.def("forced_route() -> str", [] {
-    return std::string(route == Route::own ? "own" : route == Route::aten ? "vendor" : "automatic");
+    return std::string(route == Route::own ? "own" : route == Route::aten ? "aten" : "automatic");
   });
   m.def("cuda_capability(Tensor t) -> int", [](const at::Tensor& t) { return int64_t(cuda_capability(t)); });
   m.def("instruction_set() -> str", instruction_set);

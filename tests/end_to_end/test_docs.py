@@ -7,10 +7,12 @@ import pytest
 from tests.support.processes import LOOPBACK, ROOT, python
 from tools import charts, support_matrix
 
-PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])}
+PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])}
 
 
 def examples(page):
+    if page.parent.name == "reference":
+        return ""  # its blocks are signatures
     return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.S | re.M))
 
 
@@ -40,7 +42,8 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[ROOT / "README.md"] for page in ROOT.glob("docs/*.md"))
+    listed = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/internals/*.md"), ROOT / "docs/reference/README.md"]
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[ROOT / "README.md"] for page in listed)
 
 
 def test_the_charts_are_current():

@@ -46,7 +46,7 @@ def watching(backend):
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 @each([table()[name] for name in ATTENTION + COMPOSITIONS + PRODUCTS])
 def test_values_and_gradients_on_atens_routes(entry, dtype):
-    with guard_bands(), route("vendor"):
+    with guard_bands(), route("aten"):
         for sample in entry.samples(Make(dtype)):
             expected = Expected(entry, sample, dtype)
             for card in AS_CUDA if entry.name in ATTENTION else [SM90]:
@@ -61,7 +61,7 @@ def test_aten_is_given_what_it_can_read_from_any_strides(layout, card):
     operands = {"q": make(2, 20, 4, 16), "k": make(2, 24, 2, 16), "v": make(2, 24, 2, 16)}
     for options in ({}, {"window_left": 5}, {"bias": make(2, 4, 20, 24)}, {"mask": make(2, 1, 20, 24) > -1}):
         sample = {name: layout(t) if torch.is_tensor(t) else t for name, t in (operands | options).items()}
-        with watching(card) as ran, route("vendor"):
+        with watching(card) as ran, route("aten"):
             check_sample(entry, sample, torch.float16, on_gpu=True)
         assert "AttendTiled" not in ran
 

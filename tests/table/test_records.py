@@ -74,7 +74,7 @@ def serving(routes, ours_has_a_part):
 
 @pytest.mark.parametrize("entry", [entry for entry in table().values() if not entry.composed], ids=lambda e: e.name)
 def test_the_profiler_finds_the_kernels_that_are_declared(entry):
-    routes = ("own", "vendor") if entry.has_aten_route else ("vendor",)
+    routes = ("own", "aten") if entry.has_aten_route else ("aten",)
     on_gpu, on_cpu = ([watched_calls(entry, backend, name) for name in routes] for backend in (AS_CUDA[0], CPU))
     # Only the emulator names the kernels. One host function serves both, so where it shares a call, the CPU's does.
     shares = any(c.aten_computes and not all(map(CONVERSION.search, c.launches)) for calls in on_gpu for c in calls)

@@ -61,7 +61,7 @@ def check_on_each(backends, entry, dtype):
                 kernels = {*internal.take_launched()}
                 is_new |= not kernels <= launched
                 launched |= kernels
-        for name in ("vendor", "automatic") if entry.has_aten_route else ():
+        for name in ("aten", "automatic") if entry.has_aten_route else ():
             for on in filter(KINDS.__contains__, backends):
                 with running_on(on, f", by the {name} route"), route(name):
                     expected.check(sample, on.on_gpu)

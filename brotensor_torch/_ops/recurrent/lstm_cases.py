@@ -79,7 +79,7 @@ def _benchmark(batch: int, backward: bool = False) -> Benchmark:
 def _is_tiled(sample: Sample) -> bool:
     """A GPU then rounds the hidden state, and a weight of another dtype, for its tiles or ATen's."""
     rows = sample["x" if "x" in sample else "gates"].shape[:2].numel()
-    return rows > 32 or torch.ops._brotensor.forced_route() == "vendor"
+    return rows > 32 or torch.ops._brotensor.forced_route() == "aten"
 
 
 ENTRIES = (

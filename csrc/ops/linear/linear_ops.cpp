@@ -7,8 +7,8 @@
 #include "host/settings.h"
 #include "ops/linear/linear_gpu.h"
 #include "ops/linear/linear_ops.h"
-#include "ops/linear/linear_pointwise.h"
 #include "ops/linear/route.h"
+#include "ops/pointwise/activation_pointwise.h"
 
 namespace bt {
 namespace {
@@ -49,8 +49,15 @@ void linear_with_aten(const Call& c) {
   } else {
     at::mm_out(out, x, c.weight.t());
   }
-  if (c.activation != kIdentity)
-    pointwise<LinearEpilogue>(c.check, c.y.sizes(), {c.y}, {product}, {.mode = {c.activation}});
+  const auto activate = [&]<typename Functor>(Functor) { pointwise<Functor>(c.check, c.y.sizes(), {c.y}, {product}); };
+  switch (c.activation) {
+    case kIdentity: return;
+    case kRelu: return activate(Activate<kRelu>{});
+    case kGelu: return activate(Activate<kGelu>{});
+    case kGeluExact: return activate(Activate<kGeluExact>{});
+    case kSilu: return activate(Activate<kSilu>{});
+    case kQuickGelu: return activate(Activate<kQuickGelu>{});
+  }
 }
 
 void linear_with_own(const Call& c) {
