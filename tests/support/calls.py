@@ -222,6 +222,13 @@ def _has_a_reference(entry, sample, returned):
     return not far and (torch.float64 not in dtypes or len(dtypes) == 1)
 
 
+def _is_too_large(call, error):
+    """A huge size is valid, so it fails where torch allocates, in torch's words."""
+    values = [n for value in call.sample.values() for n in (value if isinstance(value, list) else [value])]
+    is_huge = any(isinstance(n, int) and n >= min(HUGE) for n in values)
+    return is_huge and re.search("can't allocate memory|Storage size calculation overflowed", str(error))
+
+
 def check_call(entry, call, on_gpu):
     trial, tensors = _copy(call.sample), tensors_in(call.sample)
     promised = _promised(entry, trial)
@@ -230,7 +237,8 @@ def check_call(entry, call, on_gpu):
     try:
         returned = entry.op(**trial)
     except RuntimeError as error:
-        assert re.match(r"brotensor::\w+: \w+ ", str(error)), f"{call}: refused in other words than ours: {error}"
+        is_ours = re.match(r"brotensor::\w+: \w+ ", str(error))
+        assert is_ours or _is_too_large(call, error), f"{call}: refused in other words than ours: {error}"
         if on_gpu and promised is not None:
             return Outcome.REFUSED  # a GPU kernel skips a bad index, does the rest, and reports it late
         for ours, before in zip(tensors_in(trial), tensors, strict=True):
