@@ -25,7 +25,7 @@ each take some of the calls, or a part of each. A composition is made of other o
 | run | The op's whole table has passed on such a GPU. |
 | failed | It has not, in the latest report from one. |
 | compiled, emulated | nvcc compiles our kernels without spills, and the table passes in the emulator. No GPU has run them. |
-| checked, emulated | Our Metal source passes the clang checks, and the table passes through the real launcher on a mock. Apple's compiler has not seen it. |
+| checked, emulated | Our Metal source passes the clang checks, and each kernel passes through the real launcher on a mock. Apple's compiler has not seen it. |
 | not run | The work is ATen's, and no GPU has run the op. |
 
 [GPU kernels](internals/gpu.md#what-is-checked) says what those checks can and cannot show. The CPUs that have run the table are

@@ -29,7 +29,7 @@ def sized_image(make: Make, batch: int, channels: int, *rest: int, last: bool = 
     return make.image(make.count(batch, 1), make.extent(channels, 2), *rest, last=last)
 
 
-def twins(
+def aten_benchmarks(
     name: str, model: str, shape: tuple[int, ...], eager: Callable[..., Any], backward: bool = False, **arguments: Any
 ) -> tuple[Benchmark, ...]:
     """Beside the ATen op that does the same, in both layouts, and perhaps with the backward."""
@@ -38,10 +38,15 @@ def twins(
         def sample(make: Make) -> Sample:
             return {"x": sized_image(make, *shape, last=last), **arguments}
 
-        title = "×".join(map(str, shape)) + f", {name}" * bool(name) + ", channels last" * last
+        title = ", ".join(filter(None, ("×".join(map(str, shape)), name, "channels last" if last else "")))
         return Benchmark(title, model, sample, eager, compiled=False, backward=backward)
 
-    return case(False), *[case(True)] * (len(shape) == 4), *[case(False, True)] * backward
+    cases = [case(last=False)]
+    if len(shape) == 4:
+        cases.append(case(last=True))
+    if backward:
+        cases.append(case(last=False, backward=True))
+    return tuple(cases)
 
 
 def image_entry(

@@ -25,7 +25,7 @@ def square(make: Make, scale: float = 1.0) -> Tensor:
     return make(make.count(1024, 4), 1024, scale=scale)
 
 
-def twin(
+def aten_benchmark(
     eager: Callable[..., Any],
     sample: Callable[[Make], Sample],
     name: str = "1024×1024",
@@ -36,10 +36,10 @@ def twin(
     return Benchmark(name, MILLION, sample, eager, dtype, compiled=False, backward=backward)
 
 
-def unary_twins(
+def unary_benchmarks(
     eager: Callable[..., Any], prepare: Callable[[Tensor], Tensor] = lambda x: x, **arguments: Any
 ) -> tuple[Benchmark, ...]:
     def sample(make: Make) -> Sample:
         return {"x": prepare(square(make)), **arguments}
 
-    return twin(eager, sample), twin(eager, sample, dtype=torch.bfloat16)
+    return aten_benchmark(eager, sample), aten_benchmark(eager, sample, dtype=torch.bfloat16)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._runtime.torch_private import schema_of
+from .._runtime.torch_private import TorchDispatchMode, schema_of
 
 # Of float32 arithmetic and of float64's, as a share of the size of the values.
 ARITHMETIC_ERROR, FLOAT64_ERROR = 3e-6, 1e-12

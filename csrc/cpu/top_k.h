@@ -66,8 +66,10 @@ inline i64 argmax(const A* x, i64 n) {
     if (!(top <= best.value)) best = {top, first};
   }
   if (best.value == -kInfinity<A>) return 0;
-  return next_above(x, best.index, n,
-                    best.value == best.value ? std::nextafter(best.value, -kInfinity<A>) : kInfinity<A>);
+  const i64 found =
+      next_above(x, best.index, n, best.value == best.value ? std::nextafter(best.value, -kInfinity<A>) : kInfinity<A>);
+  // While subnormals are flushed, the number below 0 equals 0, and nothing is above it.
+  return found < n ? found : std::find(x + best.index, x + n, best.value) - x;
 }
 
 }  // namespace bt::cpu::BT_ISA

@@ -109,8 +109,8 @@ def test_a_llama_block_gathers_and_scatters_twice_each_way(kind, line):
     parallel.parallelize(block := copy.deepcopy(alone), line)
     actual, forward, backward = outcome(block, spread(x, line, S1), spread(upstream, line, S1))
     assert_same(actual, outcome(alone, x, upstream)[0])
-    # A replicated LoRA factor's gradient needs one sum. These take it on the narrow activations, and the rest in the step.
-    sums = Counter(all_reduce={"LoRA": 2, "packed LoRA": 5}.get(kind, 0))
+    # A replicated LoRA factor's gradient needs one sum. Packed layers take it on the narrow activations, and float ones in the step.
+    sums = Counter(all_reduce=5 if kind == "packed LoRA" else 0)
     assert forward == Counter(all_gather=2, reduce_scatter=2) and backward == forward + sums
     assert actual[1][1].placements == (P,)  # the first norm's weight
 

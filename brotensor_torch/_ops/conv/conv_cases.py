@@ -122,7 +122,7 @@ def _benchmarks(kind: str, axes: int) -> Iterator[Benchmark]:
             f"{'×'.join(map(str, shape))}, {'×'.join(map(str, taps))} taps" + ", channels last" * last,
             model,
             partial(sample, last=last),
-            twin,
+            aten_benchmark,
             dtype,
             compiled=False,
             backward=backward,

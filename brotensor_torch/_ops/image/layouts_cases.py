@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..._testing.images import bad_image, image_entry, images, twins
+from ..._testing.images import aten_benchmarks, bad_image, image_entry, images
 from . import reference
 
 
@@ -102,7 +102,7 @@ ENTRIES = (
         "window_partition",
         _partitions,
         lambda make: iter((*bad_image(make), ("window", {"window": 4}), ("window", {"window": 0}))),
-        *twins("windows of 7", "Swin-T", (4, 96, 56, 56), reference.window_partition, window=7),
+        *aten_benchmarks("windows of 7", "Swin-T", (4, 96, 56, 56), reference.window_partition, window=7),
     ),
     image_entry(
         "window_reverse",
@@ -125,14 +125,16 @@ ENTRIES = (
         "spatial_merge",
         _merges,
         lambda make: iter((*bad_image(make), ("x", {"x": make(2, 3, 5, 8)}))),
-        *twins("", "Swin-T", (4, 96, 56, 56), lambda x, channel_major: F.pixel_unshuffle(x, 2), channel_major=True),
+        *aten_benchmarks(
+            "", "Swin-T", (4, 96, 56, 56), lambda x, channel_major: F.pixel_unshuffle(x, 2), channel_major=True
+        ),
     ),
     Entry("_spatial_split", _splits, lambda make: iter((("x", {"x": make(2, 6, 3, 5)}),)), channels_last=True),
     image_entry(
         "nchw_to_sequence",
         _plain,
         bad_image,
-        twins("", "Stable Diffusion", (2, 320, 64, 64), lambda x: x.flatten(2).mT.contiguous())[0],
+        aten_benchmarks("", "Stable Diffusion", (2, 320, 64, 64), lambda x: x.flatten(2).mT.contiguous())[0],
         channels_last=False,
     ),
     image_entry(

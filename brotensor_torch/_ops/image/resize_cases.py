@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
-from ..._testing.images import LAYOUTS, bad_image, image_entry, images, twins
+from ..._testing.images import LAYOUTS, aten_benchmarks, bad_image, image_entry, images
 
 METHODS: tuple[Sample, ...] = (
     {"mode": "bicubic", "align_corners": True},
@@ -118,8 +118,10 @@ ENTRIES = (
         "interp2d",
         _interpolations,
         _bad_interpolations,
-        *twins("bilinear to 224×224", "ImageNet", (1, 3, 480, 640), _interpolate, size=[224, 224], mode="bilinear"),
-        *twins(
+        *aten_benchmarks(
+            "bilinear to 224×224", "ImageNet", (1, 3, 480, 640), _interpolate, size=[224, 224], mode="bilinear"
+        ),
+        *aten_benchmarks(
             "bicubic to 64×64",
             "DINOv2's positions",
             (1, 384, 37, 37),
@@ -134,7 +136,7 @@ ENTRIES = (
         "resample1d",
         _resamplings,
         lambda make: iter((*bad_image(make), ("length", {"length": 0}), ("mode", {"mode": "bilinear"}))),
-        *twins(
+        *aten_benchmarks(
             "to 16384",
             "a vocoder's conditioning",
             (1, 128, 2048),
@@ -147,28 +149,32 @@ ENTRIES = (
         "upsample_nearest_2x",
         _plain,
         bad_image,
-        *twins("", "Stable Diffusion", (1, 640, 32, 32), partial(F.interpolate, scale_factor=2), True),
+        *aten_benchmarks("", "Stable Diffusion", (1, 640, 32, 32), partial(F.interpolate, scale_factor=2), True),
     ),
     image_entry(
         "upsample_bilinear_2x",
         _plain,
         bad_image,
-        *twins("", "DPT", (1, 256, 48, 48), partial(F.interpolate, scale_factor=2, mode="bilinear"), True),
+        *aten_benchmarks("", "DPT", (1, 256, 48, 48), partial(F.interpolate, scale_factor=2, mode="bilinear"), True),
         same_bits_for_any_strides=False,
     ),
     image_entry(
         "downsample_avg_2x",
         lambda make: _plain(make, 2),
         lambda make: iter((*bad_image(make), ("x", {"x": make(2, 3, 1, 8)}))),
-        *twins("", "DenseNet", (4, 128, 56, 56), partial(F.avg_pool2d, kernel_size=2), True),
+        *aten_benchmarks("", "DenseNet", (4, 128, 56, 56), partial(F.avg_pool2d, kernel_size=2), True),
         same_bits_for_any_strides=False,
     ),
     image_entry(
         "adaptive_avg_pool2d",
         _poolings,
         lambda make: iter((*bad_image(make), ("size", {"size": [-1, 3]}))),
-        *twins("to 1×1", "ResNet-50", (8, 2048, 7, 7), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[1, 1]),
-        *twins("to 6×6", "PSPNet", (1, 512, 60, 60), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[6, 6]),
+        *aten_benchmarks(
+            "to 1×1", "ResNet-50", (8, 2048, 7, 7), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[1, 1]
+        ),
+        *aten_benchmarks(
+            "to 6×6", "PSPNet", (1, 512, 60, 60), lambda x, size: F.adaptive_avg_pool2d(x, size), size=[6, 6]
+        ),
         same_bits_for_any_strides=False,
     ),
     Entry(

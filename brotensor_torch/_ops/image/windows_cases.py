@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Entry, Make, Sample
-from ..._testing.images import LAYOUTS, bad_image, image_entry, images, twins
+from ..._testing.images import LAYOUTS, aten_benchmarks, bad_image, image_entry, images
 from . import reference
 
 MODES = ("reflect", "replicate", "zeros")
@@ -126,26 +126,26 @@ ENTRIES = (
         "pad1d",
         _signal_pads,
         lambda make: iter((*bad_image(make), *_bad_padding(make, 2))),
-        *twins("reflect", "EnCodec", (1, 64, 24000), _pad, True, padding=[3, 3], mode="reflect"),
+        *aten_benchmarks("reflect", "EnCodec", (1, 64, 24000), _pad, True, padding=[3, 3], mode="reflect"),
     ),
     image_entry(
         "pad2d",
         _pads,
         lambda make: iter((*bad_image(make), *_bad_padding(make))),
-        *twins("reflect", "CycleGAN", (1, 256, 64, 64), _pad, True, padding=[1] * 4, mode="reflect"),
-        *twins("zeros", "Stable Diffusion's VAE", (1, 128, 128, 128), _pad, padding=[0, 1, 0, 1]),
+        *aten_benchmarks("reflect", "CycleGAN", (1, 256, 64, 64), _pad, True, padding=[1] * 4, mode="reflect"),
+        *aten_benchmarks("zeros", "Stable Diffusion's VAE", (1, 128, 128, 128), _pad, padding=[0, 1, 0, 1]),
     ),
     image_entry(
         "slice2d",
         _slices,
         _bad_slices,
-        *twins("to 64×64", "SAM", (1, 256, 70, 70), _slice, top=0, left=0, height=64, width=64),
+        *aten_benchmarks("to 64×64", "SAM", (1, 256, 70, 70), _slice, top=0, left=0, height=64, width=64),
     ),
     image_entry(
         "unfold2d",
         _unfoldings,
         lambda make: iter((*bad_image(make), *_bad_window(make), *_bad_padding(make))),
-        *twins("3×3", "VOLO", (1, 192, 28, 28), _unfold, True, kernel_size=3, stride=1, padding=1),
+        *aten_benchmarks("3×3", "VOLO", (1, 192, 28, 28), _unfold, True, kernel_size=3, stride=1, padding=1),
         channels_last=False,
     ),
     Entry(
@@ -158,7 +158,7 @@ ENTRIES = (
         "max_pool2d",
         _poolings,
         _bad_poolings,
-        *twins("3×3 by 2", "ResNet", (4, 64, 112, 112), _max_pool, True, kernel_size=3, stride=2, padding=1),
+        *aten_benchmarks("3×3 by 2", "ResNet", (4, 64, 112, 112), _max_pool, True, kernel_size=3, stride=2, padding=1),
     ),
     Entry(
         "_max_pool2d_backward",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import EDGES, Benchmark, Entry, Make, Sample
-from ..._testing.pointwise import bad_unary, square, twin, unary, unary_twins
+from ..._testing.pointwise import aten_benchmark, bad_unary, square, unary, unary_benchmarks
 from ..reference import ACTIVATIONS
 
 
@@ -90,12 +90,12 @@ def _activation(name: str, eager: Callable[..., Tensor], saves_result: bool = Fa
     def peer(x: Tensor) -> Tensor:
         return eager(x)
 
-    training = twin(peer, lambda make: {"x": square(make)}, backward=True)
+    training = aten_benchmark(peer, lambda make: {"x": square(make)}, backward=True)
     return Entry(
         name,
         samples,
         bad_unary,
-        (*unary_twins(peer), *[training] * (name in ("relu", "silu", "gelu_exact"))),
+        (*unary_benchmarks(peer), *[training] * (name in ("relu", "silu", "gelu_exact"))),
         typical=1,
         channels_last=True,
         rounds_in_backward=lambda sample: saves_result,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._testing.entry import EDGES, Benchmark, Entry, Make, Sample
-from ..._testing.pointwise import square, twin
+from ..._testing.pointwise import aten_benchmark, square
 
 
 def _nonzero(make: Make, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -125,15 +125,19 @@ def _aten(function: Callable[..., Tensor], returns: bool = True) -> Callable[...
 
 def _broadcasts(name: str) -> Iterator[Benchmark]:
     eager, same = _aten(getattr(torch, name)), partial(_square, (1024, 1024))
-    yield twin(eager, same)
-    yield twin(eager, same, dtype=torch.bfloat16)
-    yield twin(eager, partial(_square, (1024,)), "1024×1024 with a row")
-    yield twin(eager, partial(_square, (1024, 1)), "1024×1024 with a column")
+    yield aten_benchmark(eager, same)
+    yield aten_benchmark(eager, same, dtype=torch.bfloat16)
+    yield aten_benchmark(eager, partial(_square, (1024,)), "1024×1024 with a row")
+    yield aten_benchmark(eager, partial(_square, (1024, 1)), "1024×1024 with a column")
     if name in ("add", "mul"):
-        yield twin(eager, lambda make: {"self": make(1024, 1), "other": make(1024)}, "a column with a row of 1024")
-        yield twin(eager, lambda make: {"self": make(349525, 3), "other": make(3)}, "349525×3 with a row")
-        yield twin(eager, lambda make: {"self": _counts(make, 2**20), "other": _counts(make, 2**20)}, dtype=torch.int32)
-        yield twin(eager, partial(_square, (1024,)), "1024×1024 with a row", backward=True)
+        yield aten_benchmark(
+            eager, lambda make: {"self": make(1024, 1), "other": make(1024)}, "a column with a row of 1024"
+        )
+        yield aten_benchmark(eager, lambda make: {"self": make(349525, 3), "other": make(3)}, "349525×3 with a row")
+        yield aten_benchmark(
+            eager, lambda make: {"self": _counts(make, 2**20), "other": _counts(make, 2**20)}, dtype=torch.int32
+        )
+        yield aten_benchmark(eager, partial(_square, (1024,)), "1024×1024 with a row", backward=True)
 
 
 def _entries(name: str) -> Iterator[Entry]:
@@ -150,10 +154,10 @@ def _entries(name: str) -> Iterator[Entry]:
     function, in_place = getattr(torch, name), _aten(getattr(Tensor, name + "_"), returns=False)
     same, number = partial(_square, (1024, 1024)), partial(_square, -1.0)
     yield entry(".Tensor", _tensors, _bad_tensors, *_broadcasts(name))
-    yield entry(".Scalar", _numbers, _bad_numbers, twin(_aten(function), number))
-    yield entry(".out", _into, _bad_into, twin(_aten(function, returns=False), partial(same, out=True)))
-    yield entry("_.Tensor", _in_place, _bad_in_place, twin(in_place, same))
-    yield entry("_.Scalar", _numbers, _bad_numbers, twin(in_place, number))
+    yield entry(".Scalar", _numbers, _bad_numbers, aten_benchmark(_aten(function), number))
+    yield entry(".out", _into, _bad_into, aten_benchmark(_aten(function, returns=False), partial(same, out=True)))
+    yield entry("_.Tensor", _in_place, _bad_in_place, aten_benchmark(in_place, same))
+    yield entry("_.Scalar", _numbers, _bad_numbers, aten_benchmark(in_place, number))
 
 
 ENTRIES = (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime.records import INTEGERS
 from ..._testing.entry import SMALL_EDGES, Benchmark, Entry, Make, Sample
-from ..._testing.pointwise import bad_unary, square, twin, unary, unary_twins
+from ..._testing.pointwise import aten_benchmark, bad_unary, square, unary, unary_benchmarks
 
 
 def _positive(x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def _rounded(x: Tensor) -> Tensor:
 
 def _function(name: str, prepare: Callable[[Tensor], Tensor] = lambda x: x, **fields: Any) -> Entry:
     function = _rounded if name == "round" else getattr(torch, name)
-    return _entry(name, partial(unary, prepare=prepare), unary_twins(lambda x: function(x), prepare), **fields)
+    return _entry(name, partial(unary, prepare=prepare), unary_benchmarks(lambda x: function(x), prepare), **fields)
 
 
 def _scale_(x: Tensor, factor: float) -> None:
@@ -100,7 +100,9 @@ def _square_to(dtype: torch.dtype, make: Make) -> Sample:
 
 
 _CASTS = tuple(
-    twin(lambda x, dtype: x.to(dtype), partial(_square_to, to), f"1024×1024 to {str(to).removeprefix('torch.')}", of)
+    aten_benchmark(
+        lambda x, dtype: x.to(dtype), partial(_square_to, to), f"1024×1024 to {str(to).removeprefix('torch.')}", of
+    )
     for of, to in (
         (torch.float32, torch.bfloat16),
         (torch.float32, torch.float16),
@@ -111,19 +113,19 @@ _CASTS = tuple(
 )
 
 ENTRIES = (
-    _entry("scale", partial(unary, factor=0.3), unary_twins(lambda x, factor: x * factor, factor=0.3)),
-    _entry("scale_", partial(unary, factor=0.3), unary_twins(_scale_, factor=-1.0), _bad_written),
+    _entry("scale", partial(unary, factor=0.3), unary_benchmarks(lambda x, factor: x * factor, factor=0.3)),
+    _entry("scale_", partial(unary, factor=0.3), unary_benchmarks(_scale_, factor=-1.0), _bad_written),
     _entry(
         "clamp",
         _clamps,
-        unary_twins(lambda x, min, max: x.clamp(min, max), min=-1.0, max=1.0),
+        unary_benchmarks(lambda x, min, max: x.clamp(min, max), min=-1.0, max=1.0),
         partial(_bad_clamps, bad_unary),
     ),
-    _entry("clamp_", _clamps, unary_twins(_clamp_, min=-1.0, max=1.0), partial(_bad_clamps, _bad_written)),
+    _entry("clamp_", _clamps, unary_benchmarks(_clamp_, min=-1.0, max=1.0), partial(_bad_clamps, _bad_written)),
     _entry(
         "axpby",
         _sums,
-        (twin(_axpby, lambda make: {"x": square(make), "y": square(make), "a": 0.9, "b": 0.1}),),
+        (aten_benchmark(_axpby, lambda make: {"x": square(make), "y": square(make), "a": 0.9, "b": 0.1}),),
         _bad_sums,
     ),
     _entry("cast", _casts, _CASTS, _bad_casts),
@@ -136,7 +138,7 @@ ENTRIES = (
     _entry(
         "threshold_u8",
         partial(unary, threshold=0.5),
-        unary_twins(lambda x, threshold: (x > threshold).view(torch.uint8), threshold=0.5),
+        unary_benchmarks(lambda x, threshold: (x > threshold).view(torch.uint8), threshold=0.5),
     ),
     Entry("_elementwise_backward", _derivatives, _bad_derivatives, typical=1, channels_last=True),
 )

@@ -192,7 +192,9 @@ class Convolution {
   // A signal goes as an image of one row: ATen would make it contiguous first.
   Tensor as_aten_operand(const Tensor& t, bool channels_last) const {
     const Tensor dense = dense_images(check_, t, channels_last, dtype_);
-    return t.dim() == 3 ? dense.unsqueeze(2) : dense;
+    if (t.dim() == 3) return dense.unsqueeze(2);
+    // ATen's backward refuses a channels-last weight whose stride along a size of 1 is not the usual one.
+    return channels_last ? dense.as_strided_symint(dense.sym_sizes(), channels_last_strides(dense.sym_sizes())) : dense;
   }
   Tensor without_added_row(const Tensor& t) const { return x_.dim() == 3 ? t.squeeze(2) : t; }
   Extents with_added_row(Extents values, i64 neutral) const {

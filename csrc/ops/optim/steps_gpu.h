@@ -41,6 +41,34 @@ struct OptimizerStep {
     return beta == 0.0f ? 1.0f : -math::expm1_of_negative(step * (math::log(beta) + (1.0f - beta - complement)));
   }
 
+  // For a message. NaN gives 0.
+  static BT_FN i64 thousandths(float value) {
+    return value == value ? i64(min(max(value, -1e12f), 1e12f) * 1000.0f) : 0;
+  }
+
+  // The host has checked the settings that travel by value, but cannot read those on the device.
+  static BT_FN bool in_range(Place at, bool reports, bool adam, float lr, float beta1, float one_minus_beta1,
+                             float beta2, float one_minus_beta2, float step) {
+    const bool bad_lr = !(lr >= 0.0f), bad_beta1 = !(beta1 >= 0.0f) || (adam && !(one_minus_beta1 > 0.0f));
+    const bool bad_beta2 = adam && !(beta2 >= 0.0f && one_minus_beta2 > 0.0f), bad_step = adam && !(step >= 1.0f);
+    if (!(bad_lr || bad_beta1 || bad_beta2 || bad_step)) return true;
+    if (!reports) return false;
+    if (!adam && bad_lr) {
+      report(at, "brotensor::sgd_step: lr must be at least 0, got thousandths: ", thousandths(lr));
+    } else if (!adam) {
+      report(at, "brotensor::sgd_step: momentum must be at least 0, got thousandths: ", thousandths(beta1));
+    } else if (bad_lr) {
+      report(at, "brotensor::adam_step: lr must be at least 0, got thousandths: ", thousandths(lr));
+    } else if (bad_beta1) {
+      report(at, "brotensor::adam_step: beta1 must be at least 0 and below 1, got thousandths: ", thousandths(beta1));
+    } else if (bad_beta2) {
+      report(at, "brotensor::adam_step: beta2 must be at least 0 and below 1, got thousandths: ", thousandths(beta2));
+    } else {
+      report(at, "brotensor::adam_step: steps must be at least 1, got thousandths: ", thousandths(step));
+    }
+    return false;
+  }
+
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* lrs,
                         BT_GLOBAL const void* beta1s, BT_GLOBAL const void* beta2s, BT_PARAMETER(0), BT_PARAMETER(1),
                         BT_PARAMETER(2), BT_PARAMETER(3), BT_PARAMETER(4)) {
@@ -69,6 +97,8 @@ struct OptimizerStep {
     const float beta1 = value_of(beta1s, rule.beta1), beta2 = value_of(beta2s, rule.beta2),
                 step = value_of(b.step, parameter.step);
     const float one_minus_beta1 = complement_of(beta1, rule.beta1), one_minus_beta2 = complement_of(beta2, rule.beta2);
+    const float lr = value_of(lrs, rule.lr);
+    if (!in_range(at, column == 0, rule.adam != 0, lr, beta1, one_minus_beta1, beta2, one_minus_beta2, step)) return;
     if (parameter.first_moment.dtype == kAbsent && beta1 != 0.0f) {
       if (column == 0)
         report(at, "brotensor::sgd_step: momentum must be 0 when there are no velocities, got thousandths: ",
@@ -76,7 +106,7 @@ struct OptimizerStep {
       return;
     }
     const StepConstants<float> constants =
-        step_constants<float, float>(rule, value_of(lrs, rule.lr), beta1, one_minus_beta1, beta2, one_minus_beta2,
+        step_constants<float, float>(rule, lr, beta1, one_minus_beta1, beta2, one_minus_beta2,
                                      rule.adam ? correction(beta1, one_minus_beta1, step) : 1.0f,
                                      rule.adam ? math::rsqrt(correction(beta2, one_minus_beta2, step)) : 1.0f,
                                      rule.weight_decay.value, rule.eps.value);

@@ -226,3 +226,11 @@ groups must divide the channels of x [2, 4, 5, 7] and the first size of weight [
 output_padding must be less than the stride or the dilation, got 2
 padding must leave a result, got 20 for x [2, 4, 5, 7]""",
     )
+
+
+def test_a_channels_last_weight_of_one_column_has_its_gradient():
+    x = torch.randn(1, 6, 4, 5).to(memory_format=torch.channels_last)
+    weight = torch.empty_strided((4, 6, 6, 1), (36, 1, 6, 1)).normal_().requires_grad_()
+    theirs = torch.nn.functional.conv2d(x.contiguous(), weight.contiguous(), padding=1)
+    ours, theirs = (torch.autograd.grad(y.sum(), weight) for y in (bt.conv2d(x, weight, padding=1), theirs))
+    torch.testing.assert_close(ours, theirs)

@@ -270,3 +270,13 @@ steps must be finite and at least 1, got 0
 beta2 must be at least 0 and below 1, got 1
 eps must be finite and at least 0, got -1""",
     )
+
+
+@pytest.mark.parametrize(("name", "value"), [("lr", -1), ("lr", torch.nan), ("beta1", 1), ("beta2", -1), ("steps", 0)])
+def test_a_setting_on_the_device_is_refused_when_it_is_out_of_range(strict_backend, name, value):
+    settings = {"steps": 1, "lr": 0.1, "beta1": 0.9, "beta2": 0.99} | {name: value}
+    steps, *others = (torch.tensor([float(number)]) for number in settings.values())
+    param, *states = torch.ones(4, 1, 5).clone().unbind()
+    with pytest.raises(RuntimeError, match=f"adam_step: {name} must be (finite and )?at least"):
+        bt.adam_step([param], *([t] for t in states), [steps], *others)
+    assert (param == 1).all()

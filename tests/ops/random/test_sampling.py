@@ -101,3 +101,12 @@ top_k must not be negative, got -1
 top_p must be between 0 and 1, got 1.5
 min_p must be between 0 and 1, got nan""",
     )
+
+
+@pytest.mark.parametrize("largest", [0.0, -0.0, 1e-40])
+def test_a_largest_logit_of_zero_is_found(backend, largest):
+    logits = torch.full((2, 10), -50.0, device=backend.device).index_fill(
+        1, torch.tensor(3).to(backend.device), largest
+    )
+    for options in ({"temperature": 0.0}, {"top_k": 1}, {"top_p": 0.3}):
+        assert bt.sample_logits(logits, **options).tolist() == [3, 3]
