@@ -224,7 +224,7 @@ def _in_float32(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _twin(name: str, model: str, sample: Callable[[Make], Sample], eager: Callable[..., Any]) -> Benchmark:
-    """Inductor generates no code for complex dtypes, so compiling the twin changes nothing."""
+    """Inductor generates no code for complex dtypes, so compiling the peer changes nothing."""
     return Benchmark(name, model, sample, _in_float32(eager), compiled=False)
 
 

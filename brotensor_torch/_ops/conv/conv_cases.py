@@ -102,7 +102,7 @@ def _benchmarks(kind: str, axes: int) -> Iterator[Benchmark]:
     taps, options = (3,) * axes, {"padding": 1}
     if kind == "_transpose":
         taps, options = (4,) * axes, {"stride": 2, "padding": 1}
-    twin = _expanding if kind == "_int8w" else getattr(F, f"conv{kind}{axes}d")
+    eager = _expanding if kind == "_int8w" else getattr(F, f"conv{kind}{axes}d")
     flops = 2 * math.prod((*shape, shape[1], *taps))
 
     def sample(make: Make, last: bool) -> Sample:
@@ -122,7 +122,7 @@ def _benchmarks(kind: str, axes: int) -> Iterator[Benchmark]:
             f"{'×'.join(map(str, shape))}, {'×'.join(map(str, taps))} taps" + ", channels last" * last,
             model,
             partial(sample, last=last),
-            aten_benchmark,
+            eager,
             dtype,
             compiled=False,
             backward=backward,
