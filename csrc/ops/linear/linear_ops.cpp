@@ -2,13 +2,12 @@
 #include <ATen/ops/mm.h>
 
 #include "host/library.h"
-#include "host/pointwise.h"
 #include "host/product.h"
 #include "host/settings.h"
 #include "ops/linear/linear_gpu.h"
 #include "ops/linear/linear_ops.h"
 #include "ops/linear/route.h"
-#include "ops/pointwise/activation_pointwise.h"
+#include "ops/pointwise/activation_ops.h"
 
 namespace bt {
 namespace {
@@ -49,15 +48,7 @@ void linear_with_aten(const Call& c) {
   } else {
     at::mm_out(out, x, c.weight.t());
   }
-  const auto activate = [&]<typename Functor>(Functor) { pointwise<Functor>(c.check, c.y.sizes(), {c.y}, {product}); };
-  switch (c.activation) {
-    case kIdentity: return;
-    case kRelu: return activate(Activate<kRelu>{});
-    case kGelu: return activate(Activate<kGelu>{});
-    case kGeluExact: return activate(Activate<kGeluExact>{});
-    case kSilu: return activate(Activate<kSilu>{});
-    case kQuickGelu: return activate(Activate<kQuickGelu>{});
-  }
+  activate_into(c.check, c.activation, product, c.y);
 }
 
 void linear_with_own(const Call& c) {

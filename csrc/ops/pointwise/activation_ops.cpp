@@ -1,3 +1,5 @@
+#include "ops/pointwise/activation_ops.h"
+
 #include <algorithm>
 
 #include "host/layout.h"
@@ -87,6 +89,18 @@ std::tuple<Tensor, Tensor> geglu_backward(const Tensor& grad, const Tensor& x, c
 }
 
 }  // namespace
+
+void activate_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y) {
+  const auto run = [&]<typename Functor>(Functor) { pointwise<Functor>(check, y.sizes(), {y}, {x}); };
+  switch (activation) {
+    case kIdentity: return;
+    case kRelu: return run(Activate<kRelu>{});
+    case kGelu: return run(Activate<kGelu>{});
+    case kGeluExact: return run(Activate<kGeluExact>{});
+    case kSilu: return run(Activate<kSilu>{});
+    case kQuickGelu: return run(Activate<kQuickGelu>{});
+  }
+}
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   const std::vector tags = {at::Tag::pointwise};

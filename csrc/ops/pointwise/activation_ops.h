@@ -1,0 +1,11 @@
+// For ops of other families that end with an activation.
+#pragma once
+#include "common/activation.h"
+#include "host/check.h"
+
+namespace bt {
+
+// y = activation(x), where y has x's shape and may be x. The identity writes nothing.
+void activate_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y);
+
+}  // namespace bt
