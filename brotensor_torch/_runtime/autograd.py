@@ -24,7 +24,7 @@ Grads = dict[str, Tensor | None]
 class Saved(Call):
     """What a backward knows of its call: the arguments that are not tensors, and the tensors that it asked to save."""
 
-    needed: frozenset[str]  # the arguments that need a gradient
+    needed: set[str]  # the arguments that need a gradient
     forms: dict[str, Any]  # the shape and dtype of each that can have one
 
     def needs(self, *names: str) -> bool:
@@ -73,49 +73,72 @@ def differentiate_reference(saved: Saved, *grads: Tensor | None) -> Grads:
 
 
 def _recorder(op: OpOverload, rule: Backward) -> Callable[..., Any]:
-    """A function of `(run, arguments)`, which calls `run()` for the op's results and gives them a backward."""
-    schema, tensors = schema_of(op), tensor_arguments(op)
+    """A function of `(keys, args, kwargs, arguments by name)`, which runs the op and gives its results a backward.
+
+    This runs for every call in training, so it keeps to loops and built-ins, which cost less than comprehensions.
+    """
+    schema, tensors, below = schema_of(op), tensor_arguments(op), below_autograd(op)
+    input_names, result_names, extras = rule.of, (*rule.results, *rule.extras), len(rule.extras)
     options = [name for name in defaults_of(op) if name not in tensors]
     saves = tensors if rule.saves == "inputs" else rule.saves
-    result_names = (*rule.results, *rule.extras)
     # A list of tensors is the only argument with a gradient, or the only result.
     takes_list = any(str(a.type) == "List[Tensor]" for a in schema.arguments)
     returns_list = str(schema.returns[0].type) == "List[Tensor]"
 
-    def forward(ctx: Any, run: Callable[[], Any], arguments: dict[str, Any], *inputs: Any) -> Any:
-        output = tuple(run()) if returns_list else run()
-        results = output if isinstance(output, tuple) else (output,)
-
-        if takes_list:
-            needed, forms = frozenset(rule.of), {rule.of[0]: ([t.shape for t in inputs], inputs[0].dtype)}
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Any:
+        keys, args, kwargs, values = call
+        output = tuple(below(keys, args, kwargs)) if returns_list else below(keys, args, kwargs)
+        if type(output) is tuple:
+            values.update(zip(result_names, output))  # noqa: B905
+            if extras:
+                ctx.mark_non_differentiable(*output[-extras:])
         else:
-            needed = frozenset(name for name, needs in zip(rule.of, ctx.needs_input_grad[2:], strict=True) if needs)
-            forms = {name: (t.shape, t.dtype) for name, t in zip(rule.of, inputs, strict=True) if t is not None}
-        ctx.known = {name: arguments[name] for name in options} | {"op": op, "needed": needed, "forms": forms}
-        values = arguments | dict(zip(result_names, results, strict=False))
-        ctx.saved_names = tuple(saves(Saved(**values | ctx.known))) if callable(saves) else saves
-        ctx.save_for_backward(*[values[name] for name in ctx.saved_names])
-        ctx.set_materialize_grads(rule.materialize_grads)
-        if rule.extras:
-            ctx.mark_non_differentiable(*results[-len(rule.extras) :])
+            values[result_names[0]] = output
+
+        needed: set[str] = set()
+        forms: dict[str, Any] = {}
+        if takes_list:
+            needed.add(input_names[0])
+            forms[input_names[0]] = [t.shape for t in inputs], inputs[0].dtype
+        else:
+            for name in input_names:
+                if (t := values[name]) is not None:
+                    forms[name] = t.shape, t.dtype
+                    if t.requires_grad:
+                        needed.add(name)
+        known = {"op": op, "needed": needed, "forms": forms}
+        for name in options:
+            known[name] = values[name]
+
+        saved_names = saves(Saved(**values, needed=needed)) if callable(saves) else saves
+        if saved_names:
+            ctx.save_for_backward(*map(values.__getitem__, saved_names))
+        ctx.known, ctx.saved_names = known, saved_names
+        if not rule.materialize_grads:
+            ctx.set_materialize_grads(False)
         return output
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = grads[: len(grads) - len(rule.extras)]
-        if all(grad is None for grad in grads):
+        if extras:
+            grads = grads[:-extras]
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        saved = Saved(**ctx.known, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+        saved = Saved(**ctx.known)
+        vars(saved).update(zip(ctx.saved_names, ctx.saved_tensors))  # noqa: B905
         found = rule.function(saved, *grads)
-        if not isinstance(found, dict):
-            return (None, None, *found) if takes_list else (None, None, found)
-        return None, None, *[found[name] if name in saved.needed else None for name in rule.of]
+        if type(found) is not dict:
+            return (None, *found) if takes_list else (None, found)
+        ordered: list[Tensor | None] = [None]  # for `call`
+        for name in input_names:
+            ordered.append(found[name] if name in saved.needed else None)
+        return tuple(ordered)
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(schema.name.replace("::", "_") + "_", (torch.autograd.Function,), members)
 
-    def record(run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        inputs = arguments[rule.of[0]] if takes_list else [arguments[name] for name in rule.of]
-        output = function.apply(run, arguments, *inputs)
+    def record(*call: Any) -> Any:
+        arguments = call[-1]
+        output = function.apply(call, *(arguments[input_names[0]] if takes_list else map(arguments.get, input_names)))
         return list(output) if returns_list else output
 
     return record
@@ -128,7 +151,7 @@ def register(record: Record) -> None:
     defaults, below = defaults_of(op), below_autograd(op)
     assert set(rule.of) <= set(tensor_arguments(op)), record.name
     constants = [name for name in tensor_arguments(op) if name not in rule.of]
-    recorder = _recorder(op, rule) if isinstance(rule, Backward) else lambda run, arguments: rule.forward(**arguments)
+    recorder = _recorder(op, rule) if isinstance(rule, Backward) else rule.forward
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # No backward meets a DTensor: it runs on each rank's shards instead.
@@ -137,8 +160,10 @@ def register(record: Record) -> None:
         # The gate has seen to this, except on a device that it does not know.
         if not (torch.is_grad_enabled() and any_requires_grad(*args)):
             return below(keys, args, kwargs)
-        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        refuse_gradients(op, arguments, constants)
-        return recorder(lambda: below(keys, args, kwargs), arguments)
+        arguments = defaults.copy()
+        arguments.update(zip(defaults, args), **kwargs)  # noqa: B905
+        if constants:
+            refuse_gradients(op, arguments, constants)
+        return recorder(**arguments) if isinstance(rule, Through) else recorder(keys, args, kwargs, arguments)
 
     FRAGMENT.impl(op, kernel, "Autograd", with_keyset=True)

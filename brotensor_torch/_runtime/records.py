@@ -5,7 +5,7 @@ matrix and the tests all read it from here.
 """
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -70,7 +70,7 @@ class Backward(Gradient):
 
     function: Callable[..., Any]
     _: KW_ONLY
-    saves: tuple[str, ...] | Callable[[Any], Iterable[str]] | Literal["inputs"] = ()
+    saves: tuple[str, ...] | Callable[[Any], Sequence[str]] | Literal["inputs"] = ()
     results: tuple[str, ...] = ("result",)
     extras: tuple[str, ...] = ()
     materialize_grads: bool = False
