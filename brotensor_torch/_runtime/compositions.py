@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from .autograd import Saved, differentiate
 from .dtensor import call_sharded, holds_dtensor
 from .library import FRAGMENT, defaults_of, install_gate, op_named
-from .records import Backward, record_of
+from .records import Backward, composition_of
 from .torch_private import in_forward_mode
 
 
@@ -52,9 +52,7 @@ def register(name: str, function: Callable[..., Any], opaque: bool) -> Callable[
 
 
 def _run_again(saved: Saved, *grads: Tensor | None) -> dict[str, Tensor | None]:
-    composition = record_of(saved.op).composition
-    assert composition
-    return differentiate(composition, saved, grads)
+    return differentiate(composition_of(saved.op), saved, grads)
 
 
 def recompute(*of: str) -> Backward:

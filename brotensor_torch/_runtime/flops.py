@@ -14,7 +14,7 @@ from torch import Tensor
 from .fallback import empty_with_strides
 from .imports import after_import
 from .library import by_name
-from .records import Backward, Call, Record, record_of
+from .records import Backward, Call, Record, composition_of
 from .reference import reference_of
 from .torch_private import disable_modes, tree_map_only
 
@@ -35,9 +35,7 @@ def as_its_reference(call: Call) -> int:
 
 
 def _as_its_parts(call: Call) -> int:
-    composition = record_of(call.op).composition
-    assert composition
-    return _counted(composition, call)
+    return _counted(composition_of(call.op), call)
 
 
 def register(record: Record) -> None:

@@ -158,3 +158,9 @@ RECORDS: dict[str, Record] = {}
 
 def record_of(op: OpOverload) -> Record:
     return RECORDS[op.name().removeprefix("brotensor::")]
+
+
+def composition_of(op: OpOverload) -> Callable[..., Any]:
+    composition = record_of(op).composition
+    assert composition, f"{op.name()} is no composition"
+    return composition

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .._ops.arguments import as_rng
+from .._ops.attention.projection import LARGEST_HEAD
 from .._ops.gradients import wide_dtype
 from .._runtime.library import ops
 from ._calls import needs_torchs_ops
 from ._packing import numbers_from_offsets, sequence_numbers
 
 NAME = "brotensor"
-LARGEST_HEAD = 256
 _FLASH_ATTENTION = ops.flash_attention.default
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
+from .._runtime import records
 from .._runtime.library import has_kernels
 from .._runtime.torch_private import FakeTensor, functorch_depth, in_forward_mode, jit_tracing_state
 
 # A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
-GPU_DTYPES = frozenset([torch.float32, torch.float16, torch.bfloat16])
-CPU_DTYPES = GPU_DTYPES | {torch.float64}
+GPU_DTYPES, CPU_DTYPES = frozenset(records.GPU_DTYPES), frozenset(records.FLOATS)
 _OTHER_DEVICES = ("meta", *(device for device in ("cuda", "mps") if has_kernels(device.upper())))
 _DENSE = torch.strided
 

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._ops.attention.projection import LARGEST_HEAD
 from .._runtime.library import ops
 from ..nn._plain import is_plain
-from ._attention import LARGEST_HEAD, bias_for
+from ._attention import bias_for
 from ._calls import suits_cpu, suits_us
 from ._rebind import module_like, rebind
 from ._swap import SWAPS, Swap, name_of, redirects, replaces

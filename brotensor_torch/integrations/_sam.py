@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._ops.attention.projection import LARGEST_HEAD
 from .._runtime.library import ops
 from ..nn._plain import activation_name, is_plain
-from ._attention import LARGEST_HEAD
 from ._attention_layers import has_torchs_sdpa
 from ._calls import suits_cpu, suits_us
 from ._swap import SWAPS, Swap, replaces

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from ..records import Call, record_of
+from ..records import Call, composition_of
 from ..torch_private import OpOverload
 
 Placements = tuple[Placement, ...]
@@ -68,9 +68,7 @@ NOT_EMPTY = multiples_of(1)
 
 def composed(op: OpOverload, local: dict[str, Any], share: Any) -> Any:
     """For `local`: a composition's parts. A backward that recomputes calls this, and must not meet itself again."""
-    composition = record_of(op).composition
-    assert composition
-    return composition(*local.values())
+    return composition_of(op)(*local.values())
 
 
 class Placed(NamedTuple):
