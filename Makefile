@@ -61,8 +61,8 @@ docs: build
 	$(BIN)/python -m tools.performance
 	$(BIN)/python -m tools.charts
 
-# Every GPU kernel through nvcc and through the Metal checks. Needs nvcc and clang, and no GPU.
-check-kernels: build
+# Every GPU kernel through nvcc and the Metal checks, and the hot ones against their budgets. Needs nvcc and clang, and no GPU.
+check-kernels: build $(VENV)/.disassembler
 	$(BIN)/python -m pytest -q $(SIDE_BY_SIDE) -m compilers $(ARGS)
 
 check-cuda: $(CUDA_VENV)/.installed
@@ -98,6 +98,10 @@ $(VENV)/.installed: pyproject.toml requirements.txt
 
 $(VENV)/.linters: $(VENV)/.installed
 	$(PIP) ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0 ziglang==0.17.1
+	touch $@
+
+$(VENV)/.disassembler: $(VENV)/.installed
+	$(PIP) 'nvidia-cuda-nvdisasm==13.*'
 	touch $@
 
 # It has an nvcc of its own, for a machine that has only the driver.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from brotensor_torch._testing.entry import Make, Size
+from brotensor_torch._testing.entry import Benchmark, Make, Size
 from brotensor_torch._testing.table import table
 
 from . import ops, roofline
@@ -70,17 +70,27 @@ def peaks(device: torch.device) -> tuple[float, float]:
     return roofline.bandwidth(1 << 30, device), roofline.peak_flops(torch.bfloat16, device)
 
 
+@contextlib.contextmanager
+def _set_up_for(case: Benchmark, device: torch.device) -> Iterator[None]:
+    torch.ops._brotensor.force_route(case.route)
+    try:
+        with torch.set_grad_enabled(case.backward), _on_a_side_stream(device):
+            yield
+    finally:
+        torch.ops._brotensor.force_route("automatic")
+
+
 def prepare(name: str, device: torch.device, size: Size = "usual") -> None:
     """Compiles a case's peers into Inductor's cache, and compares them. Several processes can do that side by side."""
     entry, case = BY_NAME[name]
-    with torch.set_grad_enabled(case.backward), _on_a_side_stream(device):
+    with _set_up_for(case, device):
         ops.prepare(entry, case, MakeOnDevice(case.dtype, device, size))
 
 
 def run(name: str, device: torch.device, rounds: int, size: Size = "usual") -> Result:
     """Only CUDA has graphs: elsewhere the host's overhead counts. At the small size there is no roofline."""
     entry, case = BY_NAME[name]
-    with torch.set_grad_enabled(case.backward), _on_a_side_stream(device):
+    with _set_up_for(case, device):
         calls, traffic = ops.prepare(entry, case, MakeOnDevice(case.dtype, device, size))
         times = replay_in_turns(calls, rounds) if device.type == "cuda" else interleave(calls, device, rounds)
     least = 0.0

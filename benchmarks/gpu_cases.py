@@ -62,7 +62,14 @@ def _operands(make: Make, batch: int, queries: int, keys: int, heads: tuple[int,
 
 
 def _attention(
-    what: str, model: str, length: int, heads: tuple[int, int], size: int, backward: bool = False, **options: Any
+    what: str,
+    model: str,
+    length: int,
+    heads: tuple[int, int],
+    size: int,
+    backward: bool = False,
+    route: str = "automatic",
+    **options: Any,
 ) -> None:
     causal, left, softcap = options.get("causal", False), options.get("window_left", -1), options.get("softcap", 0)
     masks: dict[str, Tensor | None] = {}
@@ -86,12 +93,15 @@ def _attention(
         peers={} if softcap else {"SDPA": fused},
         backward=backward,
         drift=8,
+        route=route,
         flops=(14 if backward else 4) * heads[0] * size * length * seen,
     )
 
 
 _attention("causal", LLAMA, 4096, (32, 8), 128, causal=True)
 _attention("causal", LLAMA, 4096, (32, 8), 128, backward=True, causal=True)
+_attention("causal, on our kernel", LLAMA, 4096, (32, 8), 128, route="own", causal=True)
+_attention("causal, on our kernel", LLAMA, 4096, (32, 8), 128, backward=True, route="own", causal=True)
 _attention("window 4096", "Mistral-7B", 8192, (32, 8), 128, causal=True, window_left=4095)
 _attention("causal, softcap", "Gemma-2-9B", 4096, (16, 8), 256, causal=True, softcap=50.0)
 _attention("dense", "FLUX.1", 4608, (24, 24), 128)
@@ -106,15 +116,17 @@ def _padded(make: Make) -> Sample:
     return dict(zip("qkv", _operands(make, batch, length, length, (32, 8), 128), strict=True)) | {"mask": mask}
 
 
-_case(
-    "flash_attention",
-    "a padded causal mask, 8 of 2048 tokens, 32 heads on 8 of 128",
-    LLAMA,
-    _padded,
-    lambda q, k, v, mask: _written_out(q, k, v, mask[:, None]),
-    peers={"SDPA": sdpa},
-    flops=4 * 8 * 32 * 128 * 2048**2 / 2,
-)
+for _route, _where in (("automatic", ""), ("own", ", on our kernel")):
+    _case(
+        "flash_attention",
+        f"a padded causal mask{_where}, 8 of 2048 tokens, 32 heads on 8 of 128",
+        LLAMA,
+        _padded,
+        lambda q, k, v, mask: _written_out(q, k, v, mask[:, None]),
+        peers={"SDPA": sdpa},
+        flops=4 * 8 * 32 * 128 * 2048**2 / 2,
+        route=_route,
+    )
 
 _LENGTHS = [256 + i * 389 % 1536 for i in range(16)]
 

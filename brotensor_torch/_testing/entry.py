@@ -92,6 +92,7 @@ class Benchmark:
     flops: float = 0
     arithmetic: torch.dtype | None = None  # whose peak rate limits those, if not the dtype's
     traffic: float | None = None  # in bytes, if not those of the arguments and results
+    route: str = "automatic"  # or "own", for a GPU case that times our kernel where ATen would have the call
     agree: Callable[[Sample, Any, Any], bool] | None = None  # for results that are not simply close
 
 

@@ -36,6 +36,14 @@ struct Max {
   }
 };
 
+struct MaxNumber {
+  static BT_FN float combine(float a, float b) { return max_number(a, b); }
+};
+
+struct Or {
+  static BT_FN u64 combine(u64 a, u64 b) { return a | b; }
+};
+
 // Within each aligned group of `lanes`, a power of two up to 32 that is the same for the whole warp.
 template <typename Op, typename V>
 BT_FN V reduce_lanes(V v, int lanes) {

@@ -29,6 +29,13 @@ BT_FN A read_element(BT_GLOBAL const void* data, DType dtype, i64 at, A if_absen
   }
 }
 
+// Less code than read_element(), for a floating dtype.
+BT_FN float read_float(BT_GLOBAL const void* data, DType dtype, i64 at) {
+  if (dtype == kF32) return read_stored<float, float>(data, at);
+  const u16 bits = read_stored<u16, u16>(data, at);
+  return dtype == kF16 ? widen(f16(bits)) : widen(bf16(bits));
+}
+
 template <typename T, typename A>
 BT_FN void write_stored(BT_GLOBAL void* data, i64 at, A value) {
   BT_GLOBAL T* element = (BT_GLOBAL T*)data + at;

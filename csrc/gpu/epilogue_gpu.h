@@ -1,4 +1,4 @@
-// Finishes a product whose float32 sums ATen has written.
+// Finishes a product whose float32 sums ATen has written, or the splits of our own GEMM.
 #pragma once
 #include "gpu/epilogue.h"
 
@@ -7,7 +7,7 @@ namespace gpu {
 
 // y = activation(sums * scales + bias). `pre` gets the activation's argument. Only y cannot be absent.
 struct EpilogueParams {
-  i64 rows, columns;
+  i64 rows, columns, splits;
   Operand scales, bias, y, pre;
   Activation activation;
 };
@@ -23,6 +23,11 @@ struct ProductEpilogue {
     const Cell cell = flat_cell(at, p.columns);
     if (cell.row >= p.rows) return;
     Pack sums = load_sums(product, cell, p.columns);
+    for (i64 split = 1; split < p.splits; ++split) {
+      const Pack more = load_sums(product, Cell{split * p.rows + cell.row, cell.column}, p.columns);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) sums.v[i] += more.v[i];
+    }
     if (p.scales.dtype != kAbsent) {
       const Pack scale = load(scales, span(p.scales, 0, cell.column, p.columns));
       BT_UNROLL

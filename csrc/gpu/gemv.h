@@ -1,5 +1,10 @@
 // The product of gpu/gemm.h for few rows, which is bound by reading the right operand. A block owns eight columns of
-// kRows rows. Each warp reads two rows of the right operand, and keeps several fetches of each in flight.
+// kRows rows. Each warp reads two rows of the right operand, and keeps several fetches of each in flight. The Problem
+// has
+//
+//   static RawPack fetch_left(problem, row, k), fetch_right(problem, row, k)   zeros past the edges
+//   static DType left_dtype(problem), right_dtype(problem)
+//   static void finish(problem, row, column, Pack sums)                        also called past the last row
 #pragma once
 #include "gpu/collectives.h"
 #include "gpu/memory.h"

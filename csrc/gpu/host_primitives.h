@@ -2,7 +2,7 @@
 // reads kernels only for their names, constants and signatures. `line` tells one call site from another.
 #pragma once
 #include "common/export.h"
-#include "common/portable.h"
+#include "common/operand.h"
 
 namespace bt::gpu {
 
@@ -25,23 +25,37 @@ void warp_barrier(int line = __builtin_LINE());
 u32 shuffle_bits(u32 value, int lane, int line = __builtin_LINE());
 u32 shuffle_bits_xor(u32 value, int mask, int line = __builtin_LINE());
 
+// Two hints that save registers, and return the value as it is. `warp_uniform` says that the whole warp has the same
+// one, which then needs no register in each lane. What is worked out from a value that is taken `afresh` is not hoisted
+// out of a loop, or kept from before it. All 32 lanes must take part in both.
+inline int warp_uniform(int value) { return value; }
+inline int afresh(int value) { return value; }
+
 // Relaxed atomics. Metal has the float one for device memory only.
 u32 shared_add(u32* target, u32 value);
 void global_add(float* target, float value);
+void global_add_pair(float* target, float first, float second);  // 8-byte aligned
 
 // Reports a bad index, late. The caller skips the access.
 void report(Place at, const char* message, i64 value);
 
-// Announce an access, so that the emulator can check its bounds and alignment. They compile to nothing on a
-// GPU.
+// Announces an access, so that the emulator can check its bounds and alignment. It compiles to nothing on a GPU.
 BT_EXPORT void touch(const void* address, int bytes);
-void touch_tile(const void* corner, int pitch_bytes, int row_bytes);
 
-// Metal's limits, which bind every back end. Of its 31 buffers, the launcher takes three.
+// The shared memory that a block may have on Metal, on sm_75, and on every later CUDA card.
+constexpr int kMetalSharedBytes = 32 << 10, kTuringSharedBytes = 64 << 10, kMaxSharedBytes = 99 << 10;
+
+template <typename K>
+constexpr DType fragments_of() {
+  if constexpr (requires { K::kFragments; }) return K::kFragments;
+  return kAbsent;
+}
+
+// The other limits are Metal's, and bind every back end. Of its 31 buffers, the launcher takes three.
 template <int kThreads, typename Shared, typename Params, int kBuffers>
 constexpr bool within_limits() {
   static_assert(kThreads <= 256 && kThreads % 32 == 0, "a block is one to eight whole warps");
-  static_assert(sizeof(Shared) <= 32768, "a kernel has at most 32 KB of shared memory");
+  static_assert(sizeof(Shared) <= kMaxSharedBytes, "a kernel has at most 99 KB of shared memory");
   static_assert(sizeof(Params) <= 4096, "a kernel has at most 4 KB of params");
   static_assert(kBuffers <= 28, "a kernel has at most 28 buffers");
   return true;

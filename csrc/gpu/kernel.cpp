@@ -12,8 +12,15 @@ std::vector<const Kernel*>& kernels() {
 
 }  // namespace
 
-Kernel::Kernel(const char* name, const char* file, int threads, int params_bytes, std::vector<BufferType> buffers)
-    : name(name), file(file), threads(threads), params_bytes(params_bytes), buffers(std::move(buffers)) {
+Kernel::Kernel(const char* name, const char* file, int threads, int params_bytes, int shared_bytes, DType fragments,
+               std::vector<BufferType> buffers)
+    : name(name),
+      file(file),
+      threads(threads),
+      params_bytes(params_bytes),
+      shared_bytes(shared_bytes),
+      fragments(fragments),
+      buffers(std::move(buffers)) {
   kernels().push_back(this);
 }
 

@@ -16,11 +16,13 @@ struct BufferType {
 
 // What a back end needs to know about a kernel. Constructing one adds it to all_kernels().
 struct BT_EXPORT Kernel {
-  Kernel(const char* name, const char* file, int threads, int params_bytes, std::vector<BufferType> buffers);
+  Kernel(const char* name, const char* file, int threads, int params_bytes, int shared_bytes, DType fragments,
+         std::vector<BufferType> buffers);
 
   const char* name;
   const char* file;
-  int threads, params_bytes;
+  int threads, params_bytes, shared_bytes;
+  DType fragments;  // kAbsent if it has no matrix product
   std::vector<BufferType> buffers;
   const char* text = nullptr;  // of its file, if that is not one of the library's
 };
@@ -46,10 +48,10 @@ template <typename Shared, typename Params, typename... Elements>
 struct Signature<void(Place, Shared&, const Params&, Elements*...)> {
   static constexpr size_t kBuffers = sizeof...(Elements);
 
-  template <int kThreads>
+  template <typename K>
   static Kernel describe(const char* name, const char* file) {
-    static_assert(within_limits<kThreads, Shared, Params, kBuffers>());
-    return {name, file, kThreads, sizeof(Params), {buffer_type<Elements>()...}};
+    static_assert(within_limits<K::kThreads, Shared, Params, kBuffers>());
+    return {name, file, K::kThreads, sizeof(Params), sizeof(Shared), fragments_of<K>(), {buffer_type<Elements>()...}};
   }
 };
 
@@ -60,9 +62,9 @@ struct Listed;
 }  // namespace bt::gpu
 
 // Use inside namespace bt::gpu.
-#define BT_KERNEL(...)                                                                                  \
-  template <>                                                                                           \
-  struct Listed<__VA_ARGS__> {                                                                          \
-    static inline const Kernel kernel =                                                                 \
-        Signature<decltype(__VA_ARGS__::run)>::describe<__VA_ARGS__::kThreads>(#__VA_ARGS__, __FILE__); \
+#define BT_KERNEL(...)                                                                        \
+  template <>                                                                                 \
+  struct Listed<__VA_ARGS__> {                                                                \
+    static inline const Kernel kernel =                                                       \
+        Signature<decltype(__VA_ARGS__::run)>::describe<__VA_ARGS__>(#__VA_ARGS__, __FILE__); \
   };

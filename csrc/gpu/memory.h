@@ -43,10 +43,10 @@ BT_FN RawPack round_to(DType dtype, Pack pack) {
     for (int i = 0; i < kPack; ++i) raw.word[i] = math::bits_of(pack.v[i]);
   } else if (dtype == kBF16) {
     BT_UNROLL
-    for (int i = 0; i < kPack; ++i) raw.word[i / 2] |= u32(to_bf16(pack.v[i])) << (i & 1) * 16;
+    for (int i = 0; i < kPack; i += 2) raw.word[i / 2] = round_pair(bf16(), pack.v[i], pack.v[i + 1]);
   } else {
     BT_UNROLL
-    for (int i = 0; i < kPack; ++i) raw.word[i / 2] |= u32(to_f16(pack.v[i])) << (i & 1) * 16;
+    for (int i = 0; i < kPack; i += 2) raw.word[i / 2] = round_pair(f16(), pack.v[i], pack.v[i + 1]);
   }
   return raw;
 }
@@ -64,6 +64,13 @@ BT_FN Words words_of(RawPack raw, int part) {
   words.z = raw.word[4 * part + 2];
   words.w = raw.word[4 * part + 3];
   return words;
+}
+
+BT_FN void set_words(BT_LOCAL RawPack& raw, int part, Words words) {
+  raw.word[4 * part] = words.x;
+  raw.word[4 * part + 1] = words.y;
+  raw.word[4 * part + 2] = words.z;
+  raw.word[4 * part + 3] = words.w;
 }
 
 // Up to eight elements of a buffer: `count` of them (none if it is not positive), from `first`, `step` apart.
@@ -95,11 +102,7 @@ BT_FN RawPack load_raw(BT_GLOBAL const void* data, Span s) {
     for (int part = 0; part < 2; ++part) {
       if (part == 1 && s.dtype != kF32) break;
       touch(from + part, 16);
-      const Words words = from[part];
-      raw.word[4 * part] = words.x;
-      raw.word[4 * part + 1] = words.y;
-      raw.word[4 * part + 2] = words.z;
-      raw.word[4 * part + 3] = words.w;
+      set_words(raw, part, from[part]);
     }
   } else if (s.count > 0) {
     BT_GLOBAL const u8* from = (BT_GLOBAL const u8*)data + s.first * size_of(s.dtype);

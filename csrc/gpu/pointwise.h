@@ -16,6 +16,18 @@ struct Pointwise {
     return {t.first + column * t.stride[0], t.stride[0], width - column, t.dtype, t.vectorizable};
   }
 
+  static BT_FN void apply(BT_LOCAL const Pack* inputs, BT_LOCAL Pack* outputs, Arguments<float> args) {
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      float x[kInputs], y[kOutputs];
+      BT_UNROLL
+      for (int k = 0; k < kInputs; ++k) x[k] = inputs[k].v[i];
+      apply_functor<Functor>(x, y, args);
+      BT_UNROLL
+      for (int k = 0; k < kOutputs; ++k) outputs[k].v[i] = y[k];
+    }
+  }
+
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
                         BT_GLOBAL const void* in1, BT_GLOBAL const void* in2, BT_GLOBAL const void* in3,
                         BT_GLOBAL const void* in4, BT_GLOBAL void* out0, BT_GLOBAL void* out1, BT_GLOBAL void* out2) {
@@ -48,16 +60,7 @@ struct Pointwise {
       inputs[k] = from[k].dtype == kAbsent ? splat(number_as(0.0f, p.in[k].number)) : unpack(raw[k], from[k].dtype);
     }
 
-    const Arguments<float> args = arguments_of<float, float>(p);
-    BT_UNROLL
-    for (int i = 0; i < kPack; ++i) {
-      float x[kInputs], y[kOutputs];
-      BT_UNROLL
-      for (int k = 0; k < kInputs; ++k) x[k] = inputs[k].v[i];
-      apply_functor<Functor>(x, y, args);
-      BT_UNROLL
-      for (int k = 0; k < kOutputs; ++k) outputs[k].v[i] = y[k];
-    }
+    apply(inputs, outputs, arguments_of<float, float>(p));
     BT_UNROLL
     for (int k = 0; k < kOutputs; ++k) store(out[k], to[k], outputs[k]);
   }

@@ -30,6 +30,21 @@ struct SlicePosition {
   Row row;
 };
 
+// The buffers of a reduction kernel, and the arrays that it reads them from.
+#define BT_REDUCTION_BUFFERS                                                                                        \
+  BT_GLOBAL const void *in0, BT_GLOBAL const void *in1, BT_GLOBAL const void *in2, BT_GLOBAL const void *in3,       \
+      BT_GLOBAL const void *in4, BT_GLOBAL const void *slice_in0, BT_GLOBAL const void *slice_in1,                  \
+      BT_GLOBAL const void *slice_in2, BT_GLOBAL const void *slice_in3, BT_GLOBAL const void *slice_in4,            \
+      BT_GLOBAL const void *slice_in5, BT_GLOBAL const void *slice_in6, BT_GLOBAL void *out0, BT_GLOBAL void *out1, \
+      BT_GLOBAL void *result0, BT_GLOBAL void *result1, BT_GLOBAL void *result2, BT_GLOBAL void *result3,           \
+      BT_GLOBAL void *result4
+#define BT_GATHER_REDUCTION_BUFFERS                                                                    \
+  BT_GLOBAL const void* in[kReductionInputs] = {in0, in1, in2, in3, in4};                              \
+  BT_GLOBAL const void* slice_in[kReductionSliceInputs] = {slice_in0, slice_in1, slice_in2, slice_in3, \
+                                                           slice_in4, slice_in5, slice_in6};           \
+  BT_GLOBAL void* out[kReductionOutputs] = {out0, out1};                                               \
+  BT_GLOBAL void* result[kReductionResults] = {result0, result1, result2, result3, result4};
+
 template <typename Functor, bool kAcross>
 struct Reduction {
   typedef ReductionParams Params;
@@ -76,19 +91,8 @@ struct Reduction {
     return sum_strip(at, shared, sums);
   }
 
-  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
-                        BT_GLOBAL const void* in1, BT_GLOBAL const void* in2, BT_GLOBAL const void* in3,
-                        BT_GLOBAL const void* in4, BT_GLOBAL const void* slice_in0, BT_GLOBAL const void* slice_in1,
-                        BT_GLOBAL const void* slice_in2, BT_GLOBAL const void* slice_in3,
-                        BT_GLOBAL const void* slice_in4, BT_GLOBAL const void* slice_in5,
-                        BT_GLOBAL const void* slice_in6, BT_GLOBAL void* out0, BT_GLOBAL void* out1,
-                        BT_GLOBAL void* result0, BT_GLOBAL void* result1, BT_GLOBAL void* result2,
-                        BT_GLOBAL void* result3, BT_GLOBAL void* result4) {
-    BT_GLOBAL const void* in[kReductionInputs] = {in0, in1, in2, in3, in4};
-    BT_GLOBAL const void* slice_in[kReductionSliceInputs] = {slice_in0, slice_in1, slice_in2, slice_in3,
-                                                             slice_in4, slice_in5, slice_in6};
-    BT_GLOBAL void* out[kReductionOutputs] = {out0, out1};
-    BT_GLOBAL void* result[kReductionResults] = {result0, result1, result2, result3, result4};
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_REDUCTION_BUFFERS) {
+    BT_GATHER_REDUCTION_BUFFERS
     const SlicePosition own = locate(at, p);
     const Arguments<float> args = arguments_of<float, float>(p);
     Slice<float> slices[kOwn] = {};

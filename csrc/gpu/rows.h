@@ -6,15 +6,20 @@
 namespace bt {
 namespace gpu {
 
-BT_CONST int kRowThreads = 256;
+// A thread takes kHeldPacks of its row, or more if a whole block is not enough for that.
+BT_CONST int kRowThreads = 256, kHeldPacks = 4;
 
 struct RowShared {
   float slots[kRowThreads / kWarp];
 };
 
-BT_FN int team_for(i64 width) { return width > 4 * kWarp * kPack ? kRowThreads : lanes_for(ceil_div(width, kPack)); }
+// A team has 2^this threads. Two at least share a row, so that each load takes a whole sector.
+BT_FN int team_bits(i64 width) {
+  const int packs = int(min(ceil_div(width, kPack), i64(kRowThreads * kHeldPacks)));
+  return packs <= 1 ? 0 : bit_width(max(u32(packs - 1) / kHeldPacks, 1u));
+}
 
-BT_FN i64 row_blocks(i64 rows, i64 width) { return ceil_div(rows, kRowThreads / team_for(width)); }
+BT_FN i64 row_blocks(i64 rows, i64 width) { return ceil_div(rows, kRowThreads >> team_bits(width)); }
 
 // A kernel that gives each row one block leaves most of a GPU idle for a few long rows, as in decoding.
 BT_FN bool is_worth_splitting(i64 rows, i64 width) { return rows <= 64 && width >= 16384; }
@@ -28,8 +33,8 @@ struct Row {
 };
 
 BT_FN Row row_of(Place at, i64 rows, i64 width) {
-  const int team = team_for(width), member = at.rank & (team - 1);
-  const i64 index = at.block * (kRowThreads / team) + at.rank / team;
+  const int bits = team_bits(width), team = 1 << bits, member = at.rank & (team - 1);
+  const i64 index = (at.block * kRowThreads + at.rank) >> bits;
   return {index, index < rows ? width : 0, member * kPack, team * kPack, team, index < rows && member == 0};
 }
 
@@ -37,9 +42,27 @@ BT_FN Span span(BT_CONSTANT Operand& t, Row row, i64 column) {
   return span(t, offset(t, row.index), column, row.width);
 }
 
+// `slots` has one element per warp, and is free again on return.
+template <typename Op, typename V>
+BT_FN V reduce_team(Place at, BT_SHARED V* slots, int team, V v) {
+  if (team < kWarp) return reduce_lanes<Op>(v, team);
+  v = reduce_lanes<Op>(v, kWarp);
+  if (team == kWarp) return v;
+  if (lane_of(at) == 0) slots[warp_of(at)] = v;
+  barrier();
+  const int warps = team / kWarp;
+  v = slots[(warp_of(at) & -warps) + (at.rank & (warps - 1))];
+  barrier();
+  BT_UNROLL
+  for (int mask = 1; mask < kRowThreads / kWarp; mask *= 2) {
+    if (mask < warps) v = Op::combine(v, shuffle_xor(v, mask));
+  }
+  return v;
+}
+
 template <typename Op>
 BT_FN float reduce_row(Place at, BT_SHARED RowShared& shared, Row row, float v) {
-  return row.team > kWarp ? reduce_block<Op, kRowThreads>(at, shared.slots, v) : reduce_lanes<Op>(v, row.team);
+  return reduce_team<Op>(at, shared.slots, row.team, v);
 }
 
 // A reduction down the rows: a block's warps take turns at the rows of one strip of this many columns.

@@ -1,123 +1,247 @@
-// The matrix tile: 16 x 16, held by a warp, fed from shared memory, summed in float32. Tile<T> has
-//
-//   Left, Right, RightTransposed   operands: load(at, operand, corner, pitch)
-//   Sum                            zero(sum), multiply_add(sum, left, right), store(at, sum, corner, pitch)
-//   RowScale                       load(at, scale, scratch, factor), scale_rows(sum, scale)
-//
-// All lanes make each call together. A corner is 32-byte aligned and a pitch is a multiple of 16 bytes. An
-// operand may be read as late as multiply_add. For a RowScale, lanes 2r and 2r + 1 both pass row r's factor,
-// and `scratch`, 256 floats of the warp's own, is free again on return.
+// Tiles: matrices in shared memory, which are filled from global memory, and feed fragments or take their sums.
 #pragma once
+#include "gpu/fragment.h"
 #include "gpu/memory.h"
 
 namespace bt {
 namespace gpu {
 
-BT_CONST int kTile = 16;
+// A row is a power of two of 16-byte chunks. They are permuted by the row's number, so that the accesses in this file
+// find each in another bank.
+template <typename T, int kRows, int kColumns>
+struct Tile {
+  BT_CONST int kSize = sizeof(T), kPitch = kColumns * kSize, kChunks = kPitch / 16;
+  alignas(16) u8 bytes[kRows * kPitch];
 
-// Plain FMAs, for float32 and wherever there is no matrix unit. A lane sums two rows by four columns.
-template <typename T>
-struct FmaTile {
-  template <int kRole>
-  struct View {
-    BT_SHARED const T* first;  // of this lane's rows or columns
-    int across, along;         // steps to the next of those, and along the depth
-  };
-  typedef View<0> Left;
-  typedef View<1> Right;
-  typedef View<2> RightTransposed;
-  struct Sum {
-    float v[2][4];
-  };
-  struct RowScale {
-    float factor[2];
-  };
-
-  static BT_FN int row(Place at) { return lane_of(at) / 4 * 2; }
-  static BT_FN int column(Place at) { return lane_of(at) % 4 * 4; }
-
-  template <int kRole>
-  static BT_FN void load(Place at, BT_LOCAL View<kRole>& view, BT_SHARED const T* corner, int pitch) {
-    touch_tile(corner, pitch * int(sizeof(T)), kTile * int(sizeof(T)));
-    view.across = kRole == 1 ? 1 : pitch;
-    view.along = kRole == 1 ? pitch : 1;
-    view.first = corner + (kRole == 0 ? row(at) : column(at)) * view.across;
+  static BT_FN int offset_of(int row, int column) {
+    const int of_floats = ((row ^ (row >> 2 & 1)) & 3) << 1 | (row & 1);
+    const int of_halves = kChunks >= 8 ? row & 7 : (row & 7) * kChunks >> 3;
+    return row * kPitch + (column * kSize ^ ((kSize == 4 ? of_floats : of_halves) & (kChunks - 1)) << 4);
   }
 
-  static BT_FN void zero(BT_LOCAL Sum& sum) {
-    BT_UNROLL
-    for (int i = 0; i < 8; ++i) sum.v[i / 4][i % 4] = 0.0f;
-  }
-
-  template <int kRole>
-  static BT_FN void multiply_add(BT_LOCAL Sum& sum, BT_LOCAL const Left& a, BT_LOCAL const View<kRole>& b) {
-    BT_UNROLL
-    for (int k = 0; k < kTile; ++k) {
-      BT_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        sum.v[i / 4][i % 4] +=
-            widen(T(a.first[i / 4 * a.across + k])) * widen(T(b.first[i % 4 * b.across + k * b.along]));
-      }
-    }
-  }
-
-  static BT_FN void store(Place at, BT_LOCAL const Sum& sum, BT_SHARED float* corner, int pitch) {
-    touch_tile(corner, pitch * 4, kTile * 4);
-    BT_UNROLL
-    for (int i = 0; i < 8; ++i) corner[(row(at) + i / 4) * pitch + column(at) + i % 4] = sum.v[i / 4][i % 4];
-  }
-
-  static BT_FN void load(Place at, BT_LOCAL RowScale& scale, BT_SHARED float*, float factor) {
-    BT_UNROLL
-    for (int r = 0; r < 2; ++r)
-      scale.factor[r] = math::from_bits(shuffle_bits(math::bits_of(factor), 2 * (row(at) + r)));
-  }
-
-  static BT_FN void scale_rows(BT_LOCAL Sum& sum, BT_LOCAL const RowScale& scale) {
-    BT_UNROLL
-    for (int i = 0; i < 8; ++i) sum.v[i / 4][i % 4] *= scale.factor[i / 4];
+  // The same, from a corner at multiples of 8. With the lane's part apart, a constant corner costs no arithmetic.
+  static BT_FN int offset_of(int top, int left, int row, int column) {
+    return (offset_of(row, column) ^ (left * kSize & 127)) + top * kPitch + (left * kSize & ~127);
   }
 };
 
-template <typename T>
-struct TileFor {
-  typedef FmaTile<T> type;
-};
+#define BT_TILE_TEMPLATE template <typename T, int kRows, int kColumns>
+#define BT_TILE BT_SHARED Tile<T, kRows, kColumns>&
 
-template <typename T>
-using Tile = typename TileFor<T>::type;
-
-// A row of kColumns in shared memory, padded by 16 bytes so that a tile's rows fall in different banks.
-template <typename T, int kColumns>
-struct Pitch {
-  BT_CONST int value = kColumns + 16 / sizeof(T);
-};
-
-// Writes a fetched pack to shared memory as T, at a column that is a multiple of eight.
-template <typename T>
-BT_FN void stage(BT_SHARED T* to, RawPack raw, DType dtype) {
-  raw = convert(raw, dtype, DTypeOf<T>::value);
-  BT_UNROLL
-  for (int part = 0; part < int(sizeof(T)) / 2; ++part) ((BT_SHARED Words*)to)[part] = words_of(raw, part);
+template <typename V, typename T, int kRows, int kColumns>
+BT_FN BT_SHARED V* place_in(BT_TILE tile, int offset) {
+  touch_shared(tile.bytes + offset, sizeof(V));
+  return (BT_SHARED V*)(tile.bytes + offset);
 }
 
-// Hands a sum to the lanes: lane i gets row i / 2, from column 8 (i % 2). `scratch` is as for a RowScale.
+// The part of a tile from row `top` on, a multiple of 8. A warp's own offset goes here and constant ones into the
+// calls below, or nvcc mixes the two and works out each address anew.
+BT_TILE_TEMPLATE BT_FN BT_TILE from_row(BT_TILE tile, int top) {
+  return *(BT_SHARED Tile<T, kRows, kColumns>*)(tile.bytes + top * tile.kPitch);
+}
+
+// From global memory to a tile.
+
+// The matrix that a tile is cut from. Its rows are described by a struct with the three functions of this one.
+struct TileSource {
+  BT_GLOBAL const void* data;
+  BT_CONSTANT Operand* t;
+  i64 width;
+};
+
+struct StridedRows {
+  i64 first, stride;
+  int count;
+};
+
+BT_FN i64 row_start(StridedRows rows, int row) { return rows.first + row * rows.stride; }
+BT_FN i64 distance(StridedRows rows, int, int count) { return count * rows.stride; }  // from a row to one `count` on
+// Of row top + row. `top` is a constant where that matters, and the two together do not pass a multiple of 32.
+BT_FN bool has_row(StridedRows rows, int top, int row) { return top < rows.count - row; }
+
+// Rows `first` and on of a [rows, width] matrix.
+BT_FN StridedRows rows_from(BT_CONSTANT Operand& t, i64 first, i64 rows) {
+  return {offset(t, first), t.stride[0], int(min(rows - first, i64(1) << 30))};
+}
+
 template <typename T>
-BT_FN Pack sum_to_lanes(Place at, BT_LOCAL const typename Tile<T>::Sum& sum, BT_SHARED float* scratch) {
-  Tile<T>::store(at, sum, scratch, kTile);
-  warp_barrier();
-  Pack pack;
+BT_FN bool is_in_chunks(BT_CONSTANT Operand& t, i64 width) {
+  const i64 all = t.stride[0] | t.stride[1] | t.stride[2] | width;
+  return t.dtype == DTypeOf<T>::value && t.vectorizable && (all & (16 / sizeof(T) - 1)) == 0;
+}
+
+// Writes eight values, from a column that is a multiple of eight.
+BT_TILE_TEMPLATE BT_FN void put_pack(BT_TILE tile, int row, int column, RawPack raw) {
   BT_UNROLL
-  for (int i = 0; i < kPack; ++i) pack.v[i] = scratch[lane_of(at) * kPack + i];
-  warp_barrier();
-  return pack;
+  for (int part = 0; part < int(sizeof(T)) / 2; ++part)
+    *place_in<Words>(tile, tile.offset_of(row, column + 4 * part)) = words_of(raw, part);
+}
+
+template <int kThreads, typename Rows, typename T, int kRows, int kColumns>
+BT_FN void copy_to_tile(Place at, BT_TILE tile, TileSource from, Rows rows, i64 first) {
+  const int kChunks = Tile<T, kRows, kColumns>::kChunks, kAtOnce = kThreads / kChunks;
+  static_assert(kRows % kAtOnce == 0, "every thread has the same share");
+  const int own_row = u32(at.rank) / kChunks, column = u32(at.rank) % kChunks * (16 / sizeof(T));
+  BT_GLOBAL const T* chunk = (BT_GLOBAL const T*)from.data + (row_start(rows, own_row) + first + column);
+  const bool has_column = column < int(min(from.width - first, i64(kColumns)));
+  BT_UNROLL
+  for (int top = 0; top < kRows; top += kAtOnce) {
+    copy_async(tile.bytes + tile.offset_of(top & ~7, 0, (top & 7) + own_row, column), chunk,
+               has_column && has_row(rows, top, own_row));
+    chunk += distance(rows, top + own_row, kAtOnce);
+  }
+}
+
+// The slow way: through the registers, kInFlight loads at a time.
+template <int kThreads, int kInFlight, typename Rows, typename T, int kRows, int kColumns>
+BT_OUT_OF_LINE void convert_to_tile(int rank, BT_TILE tile, TileSource from, Rows rows, i64 first) {
+  const int kPacks = kColumns / kPack;
+  static_assert(kRows * kPacks % (kInFlight * kThreads) == 0, "every thread has the same share");
+  BT_ROLLED
+  for (int done = 0; done < kRows * kPacks; done += kInFlight * kThreads) {
+    const int pack = done + rank, column = pack % kPacks * kPack;
+    RawPack raw[kInFlight];
+    BT_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = (pack + i * kThreads) / kPacks;
+      raw[i] = load_raw(from.data, span(*from.t, row_start(rows, row), first + column,
+                                        has_row(rows, row & ~31, row & 31) ? from.width : 0));
+    }
+    BT_UNROLL
+    for (int i = 0; i < kInFlight; ++i)
+      put_pack(tile, (pack + i * kThreads) / kPacks, column, convert(raw[i], from.t->dtype, DTypeOf<T>::value));
+  }
+}
+
+// Has a block of kThreads start to fill a tile, from column `first` on. What the source lacks is not read, and becomes
+// zero. The tile is ready after await_tiles(). With a kInFlight of kOnlyChunks there is no slow way, and the host must
+// see to it that the source is in chunks.
+BT_CONST int kOnlyChunks = 0;
+
+template <int kThreads, int kInFlight = 1, typename Rows, typename T, int kRows, int kColumns>
+BT_FN void fill_tile(Place at, BT_TILE tile, TileSource from, Rows rows, i64 first) {
+  if (kInFlight == kOnlyChunks || is_in_chunks<T>(*from.t, from.width))
+    return copy_to_tile<kThreads>(at, tile, from, rows, first);
+  convert_to_tile<kThreads, (kInFlight > 0 ? kInFlight : 1)>(at.rank, tile, from, rows, first);
+}
+
+BT_FN void await_tiles() {
+  await_copies();
+  barrier();
+}
+
+// From a tile to fragments. `top` and `left` are the corner in the tile, and multiples of 16.
+
+// Where element e of a lane's fragment lies. The quarters may trade places across the diagonal, and each may be
+// transposed.
+BT_TILE_TEMPLATE BT_FN int element_offset(Place at, BT_TILE tile, int top, int left, int e, bool traded,
+                                          bool transposed) {
+  const int down = rows_down(e), along = columns_along(e & ~1);
+  const int row = fragment_row(at), column = fragment_column(at) + e % 2;
+  return tile.offset_of(top + (traded ? along : down), left + (traded ? down : along), transposed ? column : row,
+                        transposed ? row : column);
+}
+
+template <int kRows, int kColumns>
+BT_FN Sums load_fragments(Place at, BT_SHARED Tile<float, kRows, kColumns>& tile, int top, int left, bool traded,
+                          bool transposed) {
+  Sums f;
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; e += 2) {
+    const int offset = element_offset(at, tile, top, left, e, traded, transposed);
+    if (transposed) {
+      f.v[e] = *place_in<float>(tile, offset);
+      f.v[e + 1] = *place_in<float>(tile, element_offset(at, tile, top, left, e + 1, traded, true));
+    } else {
+      const u64 both = *place_in<u64>(tile, offset);
+      f.v[e] = math::from_bits(u32(both));
+      f.v[e + 1] = math::from_bits(u32(both >> 32));
+    }
+  }
+  return f;
+}
+
+BT_TILE_TEMPLATE BT_FN Fragment<T> load_fragments(Place at, BT_TILE tile, int top, int left, bool traded,
+                                                  bool transposed) {
+  Fragment<T> f;
+  if (has_load_matrices()) {
+    const int second = at.rank & 8, later = at.rank >> 1 & 8;  // which half of the rows, and of the columns
+    const int offset = tile.offset_of(top, left, (at.rank & 7) + (traded ? later : second), traded ? second : later);
+    load_matrices(f.pair, tile.bytes + offset, transposed);
+    return f;
+  }
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; e += 2) {
+    const int offset = element_offset(at, tile, top, left, e, traded, transposed);
+    f.pair[e / 2] = transposed
+                        ? *place_in<u16>(tile, offset) |
+                              u32(*place_in<u16>(tile, element_offset(at, tile, top, left, e + 1, traded, true))) << 16
+                        : *place_in<u32>(tile, offset);
+  }
+  return f;
+}
+
+// The 16 x 16 block as it is, or its transpose, as either operand.
+BT_TILE_TEMPLATE BT_FN Fragment<T> load_left(Place at, BT_TILE tile, int top, int left) {
+  return load_fragments(at, tile, top, left, false, false);
+}
+BT_TILE_TEMPLATE BT_FN Fragment<T> load_left_transposed(Place at, BT_TILE tile, int top, int left) {
+  return load_fragments(at, tile, top, left, true, true);
+}
+BT_TILE_TEMPLATE BT_FN RightFragment<T> load_right(Place at, BT_TILE tile, int top, int left) {
+  return {load_fragments(at, tile, top, left, false, mma_transposes_right())};
+}
+BT_TILE_TEMPLATE BT_FN RightFragment<T> load_right_transposed(Place at, BT_TILE tile, int top, int left) {
+  return {load_fragments(at, tile, top, left, true, !mma_transposes_right())};
+}
+
+// From fragments to a tile.
+
+template <int kRows, int kColumns>
+BT_FN void put_fragment(Place at, BT_SHARED Tile<float, kRows, kColumns>& tile, int top, int left, Sums f) {
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; e += 2) {
+    *place_in<u64>(tile, element_offset(at, tile, top, left, e, false, false)) = bits_of_pair(f, e);
+  }
+}
+
+BT_TILE_TEMPLATE BT_FN void put_fragment(Place at, BT_TILE tile, int top, int left, Fragment<T> f) {
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; e += 2)
+    *place_in<u32>(tile, element_offset(at, tile, top, left, e, false, false)) = f.pair[e / 2];
+}
+
+template <int kRows, int kColumns>
+BT_FN void put_transposed(Place at, BT_SHARED Tile<float, kRows, kColumns>& tile, int top, int left, Sums f) {
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; ++e)
+    *place_in<float>(tile, element_offset(at, tile, top, left, e, true, true)) = f.v[e];
+}
+
+// From a tile to packs, on their way to global memory.
+
+BT_TILE_TEMPLATE BT_FN Pack take_pack(BT_TILE tile, int row, int column) {
+  RawPack raw = {};
+  BT_UNROLL
+  for (int part = 0; part < int(sizeof(T)) / 2; ++part)
+    set_words(raw, part, *place_in<Words>(tile, tile.offset_of(row, column + 4 * part)));
+  return unpack(raw, DTypeOf<T>::value);
+}
+
+BT_TILE_TEMPLATE BT_FN float take_element(BT_TILE tile, int row, int column) {
+  return widen(T(*place_in<T>(tile, tile.offset_of(row, column))));
+}
+
+struct TileCell {
+  int row, column;
+};
+
+// The place of a tile's i-th pack. Eight lanes take four packs from each of two rows, which lie in different banks.
+template <int kColumns>
+BT_FN TileCell nth_pack(u32 i) {
+  const u32 kPacks = kColumns / kPack;
+  return {int(i / (2 * kPacks) * 2 + (i >> 2 & 1)), int((i % (2 * kPacks) >> 3 << 2 | (i & 3)) * kPack)};
 }
 
 }  // namespace gpu
 }  // namespace bt
-
-#if defined(__CUDACC__)
-#include "gpu/cuda/tile.h"
-#elif defined(__METAL_VERSION__) || defined(BT_EMULATOR)
-#include "gpu/metal/tile.h"
-#endif

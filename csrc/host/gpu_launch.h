@@ -22,10 +22,14 @@ struct Launch {
   BT_EXPORT void* address(size_t i) const;
 };
 
-using Backend = void(const Launch&);
+struct Backend {
+  void (*launch)(const Launch&);
+  int shared_bytes;  // the most that a block may have
+  bool may_wait;     // for a result. CUDA may not, as it may be capturing a graph.
+};
 
 // The emulator takes over CPU tensors in this way; null gives them back.
-BT_EXPORT void set_backend(c10::DeviceType device, Backend* backend);
+BT_EXPORT void set_backend(c10::DeviceType device, const Backend* backend);
 bool has_backend(c10::DeviceType device);
 BT_EXPORT void submit(const Launch& launch);
 
@@ -41,6 +45,15 @@ void launch(i64 blocks, const typename K::Params& p, const Tensors&... tensors) 
   if (blocks > 0) submit({Listed<K>::kernel, blocks, &p, {present(tensors)...}});
 }
 
+// Whether the GPU that holds this tensor has the shared memory for a kernel. One that needs more than Metal has must
+// have another to stand in for it.
+bool has_room_for(int shared_bytes, const at::Tensor& on);
+
+template <typename K>
+bool has_room_for(const at::Tensor& on) {
+  return has_room_for(sizeof(typename K::Shared), on);
+}
+
 // Calls body(T{}) with the storage type of a dtype that GPUs take.
 template <typename Body>
 void with_storage_type(DType dtype, Body&& body) {
@@ -51,6 +64,13 @@ void with_storage_type(DType dtype, Body&& body) {
   } else {
     body(bf16{});
   }
+}
+
+// The same for the two half types. It does nothing for another.
+template <typename Body>
+void with_half_type(DType dtype, Body&& body) {
+  if (dtype == kF16) body(f16{});
+  if (dtype == kBF16) body(bf16{});
 }
 
 }  // namespace bt::gpu

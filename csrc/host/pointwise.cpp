@@ -92,7 +92,25 @@ struct PointwiseLauncher {
     for (int k = 0; k < kPointwiseSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
   }
 
+  // The kernel of the dense path, if the functor has one and the call suits it.
+  const gpu::Kernel* dense_kernel() {
+    const DType dtype = params.out[0].dtype;
+    const gpu::Kernel* kernel = dtype == kF16 ? kernels.dense_f16 : dtype == kBF16 ? kernels.dense_bf16 : nullptr;
+    if (!kernel || dims.size() > 2 || params.rows * params.size[0] / gpu::kPack > INT32_MAX) return nullptr;
+    for (int k = 0; k < kPointwiseSlots; ++k) {
+      const int count = k < kFirstPointwiseOutput ? kernels.cpu.inputs : kFirstPointwiseOutput + kernels.cpu.outputs;
+      const PointwiseOperand& t = operand(k);
+      if (k < count && (t.dtype != dtype || !t.vectorizable || (t.stride[1] | params.size[0]) % gpu::kPack))
+        return nullptr;
+    }
+    return kernel;
+  }
+
   void launch_on_gpu() {
+    if (const gpu::Kernel* dense = dense_kernel()) {
+      const i64 blocks = ceil_div(gpu::flat_blocks(params.rows, params.size[0]), gpu::kDensePacks);
+      return gpu::submit({*dense, blocks, &params, tensors});
+    }
     const bool packed = floating && params.arithmetic == kF32;
     const gpu::Kernel* kernel = packed                      ? kernels.packed
                                 : params.arithmetic == kF32 ? kernels.mixed

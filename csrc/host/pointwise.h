@@ -1,6 +1,7 @@
 // Runs a pointwise functor on any back end.
 #pragma once
 #include "cpu/pointwise_loops.h"
+#include "gpu/pointwise_dense.h"
 #include "gpu/pointwise_mixed.h"
 #include "host/check.h"
 
@@ -38,6 +39,7 @@ struct FunctorSettings {
 struct PointwiseKernels {
   const cpu::PointwiseLoops& cpu;
   const gpu::Kernel *packed, *mixed, *int32, *int64;
+  const gpu::Kernel *dense_f16 = nullptr, *dense_bf16 = nullptr;
 };
 
 void run_pointwise(const Check& check, const PointwiseKernels& kernels, at::IntArrayRef shape,
@@ -55,9 +57,13 @@ template <typename Functor>
 void pointwise(const Check& check, at::IntArrayRef shape, const PointwiseArg (&out)[Arity<Functor>::kOutputs],
                const PointwiseArg (&in)[Arity<Functor>::kInputs], const FunctorSettings& settings = {}) {
   constexpr cpu::Builds<const cpu::PointwiseLoops&()> builds = BT_BUILDS_OF(pointwise_loops<Functor>);
-  const PointwiseKernels kernels = {
-      builds.best()(), if_listed<gpu::Pointwise<Functor>>(), if_listed<gpu::PointwiseMixed<Functor, float>>(),
-      if_listed<gpu::PointwiseMixed<Functor, int>>(), if_listed<gpu::PointwiseMixed<Functor, i64>>()};
+  const PointwiseKernels kernels = {builds.best()(),
+                                    if_listed<gpu::Pointwise<Functor>>(),
+                                    if_listed<gpu::PointwiseMixed<Functor, float>>(),
+                                    if_listed<gpu::PointwiseMixed<Functor, int>>(),
+                                    if_listed<gpu::PointwiseMixed<Functor, i64>>(),
+                                    if_listed<gpu::DensePointwise<Functor, f16>>(),
+                                    if_listed<gpu::DensePointwise<Functor, bf16>>()};
   run_pointwise(check, kernels, shape, out, in, settings);
 }
 

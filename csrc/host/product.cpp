@@ -19,6 +19,18 @@ Tensor float32_product(const Tensor& a, const Tensor& b) {
   return at::mm(a.to(at::kFloat), b.to(at::kFloat));
 }
 
+void finish_product(const Tensor& sums, const Epilogue& e, const Tensor& y) {
+  const gpu::EpilogueParams p = {y.size(0),
+                                 y.size(1),
+                                 sums.dim() == 3 ? sums.size(0) : 1,
+                                 describe(e.scales),
+                                 describe(e.bias),
+                                 describe(y),
+                                 describe(e.pre.defined() ? OptionalTensor(e.pre) : std::nullopt),
+                                 e.activation};
+  gpu::launch<gpu::ProductEpilogue>(gpu::flat_blocks(p.rows, p.columns), p, sums, e.scales, e.bias, y, e.pre);
+}
+
 void product_by_aten(const Tensor& a, const Tensor& b, const Epilogue& e, Tensor y) {
   const at::ScalarType dtype = a.scalar_type();
   const bool gemm_does_it_all = y.scalar_type() == dtype && !given(e.scales) && e.activation == kIdentity &&
@@ -31,12 +43,7 @@ void product_by_aten(const Tensor& a, const Tensor& b, const Epilogue& e, Tensor
     }
     return;
   }
-  const gpu::EpilogueParams p = {y.size(0),          y.size(1),
-                                 describe(e.scales), describe(e.bias),
-                                 describe(y),        describe(e.pre.defined() ? OptionalTensor(e.pre) : std::nullopt),
-                                 e.activation};
-  gpu::launch<gpu::ProductEpilogue>(gpu::flat_blocks(p.rows, p.columns), p, float32_product(a, b), e.scales, e.bias, y,
-                                    e.pre);
+  finish_product(float32_product(a, b), e, y);
 }
 
 }  // namespace bt

@@ -15,6 +15,9 @@ struct Epilogue {
   Tensor pre = {};  // if defined, it is laid out as y is, and gets the activation's argument
 };
 
+// y[m, n] = epilogue(sums), for dense float32 sums of that shape, or a stack of them that is added up first.
+void finish_product(const Tensor& sums, const Epilogue& epilogue, const Tensor& y);
+
 // y[m, n] = epilogue(a b). The operands have one dtype.
 void product_by_aten(const Tensor& a, const Tensor& b, const Epilogue& epilogue, Tensor y);
 

@@ -90,11 +90,38 @@ struct ReductionLauncher {
     for (int k = 0; k < kReductionSlots; ++k) operand(k).first -= dim.stride[k] * dim.size;
   }
 
+  // The kernel of the dense path, if the functor has one and the call suits it.
+  const gpu::Kernel* dense_kernel() {
+    const DType dtype = params.in[0].dtype;
+    const gpu::Kernel* kernel = dtype == kF32   ? kernels.dense_f32
+                                : dtype == kF16 ? kernels.dense_f16
+                                                : kernels.dense_bf16;
+    const bool is_matrix = dims.size() == kReductionDims && params.size[1] * params.size[2] == 1 && !grouped;
+    if (!kernel || !is_matrix || params.chunk > gpu::kMaxHeldWidth || (params.length | params.chunk) % gpu::kPack)
+      return nullptr;
+    const auto is_dense = [&](const ReductionOperand& t) {
+      return t.dtype == dtype && t.vectorizable && t.stride[0] % gpu::kPack == 0;
+    };
+    bool suits = params.length > 0;
+    for (int k = 0; k < kernels.cpu.inputs; ++k) {
+      const ReductionOperand& t = params.in[k];
+      const bool is_weight =
+          t.stride[0] == 0 && params.chunks == 1 && gpu::suits_as_weights(t.dtype, t.vectorizable, dtype);
+      suits &= kernels.weights >> k & 1 ? is_weight : is_dense(t);
+    }
+    for (int k = 0; k < kernels.cpu.outputs; ++k) suits &= is_dense(params.out[k]);
+    for (const ReductionOperand& t : params.result) suits &= t.dtype == kAbsent || t.dtype == kF32;
+    return suits ? kernel : nullptr;
+  }
+
   void launch() {
     TORCH_INTERNAL_ASSERT(!params.across || kernels.across, "a reduction functor was not listed both ways");
     if (!check.on_cpu()) {
       const i64 count = gpu::slice_count(params);
-      return gpu::submit({params.across ? *kernels.across : *kernels.along,
+      const gpu::Kernel* dense = dense_kernel();
+      return gpu::submit({params.across ? *kernels.across
+                          : dense       ? *dense
+                                        : *kernels.along,
                           params.across ? count : gpu::row_blocks(count, params.chunk), &params, tensors});
     }
     void* data[kReductionSlots];

@@ -1,7 +1,7 @@
 // Runs a reduction functor on any back end.
 #pragma once
 #include "cpu/reduction_loops.h"
-#include "gpu/reduction.h"
+#include "gpu/reduction_dense.h"
 #include "host/pointwise.h"
 
 namespace bt {
@@ -38,6 +38,8 @@ struct ReductionCall {
 struct ReductionKernels {
   const cpu::ReductionLoops& cpu;
   const gpu::Kernel *along, *across;
+  const gpu::Kernel *dense_f32, *dense_f16, *dense_bf16;
+  int weights;  // a bit for each input that the dense kernels take as a weight or a bias
 };
 
 // It computes in float64 if an input is, and else in float32.
@@ -67,7 +69,15 @@ BT_FOR_EACH_BUILD(template <typename Functor> BT_MAY_BE_ABSENT const ReductionLo
 template <typename Functor>
 ReductionKernels reduction_kernels() {
   constexpr cpu::Builds<const cpu::ReductionLoops&()> builds = BT_BUILDS_OF(reduction_loops<Functor>);
-  return {builds.best()(), if_listed<gpu::Reduction<Functor, false>>(), if_listed<gpu::Reduction<Functor, true>>()};
+  int weights = 0;
+  if constexpr (requires { gpu::WeightsOf<Functor>::value; }) weights = gpu::WeightsOf<Functor>::value;
+  return {builds.best()(),
+          if_listed<gpu::Reduction<Functor, false>>(),
+          if_listed<gpu::Reduction<Functor, true>>(),
+          if_listed<gpu::DenseReduction<Functor, float>>(),
+          if_listed<gpu::DenseReduction<Functor, f16>>(),
+          if_listed<gpu::DenseReduction<Functor, bf16>>(),
+          weights};
 }
 
 }  // namespace bt

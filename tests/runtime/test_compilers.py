@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
+from torch.utils.cpp_extension import include_paths
 
 from brotensor_torch._build import cuda, sources
-from brotensor_torch._build.flags import NVCC_FLAGS
 from brotensor_torch._build.layout import CSRC
 from tests.support.backends import internal
+from tests.support.machine_code import compile_kernels, compile_unit, disassemble
 from tests.support.metal_check import metal_faults
 
 pytestmark = pytest.mark.compilers
@@ -93,28 +93,21 @@ def test_metals_source_pins_its_maths_before_any_code_or_is_refused(defines, exp
 
 
 def test_nvcc_compiles_every_kernel_without_spills(tmp_path):
-    toolkit = cuda.find_toolkit()
-    assert toolkit, "nvcc was not found"
     architectures = os.environ.get("BROTENSOR_CHECK_SM", "80").split()
-
-    def report(job):
-        unit, sm = job
-        flags = [*COMMON_NVCC_FLAGS, *NVCC_FLAGS, "-Werror=all-warnings", f"-arch=sm_{sm}", "-Xptxas=-v", f"-I{CSRC}"]
-        command = [toolkit.home / "bin/nvcc", *flags, "-cubin", unit, "-o", f"{unit}.{sm}.cubin"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stderr
-
-    units = sources.gpu_units(tmp_path, ".cu", probes=True)
+    jobs = [(unit, sm) for unit in sources.gpu_units(tmp_path, ".cu", probes=True) for sm in architectures]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        log = "".join(pool.map(report, [(unit, sm) for unit in units for sm in architectures]))
-    pattern = (
-        r"properties for (\w+entry\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
-    )
-    frames = re.findall(pattern, log)
-    assert len(frames) == len(KERNELS) * len(architectures)
+        compiled = [kernel for kernels in pool.map(lambda job: compile_unit(*job), jobs) for kernel in kernels]
+    assert len(compiled) == len(KERNELS) * len(architectures)
     # Beyond the few words that reporting a bad index takes, a stack frame is an array that fell out of registers.
-    assert [frame for frame in frames if int(frame[1]) > 32 or frame[2:] != ("0", "0")] == []
+    assert [kernel for kernel in compiled if kernel.stack_bytes > 32 or kernel.spilled_bytes] == []
+
+
+def test_sm_75_has_float16_on_tensor_cores_and_bfloat16_by_shuffles(tmp_path):
+    names = ["AttendTiled<f16, 64, 64, 32>", "AttendTiled<bf16, 64, 64, 32>"]
+    compiled = compile_kernels("ops/attention/flash_tiled_gpu.h", names, tmp_path, 75)
+    with_cores, without = ({instruction.opcode for instruction in disassemble(compiled[name])} for name in names)
+    assert {"HMMA.1688.F32", "LDSM.16.M88.4"} <= with_cores
+    assert "SHFL.IDX" in without and not any(opcode.startswith(("HMMA", "LDGSTS")) for opcode in without)
 
 
 def test_no_kernel_has_too_many_instantiations():

@@ -75,6 +75,28 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """As in csrc/gpu/emulator/traffic.h."""
+
+    blocks: int
+    bytes: int
+    sectors: int
+    bank_conflicts: int
+
+
+@contextlib.contextmanager
+def counting(what):
+    """Gives a dict that ends up with each emulated kernel's Traffic. With "blocks" the kernels do not run."""
+    traffic = {}
+    internal.count(what)
+    try:
+        yield traffic
+    finally:
+        internal.count("off")
+        traffic |= {name: Traffic(*counts) for name, counts in internal.take_traffic().items()}
+
+
 @contextlib.contextmanager
 def guard_bands():
     """New CPU tensors are full of NaN, and nothing may be written just outside one."""
@@ -116,7 +138,8 @@ def _instruction_sets():
 INSTRUCTION_SETS = _instruction_sets()
 CPU = INSTRUCTION_SETS[-1]
 EMULATED = Backend("emulator", emulation="direct")
-# The other thread order, and the real Metal launcher on the way.
+REVERSED = Backend("reversed", emulation="direct", reversed=True)
+# The other thread order too, with the real Metal launcher on the way, Apple's matrices, and its 32 KB of shared memory.
 MOCK_METAL = Backend("mock_metal", emulation="metal", reversed=True)
 # With stand-ins for ATen's CUDA kernels. SDPA prefers cuDNN's on the first and FlashAttention on the second, and the
 # third has neither.

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import brotensor_torch as bt
 from brotensor_torch._testing.compare import Expected, describe, same_bits, typical
 from brotensor_torch._testing.entry import Make
-from tests.support.backends import EMULATED, KINDS, MOCK_METAL, route, threads
+from tests.support.backends import CPU, EMULATED, KINDS, MOCK_METAL, REVERSED, route, threads
 from tests.support.table import ENTRIES, PUBLIC, each, results_and_gradients
 
 
@@ -28,6 +29,20 @@ def test_any_number_of_threads(entry):
     for alone, shared, sample in zip(found[1], found[3], ours, strict=True):
         assert len(alone) == len(shared) and all(map(same_bits, alone, shared)), describe(sample)
     assert atens or any(found[1])
+
+
+@pytest.mark.parametrize("sequences", [1, 150], ids=["sums for each tile of keys", "a block for several tiles"])
+def test_attentions_argument_fixes_the_order_in_which_blocks_add_to_the_gradient_of_q(sequences):
+    q, k, v = (torch.randn(1, length, 1, 8).expand(sequences, -1, -1, -1).clone() for length in (3, 130, 130))
+
+    def gradient(on, deterministic):
+        with on.active():
+            out = bt.flash_attention(q.requires_grad_(), k, v, deterministic=deterministic)
+            return torch.autograd.grad(out.sum(), q)[0]
+
+    assert not same_bits(gradient(EMULATED, False), gradient(REVERSED, False))
+    assert same_bits(in_order := gradient(EMULATED, True), gradient(REVERSED, True))
+    torch.testing.assert_close(in_order, gradient(CPU, False))
 
 
 @pytest.fixture

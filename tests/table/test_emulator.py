@@ -9,11 +9,11 @@ import brotensor_torch as bt
 from brotensor_torch._build.layout import CSRC
 from brotensor_torch._testing.compare import typical
 from brotensor_torch._testing.entry import Make
-from tests.support.backends import EMULATED, MOCK_METAL, Backend, guard_bands, internal
+from tests.support.backends import EMULATED, MOCK_METAL, REVERSED, Backend, Traffic, counting, guard_bands, internal
 from tests.support.processes import python
 from tests.support.table import ENTRIES, each
 
-ORDERS = [EMULATED, Backend("reversed", emulation="direct", reversed=True)]
+ORDERS = [EMULATED, REVERSED]
 
 # As ProbeFaults numbers them.
 FAULTS = [
@@ -23,9 +23,12 @@ FAULTS = [
     "divergent barrier",
     "two barriers",
     "divergent shuffle",
-    "misaligned tile",
-    "misaligned pitch",
-    "divergent tile",
+    "misaligned row",
+    "divergent product",
+    "undeclared product",
+    "missing wait",
+    "bank conflict",
+    "scattered load",
     "past the end",
     "misaligned load",
 ]
@@ -59,10 +62,11 @@ def test_shared_memory_starts_as_poison():
     [
         ("divergent barrier", r"thread 0 waits at a barrier on line \d+, but thread 32 has returned"),
         ("two barriers", r"thread 0 waits at a barrier on line (\d+), but thread 32 waits at a barrier on line (?!\1)"),
-        ("divergent shuffle", "thread (0|32) has returned, but thread (1|33) waits at a shuffle"),
-        ("misaligned tile", "a tile is misaligned"),
-        ("misaligned pitch", "a tile is misaligned"),
-        ("divergent tile", "differ in their tile operations"),
+        ("divergent shuffle", "thread (0|32) waits at a warp barrier .*, but thread (1|33) waits at a shuffle"),
+        ("misaligned row", "an access to shared memory is misaligned"),
+        ("divergent product", "thread (0|32) has returned, but thread (1|33) waits at a matrix instruction"),
+        ("undeclared product", "a product's type is not its kFragments"),
+        ("missing wait", "shared memory is touched before its copy's wait"),
         ("past the end", "an access is outside every buffer"),
         ("misaligned load", "an access is misaligned"),
     ],
@@ -76,15 +80,15 @@ def test_a_fault_is_reported(fault, report, order):
 @pytest.mark.parametrize(
     ("threads", "shared", "params", "buffers", "limit"),
     [
-        (256, 32768, 4096, 28, None),
+        (256, 99 << 10, 4096, 28, None),
         (288, 4, 4, 1, "one to eight whole warps"),
         (48, 4, 4, 1, "one to eight whole warps"),
-        (32, 32769, 4, 1, "32 KB of shared memory"),
+        (32, (99 << 10) + 1, 4, 1, "99 KB of shared memory"),
         (32, 4, 4097, 1, "4 KB of params"),
         (32, 4, 4, 29, "28 buffers"),
     ],
 )
-def test_a_kernel_beyond_metals_limits_does_not_compile(threads, shared, params, buffers, limit):
+def test_a_kernel_beyond_the_limits_does_not_compile(threads, shared, params, buffers, limit):
     source = f"""
         #include "gpu/device.h"
         namespace bt::gpu {{
@@ -99,6 +103,48 @@ def test_a_kernel_beyond_metals_limits_does_not_compile(threads, shared, params,
     command = ["c++", "-std=c++20", "-fsyntax-only", "-DBT_EMULATOR", f"-I{CSRC}", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert limit in done.stderr if limit else done.returncode == 0, done.stderr
+
+
+def test_the_counts_show_a_bank_conflict_and_a_scattered_load():
+    def counts(fault):
+        with counting("accesses") as traffic:
+            with_fault(fault, EMULATED)
+        return traffic["ProbeFaults"]
+
+    # Each warp copies 256 distinct bytes, and reads 32 more in two accesses of half a sector.
+    assert counts("none") == Traffic(blocks=1, bytes=2 * (256 + 32), sectors=2 * (8 + 2), bank_conflicts=0)
+    assert counts("scattered load") == Traffic(blocks=1, bytes=2 * (128 + 32), sectors=2 * (8 + 2), bank_conflicts=0)
+    # In each of a warp's four matrices, four distinct rows share their banks.
+    assert counts("bank conflict").bank_conflicts == 2 * 4 * 3
+
+
+@pytest.mark.parametrize("dtype", ["float", "f16", "bf16"])
+@pytest.mark.parametrize(("emulation", "is_known"), [("direct", True), ("metal", True), ("unknown", False)])
+def test_the_check_of_the_layout_knows_both_kinds_of_gpu(emulation, is_known, dtype):
+    faults = torch.full([1], torch.nan)
+    with Backend(emulation, emulation=emulation).active():
+        internal.check_layout(f"CheckLayout<{dtype}>", faults)
+    assert faults.item() == 0 if is_known else faults.item() > 200
+
+
+def test_an_unknown_layout_gives_the_references_result_and_never_ours(monkeypatch):
+    q = torch.randn(1, 20, 1, 8)
+    expected = bt.flash_attention(q, q, q)
+    with Backend("unknown", emulation="unknown").active():
+        internal.take_launched()
+        with pytest.raises(RuntimeError, match="forbids .* lays out its matrices in an unknown way"):
+            bt.flash_attention(q, q, q)
+        monkeypatch.delenv("BROTENSOR_STRICT")
+        with pytest.warns(RuntimeWarning, match="lays out its matrices in an unknown way"):
+            torch.testing.assert_close(bt.flash_attention(q, q, q), expected)
+        assert internal.take_launched() == []
+
+
+def test_the_product_by_shuffles_is_the_product():
+    matrix, out = torch.randint(-9, 9, (16, 16)).float(), torch.zeros(16, 16)
+    with EMULATED.active():
+        internal.probe("ProbeShuffledProduct", 1, 0, matrix, out)
+    assert torch.equal(out, matrix @ matrix)
 
 
 def test_block_sums_and_float_atomics():
@@ -132,7 +178,7 @@ def test_the_metal_launcher_binds_buffers_in_order_at_their_offsets():
         f"6: {absent}",
         "7: bytes",
         "8: errors",
-        "dispatch 1280 threads in groups of 256",
+        "dispatch 768 threads in groups of 256",
     ]
 
 

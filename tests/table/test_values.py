@@ -18,6 +18,7 @@ from tests.support.backends import (
     EMULATED,
     KINDS,
     MOCK_METAL,
+    REVERSED,
     grouped,
     guard_bands,
     internal,
@@ -25,6 +26,8 @@ from tests.support.backends import (
     running_on,
 )
 from tests.support.table import ENTRIES, copy_of
+
+METAL_SHARED_BYTES = 32 << 10
 
 
 def each_dtype_on(backends):
@@ -54,13 +57,17 @@ def check_on_each(backends, entry, dtype):
                 continue
             with running_on(on), route("own"):
                 expected.check_gradients(sample, on.on_gpu)
-                if on is EMULATED:
-                    internal.take_launched()
+                with_gradients = {*internal.take_launched()} if on is EMULATED else set()
                 expected.check_values(sample, on.on_gpu)
             if on is EMULATED:
                 kernels = {*internal.take_launched()}
                 is_new |= not kernels <= launched
                 launched |= kernels
+                # The mock has no room for some, and runs smaller ones in their place.
+                if any(internal.block_of(name)[1] > METAL_SHARED_BYTES for name in kernels | with_gradients):
+                    is_new = True
+                    with running_on(REVERSED), route("own"):
+                        expected.check(sample, on_gpu=True)
         for name in ("aten", "automatic") if entry.has_aten_route else ():
             for on in filter(KINDS.__contains__, backends):
                 with running_on(on, f", by the {name} route"), route(name):
@@ -112,5 +119,9 @@ def test_every_gpu_kernel_is_launched_by_some_sample(shared_folder):
         for entry in ENTRIES:
             for sample in entry.samples(Make(torch.bfloat16)) if entry.has_aten_route else ():
                 entry.op(**sample)
-    ours = {name for name in internal.kernel_names() if not name.startswith("Probe") and "<User" not in name}
+    ours = {
+        name
+        for name in internal.kernel_names()
+        if not name.startswith(("Probe", "CheckLayout")) and "<User" not in name
+    }
     assert launched | {*internal.take_launched()} == ours

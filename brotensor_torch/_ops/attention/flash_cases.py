@@ -83,6 +83,12 @@ def _denses(make: Make) -> Iterator[Sample]:
     # A GPU splits these keys among blocks.
     yield _poisoned(_dense(make, 9, 700, mask=keeping(make, 1, 1, 9, 700) & keeping(make, 700), causal=True))
     yield _dense(make, 20, 600, (1, 1), (8, 70), window_left=530, dropout_p=0.2, rng=make.exact([4, 4]))
+    # Its kernels for many rows: with a softcap, with masks that hide, cut and spare whole tiles, and with wide heads.
+    yield _dense(make, 45, 140, (3, 1), (96, 128), causal=True, softcap=4.0, window_left=80, deterministic=True)
+    blocks = (torch.arange(200, device=make.device) // 64 != 1) & (keeping(make, 1, 2, 150, 200) | (keys[:, None] < 70))
+    yield _poisoned(_dense(make, 150, 200, (2, 2), (8, 8), mask=blocks))
+    yield _poisoned(_dense(make, 34, 200, (2, 1), (72, 72), mask=blocks[:, :, 50:84], scale=0.05))
+    yield _dense(make, 70, 40, (1, 1), (8, 8), scale=-0.5)
     # ATen's kernels need care with these.
     left_padded = torch.arange(40, device=make.device) >= make.exact([0, 13]).view(2, 1, 1, 1)
     yield _poisoned(_dense(make, 40, 40, batch=2, mask=left_padded, causal=True, deterministic=True))
@@ -242,8 +248,8 @@ def _bad_forwards(make: Make) -> Iterator[tuple[str, Sample]]:
 
 
 def _backwards(make: Make) -> Iterator[Sample]:
-    wide = [_dense(make, 17, 35, (1, 1), (80, 8))]
-    for i, sample in enumerate([*islice(_forwards(make), 4), *wide, next(_denses(make)), next(_grids(make))]):
+    wide, odd = (_dense(make, 17, 35, (1, 1), (size, 8)) for size in (80, 81))
+    for i, sample in enumerate([*islice(_forwards(make), 4), wide, next(_denses(make)), next(_grids(make)), odd]):
         sample.pop("keep_remainder", None)
         exact = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), sample)
         out, statistics, _ = reference._attention_forward(False, **exact)

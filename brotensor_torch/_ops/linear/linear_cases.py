@@ -46,6 +46,8 @@ def _linears(make: Make) -> Iterator[Sample]:
         yield _call(make, (14,), 5, size, "silu")
     yield _call(make, (40,), 150, 300)  # several threads
     yield _call(make, (2,), 200, 300)
+    yield _call(make, (130,), 70, 520, "gelu")  # a GPU's large tile, with the depth split
+    yield _call(make, (65,), 137, 70, mixed=True)
 
 
 def _bad(make: Make) -> Iterator[tuple[str, Sample]]:

@@ -24,7 +24,7 @@ def _layers(make: Make) -> Iterator[Sample]:
     yield {"x": make(0, 8), **_affine(make, 8)}
     yield {"x": make(3, 64, scale=1e3), "weight": make(64)}  # the squares overflow float16
     yield {"x": make(300, 264), **_affine(make, 264)}  # several chunks, strips and threads
-    for width in (*EDGES, 1025, 9001):
+    for width in (*EDGES, 1025, 2056, 9001):
         yield {"x": make(3, width), **_affine(make, width), "eps": 0.1}
 
 
@@ -40,6 +40,7 @@ def _layer_backwards(make: Make) -> Iterator[Sample]:
     yield common | {"weight": make(19), "affine_grads": True}
     yield common | {"weight": None, "affine_grads": False}
     yield common | {"grad": make(5, 1), "x": make(5, 1), "weight": make(1), "affine_grads": True}
+    yield common | {"grad": make(3, 16), "x": make(3, 16), "weight": make(16), "affine_grads": True}
 
 
 def _images(make: Make) -> Iterator[Tensor]:

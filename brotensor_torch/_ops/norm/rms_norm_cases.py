@@ -16,6 +16,8 @@ def _norms(make: Make) -> Iterator[Sample]:
     yield {"x": make(0, 8), "weight": make(8)}
     yield {"x": make(3, 64, scale=1e3), "weight": make(64)}  # the squares overflow float16
     yield {"x": make(300, 264), "weight": make(264)}  # several chunks, strips and threads
+    for width in (1032, 2056, 8192):  # a GPU's teams of two, four and eight warps
+        yield {"x": make(5, width), "weight": make(width)}
     for width in (*EDGES, 1023, 1024, 1025, 2049, 9001):
         yield {"x": make(3, width), "weight": make(width), "eps": 0.01}
 
@@ -53,6 +55,8 @@ def _backwards(make: Make) -> Iterator[Sample]:
     common = {"grad": make(2, 3, 19), "x": make(2, 3, 19), "rstd": make(2, 3, dtype=make.wide).abs()}
     yield common | {"grad_sum": make(2, 3, 19), "weight": make(19), "weight_offset": 1.0, "weight_grad": True}
     yield common | {"grad_sum": None, "weight": None, "weight_offset": 0.0, "weight_grad": False}
+    dense = {"grad": make(3, 16), "x": make(3, 16), "rstd": make(3, dtype=make.wide).abs(), "grad_sum": make(3, 16)}
+    yield dense | {"weight": make(16), "weight_offset": 1.0, "weight_grad": True}
 
 
 def _bad_backwards(make: Make) -> Iterator[tuple[str, Sample]]:

@@ -42,6 +42,7 @@ def _bad_gated(make: Make) -> Iterator[tuple[str, Sample]]:
 def _gated_backwards(make: Make) -> Iterator[Sample]:
     yield {"grad": make(2, 3, 19), "x": make(2, 3, 19), "other": make(2, 3, 19)}
     yield {"grad": make(3, 11), "x": make(3, 22), "other": None}
+    yield {"grad": make(200, 24), "x": make(200, 48), "other": None}  # a GPU's dense path
 
 
 def _geglu_backwards(make: Make) -> Iterator[Sample]:

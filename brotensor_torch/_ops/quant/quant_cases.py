@@ -95,6 +95,7 @@ def _products(make: Make) -> Iterator[Sample]:
         for rows in (1, 3, 13):
             for integers in (False, True):
                 yield _product(make, qtype, (rows,), 37, 3, int8_activations=integers)
+        yield _product(make, qtype, (65,), 66, 3)  # a GPU's large tile
     for integers in (False, True):
         for outputs in (1, 15, 17, 65):
             yield _product(make, "Q4_1", (2 if outputs < 16 else 14,), outputs, 1, int8_activations=integers)
@@ -160,7 +161,8 @@ def _bad_int8(make: Make) -> Iterator[tuple[str, Sample]]:
 def _backwards(make: Make) -> Iterator[Sample]:
     yield {"grad": make(3, 11), **_int8(make, 11, 24), "qtype": "int8"}
     yield {"grad": make(2, 3, 11), "weight": _blocks(make, "Q6_K", 11, 1), "scales": None, "qtype": "Q6_K"}
-    for rows, outputs in ((2, 270), (49, 11)):  # several stretches of the sum, and then too many rows to take so
+    # Several stretches of the sum, too many rows to take so, and a GPU's large tile with the depth split.
+    for rows, outputs in ((2, 270), (49, 11), (65, 520)):
         yield {
             "grad": make(rows, outputs),
             "weight": _blocks(make, "Q4_K", outputs, 2),

@@ -51,6 +51,7 @@ def _rules(make: Make) -> Iterator[Sample]:
     forgetful = tokens(make, 40)
     yield _with_state(make, forgetful | {"g": forgetful["g"].index_fill(1, make.exact([3, 32]), -torch.inf)})
     yield tokens(make, 70, (2, 2), (32, 130), l2norm_qk=True)  # several threads, and strips
+    yield _with_state(make, tokens(make, 50, (1, 2), (128, 72), 2, scale=0.3))  # a GPU's widest chunks
 
 
 def _bad_tokens(make: Make) -> Bad:
@@ -94,6 +95,8 @@ def _backwards(make: Make) -> Iterator[Sample]:
         sample = tokens(make, 7, (2, 4), sizes, cu_seqlens=None, scale=None, l2norm_qk=i == 0)
         first, last = (None if i else make(1, 4, *sizes, dtype=make.wide) for _ in range(2))
         yield {"grad": make(*sample["v"].shape), "grad_state": last, "initial_state": first} | sample
+    sample = tokens(make, 40, (1, 2), cu_seqlens=None, scale=None, l2norm_qk=True)
+    yield {"grad": make(*sample["v"].shape), "grad_state": None, "initial_state": None} | sample
 
 
 def _bad_backwards(make: Make) -> Bad:
@@ -134,12 +137,19 @@ def _prefill(dtype: torch.dtype, backward: bool) -> Benchmark:
     )
 
 
+def _is_chunked(sample: Sample) -> bool:
+    """Whether a GPU multiplies on tensor cores."""
+    in_bfloat16 = all(sample[name].dtype == torch.bfloat16 for name in "qkv")
+    return in_bfloat16 and sample["q"].shape[1] > 16 and sample["q"].shape[3] <= 128
+
+
 ENTRIES = (
     Entry(
         "gated_delta_rule",
         _rules,
         _bad_rules,
         (_prefill(torch.float32, False), _prefill(torch.float32, True), _prefill(torch.bfloat16, False)),
+        rounds_on_gpu=_is_chunked,
     ),
     Entry(
         "gated_delta_rule_step",
@@ -154,6 +164,7 @@ ENTRIES = (
                 compiled=False,
             ),
         ),
+        rounds_on_gpu=_is_chunked,
     ),
-    Entry("_gated_delta_rule_backward", _backwards, _bad_backwards, typical=1),
+    Entry("_gated_delta_rule_backward", _backwards, _bad_backwards, typical=1, rounds_on_gpu=_is_chunked),
 )

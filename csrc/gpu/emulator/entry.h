@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <utility>
 
-#include "gpu/emulator/simdgroup.h"
 #include "gpu/entries.h"
 #include "gpu/host_primitives.h"
 
@@ -13,6 +12,7 @@ struct Emulated {
   void (*run)(Place at, void* shared, const void* params, void* const* buffers);
   int threads;
   std::size_t shared_bytes;
+  DType fragments;
 };
 
 template <typename K, typename Run>
@@ -29,7 +29,7 @@ struct EntryOf<K, void(Place, Shared&, const Params&, Elements*...)> {
     }(std::index_sequence_for<Elements...>{});
   }
 
-  static constexpr Emulated emulated = {run, K::kThreads, sizeof(Shared)};
+  static constexpr Emulated emulated = {run, K::kThreads, sizeof(Shared), fragments_of<K>()};
 };
 
 }  // namespace bt::gpu

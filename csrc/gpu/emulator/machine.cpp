@@ -11,22 +11,25 @@
 #include "common/poison.h"
 #include "gpu/emulator/entry.h"
 #include "gpu/emulator/fiber.h"
+#include "gpu/emulator/lane.h"
+#include "gpu/emulator/traffic.h"
 
 namespace bt::gpu {
 namespace {
 
-constexpr int kMaxThreads = 256, kLanes = 32;
+using emulator::fault, emulator::kLanes, emulator::kMaxThreads;
+
 constexpr size_t kStackBytes = (128 << 10) + 320;  // not a power of two, or all stacks would share cache sets
 
-enum class Wait { start, shuffle, warp, block, end };
+enum class Wait { start, shuffle, matrix, warp, block, end };
 
 struct Thread {
   void* context;
   char* stack;
   Wait wait;
   int line;
-  u64 tiles;  // a hash of its tile operations, which must agree across the warp
-  int turn;   // which of the two shuffle slots is next
+  emulator::WarpOperation* operation;
+  int turn;  // which of the two shuffle slots is next
   u32 offered[2];
 };
 
@@ -37,10 +40,11 @@ struct Machine {
   i64 block;
   int rank;
   Thread threads[kMaxThreads];
+  void* operands[kMaxThreads];
   void* scheduler;
   std::unique_ptr<char[]> stacks;
   std::vector<char*> free_stacks;  // a kernel that never waits uses one, as a plain loop would
-  alignas(64) char shared[32768];
+  alignas(64) char shared[kMaxSharedBytes];
   std::string fault, reported;
   bool reversed;
   std::set<std::string> launched;
@@ -52,12 +56,6 @@ void suspend(Wait wait, int line) {
   self.wait = wait;
   self.line = line;
   bt_switch_fiber(&self.context, machine.scheduler);
-}
-
-// An exception cannot leave a fiber: the scheduler throws, and abandons it.
-[[gnu::noinline]] void fault(const char* what) {
-  machine.fault = std::string(what) + " in thread " + std::to_string(machine.rank);
-  suspend(Wait::end, 0);
 }
 
 [[noreturn]] void fail(const std::string& what) {
@@ -85,9 +83,10 @@ void resume(int rank) {
 
 std::string whereabouts(int rank) {
   const Thread& thread = machine.threads[rank];
-  const char* place = thread.wait == Wait::shuffle ? "a shuffle"
-                      : thread.wait == Wait::warp  ? "a warp barrier"
-                                                   : "a barrier";
+  const char* place = thread.wait == Wait::shuffle  ? "a shuffle"
+                      : thread.wait == Wait::matrix ? "a matrix instruction"
+                      : thread.wait == Wait::warp   ? "a warp barrier"
+                                                    : "a barrier";
   return "thread " + std::to_string(rank) +
          (thread.wait == Wait::end ? " has returned"
                                    : std::string(" waits at ") + place + " on line " + std::to_string(thread.line));
@@ -106,15 +105,18 @@ void run_warp(int first) {
     for (int i = 0; i < kLanes; ++i) resume(first + nth(i, kLanes));
     for (int i = 1; i < kLanes; ++i) {
       require_together(first, first + i);
-      if (lanes[i].tiles != lanes[0].tiles)
-        fail("divergence: the lanes of warp " + std::to_string(first / kLanes) + " differ in their tile operations");
+      if (lanes->wait == Wait::matrix && lanes[i].operation != lanes->operation)
+        fail("divergence: the lanes of warp " + std::to_string(first / kLanes) + " are at different instructions");
     }
-  } while (lanes->wait == Wait::shuffle || lanes->wait == Wait::warp);
+    if (emulator::counting == emulator::Counting::accesses) emulator::end_accesses();
+    if (lanes->wait == Wait::matrix) lanes->operation(machine.operands + first);
+  } while (lanes->wait != Wait::block && lanes->wait != Wait::end);
 }
 
 void run_block() {
   const int warps = machine.kernel->threads / kLanes;
   std::memset(machine.shared, 0xff, machine.kernel->shared_bytes);  // NaN in every float type
+  emulator::reset_copies();
   for (int rank = 0; rank < machine.kernel->threads; ++rank) machine.threads[rank] = {};
   do {
     for (int i = 0; i < warps; ++i) run_warp(nth(i, warps) * kLanes);
@@ -128,6 +130,21 @@ bool inside(const void* address, i64 bytes, const void* start, i64 size) {
 }
 
 }  // namespace
+
+int emulator::running_rank() { return machine.rank; }
+DType emulator::declared_fragments() { return machine.kernel->fragments; }
+
+// An exception cannot leave a fiber: the scheduler throws, and abandons it.
+void emulator::fault(const char* what) {
+  machine.fault = std::string(what) + " in thread " + std::to_string(machine.rank);
+  suspend(Wait::end, 0);
+}
+
+void emulator::together(WarpOperation* operation, void* operands) {
+  machine.threads[machine.rank].operation = operation;
+  machine.operands[machine.rank] = operands;
+  suspend(Wait::matrix, 0);
+}
 
 void barrier(int line) { suspend(Wait::block, line); }
 void warp_barrier(int line) { suspend(Wait::warp, line); }
@@ -144,7 +161,7 @@ u32 shuffle_bits(u32 value, int lane, int line) {
 u32 shuffle_bits_xor(u32 value, int mask, int line) { return shuffle_bits(value, machine.rank % kLanes ^ mask, line); }
 
 u32 shared_add(u32* target, u32 value) {
-  if (!inside(target, 4, machine.shared, machine.kernel->shared_bytes)) fault("an atomic is outside shared memory");
+  emulator::shared_offset(target, 4);
   return std::exchange(*target, *target + value);
 }
 
@@ -153,11 +170,17 @@ void global_add(float* target, float value) {
   *target += value;
 }
 
+void global_add_pair(float* target, float first, float second) {
+  touch(target, 8);
+  target[0] += first;
+  target[1] += second;
+}
+
 void report(Place, const char* message, i64 value) {
   if (machine.reported.empty()) machine.reported = message + std::to_string(value);
 }
 
-void touch(const void* address, int bytes) {
+void emulator::check_global(const void* address, int bytes) {
   if (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) fault("an access is misaligned");
   for (const emulator::Buffer& buffer : machine.grid->buffers) {
     if (inside(address, bytes, buffer.address, buffer.bytes)) return;
@@ -165,15 +188,12 @@ void touch(const void* address, int bytes) {
   fault("an access is outside every buffer");
 }
 
-void touch_tile(const void* corner, int pitch_bytes, int row_bytes) {
-  if (reinterpret_cast<uintptr_t>(corner) % 32 || pitch_bytes % 16) fault("a tile is misaligned");
-  if (!inside(corner, 15 * pitch_bytes + row_bytes, machine.shared, machine.kernel->shared_bytes))
-    fault("a tile is outside shared memory");
-  u64& hash = machine.threads[machine.rank].tiles;
-  hash = (hash + reinterpret_cast<uintptr_t>(corner) + (u64(pitch_bytes) << 48)) * 0x9e3779b97f4a7c15u;
+int emulator::shared_offset(const void* address, int bytes) {
+  if (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) fault("an access to shared memory is misaligned");
+  if (!inside(address, bytes, machine.shared, machine.kernel->shared_bytes))
+    fault("an access is outside shared memory");
+  return int(static_cast<const char*>(address) - machine.shared);
 }
-
-bool in_first_lane() { return machine.rank % kLanes == 0; }
 
 void emulator::run(const Grid& grid) {
   const std::lock_guard lock(machine.mutex);
@@ -183,7 +203,11 @@ void emulator::run(const Grid& grid) {
   if (!machine.kernel) fail("the kernel was not compiled for the emulator");
   if (grid.threads != machine.kernel->threads)
     fail("launched with " + std::to_string(grid.threads) + " threads a block");
-  machine.launched.insert(grid.kernel);
+  // The check of the layout comes before whichever call is first in a process, and is no part of that call.
+  const bool is_check = std::string_view(grid.kernel).starts_with("CheckLayout");
+  if (!is_check) machine.launched.insert(grid.kernel);
+  if (counting != Counting::off) count_launch(grid.kernel, grid.blocks);
+  if (counting == Counting::blocks && !is_check) return;
   machine.reported.clear();
   poison(machine.shared, sizeof machine.shared);
   unpoison(machine.shared, machine.kernel->shared_bytes);

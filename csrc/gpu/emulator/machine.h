@@ -27,6 +27,10 @@ void run(const Grid& grid);
 // Blocks, warps and lanes run in rising order, or all in falling order.
 void set_reversed(bool reversed);
 
+// Whose matrix instructions the GPU has. An `unknown` one runs Metal's code, but holds its matrices in other lanes.
+enum class Matrices { nvidia, apple, unknown };
+void set_matrices(Matrices kind);
+
 // The kernels that have run since the last call.
 std::set<std::string> take_launched();
 

@@ -49,6 +49,7 @@ struct ProbePhilox {
 struct ProbeFaults {
   typedef ProbeParams Params;
   BT_CONST int kThreads = 64;
+  BT_CONST DType kFragments = kF16;
   enum Fault {
     kNone,
     kMissingBarrier,
@@ -56,14 +57,17 @@ struct ProbeFaults {
     kDivergentBarrier,
     kTwoBarriers,
     kDivergentShuffle,
-    kMisalignedTile,
-    kMisalignedPitch,
-    kDivergentTile,
+    kMisalignedRow,
+    kDivergentProduct,
+    kUndeclaredProduct,
+    kMissingWait,
+    kBankConflict,
+    kScatteredLoad,
     kPastTheEnd,
     kMisalignedLoad
   };
   struct Shared {
-    alignas(32) f16 tile[2 * kTile * kTile];
+    Tile<f16, kFragment, 64> tile;
     float values[kThreads];
   };
 
@@ -79,9 +83,17 @@ struct ProbeFaults {
     }
     if (fault == kDivergentShuffle && at.rank % 2) shuffle_xor(1.0f, 2);
 
-    Tile<f16>::Left tile;
-    const int corner = fault == kMisalignedTile ? 8 : fault == kDivergentTile ? at.rank % 2 * 16 : 0;
-    Tile<f16>::load(at, tile, shared.tile + corner, fault == kMisalignedPitch ? 20 : 16);
+    const int chunk = fault == kScatteredLoad ? at.rank % 8 * 2 : at.rank % 16;
+    copy_async(shared.tile.bytes + 16 * at.rank, in + 4 * chunk, true);
+    if (fault != kMissingWait) await_copies();
+    warp_barrier();
+    const int row = fault == kBankConflict ? at.rank % 4 * 8 : lane_of(at);
+    Fragment<f16> left = {};
+    load_matrices(left.pair, shared.tile.bytes + 16 * (warp_of(at) * kWarp + row) + (fault == kMisalignedRow ? 8 : 0),
+                  false);
+    Sums sums = {};
+    if (fault != kDivergentProduct || at.rank % 2) mma(at, sums, left, all_ones<f16>());
+    if (fault == kUndeclaredProduct) mma(at, sums, sums, all_ones<float>());
 
     const Span first = {fault == kPastTheEnd ? 60 : 0, 1, kPack, kF32, 1};
     const Pack pack = load(in + int(fault == kMisalignedLoad), first);
@@ -89,6 +101,26 @@ struct ProbeFaults {
   }
 };
 
+// out = in in, for a 16 x 16 matrix, as CUDA multiplies where it has no instruction for the type.
+struct ProbeShuffledProduct {
+  typedef ProbeParams Params;
+  BT_CONST int kThreads = kWarp;
+  typedef Tile<float, kFragment, kFragment> Shared;
+
+  static BT_FN void run(Place at, BT_SHARED Shared& tile, BT_CONSTANT Params&, BT_GLOBAL const float* in,
+                        BT_GLOBAL float* out) {
+    const Span own = {at.rank * kPack, 1, kPack, kF32, 1};
+    put_pack(tile, at.rank / 2, at.rank % 2 * kPack, load_raw(in, own));
+    barrier();
+    Sums sums = {};
+    mma_by_shuffles(at, sums, load_left(at, tile, 0, 0), load_right(at, tile, 0, 0));
+    put_fragment(at, tile, 0, 0, sums);
+    barrier();
+    store(out, own, take_pack(tile, at.rank / 2, at.rank % 2 * kPack));
+  }
+};
+
+BT_KERNEL(ProbeShuffledProduct)
 BT_KERNEL(ProbeSum)
 BT_KERNEL(ProbePhilox)
 BT_KERNEL(ProbeFaults)

@@ -30,6 +30,8 @@ BT_FN void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgr
 BT_FN void warp_barrier() { metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup); }
 BT_FN u32 shuffle_bits(u32 value, int lane) { return metal::simd_shuffle(value, u16(lane)); }
 BT_FN u32 shuffle_bits_xor(u32 value, int mask) { return metal::simd_shuffle_xor(value, u16(mask)); }
+BT_FN int warp_uniform(int value) { return value; }
+BT_FN int afresh(int value) { return value; }
 
 BT_FN u32 shared_add(threadgroup u32* target, u32 value) {
   return metal::atomic_fetch_add_explicit((threadgroup metal::atomic_uint*)target, value, metal::memory_order_relaxed);
@@ -39,15 +41,12 @@ BT_FN void global_add(device float* target, float value) {
   metal::atomic_fetch_add_explicit((device metal::atomic_float*)target, value, metal::memory_order_relaxed);
 }
 
-// Element by element. Each of the 32 lanes holds two of the 64.
-BT_FN void multiply_elements(thread metal::simdgroup_matrix<float, 8, 8>& m,
-                             thread metal::simdgroup_matrix<float, 8, 8>& by) {
-  m.thread_elements()[0] *= by.thread_elements()[0];
-  m.thread_elements()[1] *= by.thread_elements()[1];
+BT_FN void global_add_pair(device float* target, float first, float second) {
+  global_add(target, first);
+  global_add(target + 1, second);
 }
 
 BT_FN void touch(device const void*, int) {}
-BT_FN void touch_tile(threadgroup const void*, int, int) {}
 
 inline void report(Place at, constant const char* message, i64 value) {
   if (!at.errors) return;

@@ -10,6 +10,8 @@
 namespace bt::gpu {
 namespace {
 
+constexpr int kSharedBytesUnasked = 48 << 10;
+
 void launch_on_cuda(const Launch& launch) {
   const c10::cuda::CUDAGuard guard(launch.any_tensor().device());
   void* addresses[31];
@@ -18,9 +20,15 @@ void launch_on_cuda(const Launch& launch) {
     addresses[i] = launch.address(i);
     arguments[i + 1] = &addresses[i];
   }
-  C10_CUDA_CHECK(cudaLaunchKernel(Entry::find(launch.kernel.name), dim3(unsigned(launch.blocks)),
-                                  dim3(launch.kernel.threads), arguments, 0, c10::cuda::getCurrentCUDAStream()));
+  const void* function = Entry::find(launch.kernel.name);
+  const int shared_bytes = launch.kernel.shared_bytes;
+  if (shared_bytes > kSharedBytesUnasked)
+    C10_CUDA_CHECK(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  C10_CUDA_CHECK(cudaLaunchKernel(function, dim3(unsigned(launch.blocks)), dim3(launch.kernel.threads), arguments,
+                                  shared_bytes, c10::cuda::getCurrentCUDAStream()));
 }
+
+constexpr Backend kCuda = {.launch = launch_on_cuda, .shared_bytes = kMaxSharedBytes, .may_wait = false};
 
 int capability_of(c10::DeviceIndex device) {
   int major = 0, minor = 0;
@@ -30,7 +38,7 @@ int capability_of(c10::DeviceIndex device) {
 }
 
 const bool installed = [] {
-  set_backend(c10::DeviceType::CUDA, launch_on_cuda);
+  set_backend(c10::DeviceType::CUDA, &kCuda);
   set_cuda_capability(c10::DeviceType::CUDA, capability_of);
   return true;
 }();

@@ -3,7 +3,9 @@
 #include <torch/library.h>
 
 #include "gpu/emulator/probes_gpu.h"
+#include "gpu/emulator/traffic.h"
 #include "gpu/entries.h"
+#include "gpu/layout_check_gpu.h"
 #include "gpu/metal/source.h"
 #include "host/emulator/buffers.h"
 #include "host/metal/backend.h"
@@ -24,11 +26,21 @@ void launch_emulated(const Launch& launch) {
   emulator::run(grid);
 }
 
-// Sends CPU tensors to the GPU kernels: "direct", through the "metal" launcher and its mock, or not at all
-// ("off").
+constexpr Backend kDirect = {.launch = launch_emulated, .shared_bytes = kMaxSharedBytes, .may_wait = false};
+
+// Sends CPU tensors to the GPU kernels: "direct", as to a CUDA card, through the "metal" launcher and its mock, the
+// same with an "unknown" layout of matrices, or not at all ("off").
 void emulate(std::string_view how, bool reversed) {
-  TORCH_CHECK(how == "off" || how == "direct" || how == "metal", "cannot emulate ", how);
-  set_backend(c10::DeviceType::CPU, how == "off" ? nullptr : how == "direct" ? launch_emulated : launch_on_metal);
+  using emulator::Matrices;
+  static const Backend unknown = kMetal;
+  const std::map<std::string_view, std::pair<const Backend*, Matrices>> ways = {
+      {"off", {nullptr, Matrices::nvidia}},
+      {"direct", {&kDirect, Matrices::nvidia}},
+      {"metal", {&kMetal, Matrices::apple}},
+      {"unknown", {&unknown, Matrices::unknown}}};
+  TORCH_CHECK(ways.contains(how), "cannot emulate ", how);
+  set_backend(c10::DeviceType::CPU, ways.at(how).first);
+  emulator::set_matrices(ways.at(how).second);
   emulator::set_reversed(reversed);
   mock_state().calls.clear();
 }
@@ -58,6 +70,19 @@ Names take_launched() {
   return {names.begin(), names.end()};
 }
 
+void count(std::string_view what) {
+  using emulator::Counting;
+  TORCH_CHECK(what == "off" || what == "blocks" || what == "accesses", "cannot count ", what);
+  emulator::counting = what == "off" ? Counting::off : what == "blocks" ? Counting::blocks : Counting::accesses;
+}
+
+c10::Dict<std::string, std::vector<int64_t>> take_traffic() {
+  c10::Dict<std::string, std::vector<int64_t>> counts;
+  for (const auto& [kernel, t] : emulator::take_traffic())
+    counts.insert(kernel, std::vector<int64_t>{t.blocks, t.bytes, t.sectors, t.bank_conflicts});
+  return counts;
+}
+
 void probe(std::string_view name, int64_t blocks, int64_t variant, const at::Tensor& in, const at::Tensor& out) {
   const ProbeParams p = {int(variant)};
   submit({kernel_named(name), blocks, &p, {&in, &out}});
@@ -69,9 +94,18 @@ TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
   m.def("emulate(str how, bool reversed) -> ()", emulate);
   m.def("emulate_cuda(int capability) -> ()", emulate_cuda);
   m.def("kernel_names() -> str[]", kernel_names);
+  m.def("block_of(str name) -> (int threads, int shared_bytes)", [](std::string_view name) {
+    return std::tuple<int64_t, int64_t>(kernel_named(name).threads, kernel_named(name).shared_bytes);
+  });
+  m.def("count(str what) -> ()", count);
+  m.def("take_traffic() -> Dict(str, int[])", take_traffic);
   m.def("adopt_emulated(str library) -> ()", [](std::string library) { Entry::adopt(library.c_str()); });
   m.def("take_launched() -> str[]", take_launched);
   m.def("probe(str name, int blocks, int variant, Tensor source, Tensor(a!) out) -> ()", probe);
+  m.def("check_layout(str name, Tensor(a!) faults) -> ()", [](std::string_view name, const at::Tensor& faults) {
+    const LayoutCheckParams p = {};
+    submit({kernel_named(name), 1, &p, {&faults}});
+  });
   m.def("metal_source(str name, bool error_log) -> str",
         [](std::string_view name, bool error_log) { return metal_source(kernel_named(name), error_log); });
   m.def("take_metal_calls() -> str[]", [] { return std::exchange(mock_state().calls, {}); });

@@ -64,8 +64,6 @@ void encode(Function& function, const Launch& launch, i64 first_block, i64 block
   function.dispatch(uint64_t(blocks * launch.kernel.threads), uint64_t(launch.kernel.threads));
 }
 
-}  // namespace
-
 void launch_on_metal(const Launch& launch) {
   // torch's classes have no lock. The cache is never destroyed: Metal may be gone by then.
   static std::mutex mutex;
@@ -83,8 +81,12 @@ void launch_on_metal(const Launch& launch) {
   });
 }
 
+}  // namespace
+
+const Backend kMetal = {.launch = launch_on_metal, .shared_bytes = kMetalSharedBytes, .may_wait = true};
+
 #if defined(BT_WITH_MPS)
-static const bool installed = (set_backend(c10::DeviceType::MPS, launch_on_metal), true);
+static const bool installed = (set_backend(c10::DeviceType::MPS, &kMetal), true);
 #endif
 
 }  // namespace bt::gpu

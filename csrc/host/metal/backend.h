@@ -3,6 +3,6 @@
 
 namespace bt::gpu {
 
-void launch_on_metal(const Launch& launch);
+extern const Backend kMetal;
 
 }  // namespace bt::gpu

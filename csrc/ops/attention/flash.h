@@ -92,9 +92,12 @@ BT_FN Range visible_keys(BT_CONSTANT AttentionParams& p, Head h, int first, int 
   return clipped(position_of(p, h, first) - p.left, position_of(p, h, last) + p.right + 1, h.keys);
 }
 
-// The rows that may see any of keys first to last.
+// The queries that may see any of keys first to last, and their rows.
+BT_FN Range seeing_queries(BT_CONSTANT AttentionParams& p, Head h, i64 first, i64 last) {
+  return clipped(first - p.right + h.queries - h.keys, last + p.left + 1 + h.queries - h.keys, h.queries);
+}
 BT_FN Range seeing_rows(BT_CONSTANT AttentionParams& p, Head h, i64 first, i64 last) {
-  const Range r = clipped(first - p.right + h.queries - h.keys, last + p.left + 1 + h.queries - h.keys, h.queries);
+  const Range r = seeing_queries(p, h, first, last);
   return {r.begin * p.group, r.end * p.group};
 }
 
@@ -131,12 +134,12 @@ BT_FN float slope_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h,
   return in.slopes[offset(p.slopes, h.b) + query_head(p, h, row) * p.slopes.step];
 }
 
-// Which of a row's terms goes with the keys in line y of the grid, and with those in column x.
-BT_FN int vertical_term(BT_CONSTANT AttentionParams& p, int row, int y) {
-  return row / p.group / p.grid_w - y + p.grid_h - 1;
+// Which of a query's terms goes with the keys in line y of the grid, and with those in column x.
+BT_FN int vertical_term(BT_CONSTANT AttentionParams& p, int query, int y) {
+  return query / p.grid_w - y + p.grid_h - 1;
 }
-BT_FN int horizontal_term(BT_CONSTANT AttentionParams& p, int row, int x) {
-  return 2 * p.grid_h - 1 + row / p.group % p.grid_w - x + p.grid_w - 1;
+BT_FN int horizontal_term(BT_CONSTANT AttentionParams& p, int query, int x) {
+  return 2 * p.grid_h - 1 + query % p.grid_w - x + p.grid_w - 1;
 }
 
 // attend_split is for few rows, as in decoding, with one mask for all of a sequence's rows and no dropout or grid.

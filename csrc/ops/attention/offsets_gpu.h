@@ -1,6 +1,6 @@
 // What ATen's FlashAttention needs around it for packed sequences. It trusts their offsets, and ignores other rows.
 #pragma once
-#include "ops/attention/softmax.h"
+#include "ops/attention/bounds.h"
 
 namespace bt {
 namespace gpu {

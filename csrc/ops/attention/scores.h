@@ -1,120 +1,203 @@
-// What turns a lane's dot products into scores, for the tiled GPU kernels, forward and backward.
+// What the GPU's forward and backward share: the keys of their tiles, and the way from dot products to scores.
 #pragma once
 #include "common/philox.h"
-#include "ops/attention/panels.h"
+#include "gpu/element.h"
+#include "gpu/tile.h"
+#include "ops/attention/flash_mask_gpu.h"
 
 namespace bt {
 namespace gpu {
 
-// Even a sequence with no lines has a block, which checks its bounds.
-BT_FN i64 line_blocks(i64 lines) { return max(ceil_div(lines, kResidentLines), i64(1)); }
-
-// A block's share of a kernel that owns rows.
-struct RowWork {
-  Head h;
-  Range reach;
-  int first, count, first_feature;
-};
-
-// The last rows see the most keys, and go first.
-BT_FN RowWork row_work(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, int size, int features) {
-  const i64 blocks = line_blocks(p.queries * p.group);
-  i64 b = at.block;
-  const int first_feature = int(pop_index(b, ceil_div(size, features))) * features;
-  const int first = int(blocks - 1 - pop_index(b, blocks)) * kResidentLines;
-  const i64 index = pop_index(b, p.kv_heads);
-  const Head h = checked_head(at, p, in, b, index);
-  const int count = int(min(h.queries * p.group - first, i64(kResidentLines)));
-  return {h, visible_keys(p, h, first, first + max(count, 1) - 1), first, count, first_feature};
+// Tells the compiler that a checked sequence's numbers fit in 32 bits, which halves their registers.
+BT_FN Head narrowed(Head h) {
+  return {int(h.b), int(h.first_query), int(h.first_key), int(h.queries), int(h.keys), h.index};
 }
 
-// Where a lane's cells lie: from this row and key on, along the keys, or with kDown along the rows.
-template <bool kDown>
-struct ScoreRun {
-  int row;
-  i64 key;
-  u32 visible;  // bit j for cell j
-};
-
-template <bool kDown>
-BT_FN ScoreRun<kDown> score_run_at(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, i64 key) {
-  u32 visible = 0;
-  if (row < h.queries * p.group && key < h.keys)
-    visible = u32(kDown ? bits_in(seeing_rows(p, h, key, key), row, kTile)
-                        : bits_in(visible_keys(p, h, row, row), key, kTile));
-  for (int j = 0; p.mask.dtype != kAbsent && visible >> j; ++j) {
-    if (visible >> j & 1 && !is_kept(p, in, h, row + kDown * j, key + !kDown * j)) visible ^= 1u << j;
-  }
-  return {row, key, visible};
+// For the work that few steps do, or that comes after the last.
+BT_FN Place afresh(Place at) {
+  at.rank = afresh(at.rank) & 255;
+  return at;
 }
 
-struct AnyOf {
-  static BT_FN u64 combine(u64 a, u64 b) { return a | b; }
+// Up to 128 keys of a tensor like k. Those that no row sees may hold NaN, so they are left out.
+struct KeyRows {
+  i64 start, stride;
+  u64 seen, seen_later;  // a bit for each of the first 64, and of the next
 };
 
-// A bit for each streamed line that any line of the block sees. With no mask those are the ones in reach, and the
-// threads need not communicate.
-BT_FN u64 seen_streamed(Place at, BT_CONSTANT AttentionParams& p, BT_SHARED u64* slots, u32 visible, Range reach,
-                        i64 first) {
-  if (p.mask.dtype == kAbsent) return bits_in(reach, first, kStreamedLines);
-  return reduce_block<AnyOf, kPanelThreads>(at, slots, u64(visible) << first_streamed(at));
+BT_FN KeyRows key_rows(BT_CONSTANT Operand& t, Head h, int first, u64 seen, u64 seen_later = 0) {
+  return {key_offset(t, h, first), t.stride[1], seen, seen_later};
 }
 
-BT_FN Cells capped(BT_CONSTANT AttentionParams& p, Cells cells) {
-  BT_UNROLL
-  for (int j = 0; j < kTile; ++j) cells.v[j] *= p.scale.value;
-  if (p.softcap.value > 0.0f) {
+BT_FN i64 row_start(KeyRows rows, int i) { return rows.start + i * rows.stride; }
+BT_FN i64 distance(KeyRows rows, int, int count) { return count * rows.stride; }
+BT_FN bool has_row(KeyRows rows, int top, int i) {
+  return (u32((top < 64 ? rows.seen : rows.seen_later) >> (top & 32)) >> i & 1u << (top & 31)) != 0;
+}
+
+// Bit i is set where first + i is from `begin` up to `end`.
+BT_FN u64 bits_between(int begin, int end, int first) {
+  const int low = max(begin - first, 0), high = min(end - first, 64);
+  return low < high ? ~u64(0) >> (64 - (high - low)) << low : 0;
+}
+
+// Each gives a bit for each of eight keys of a row, from a multiple of eight.
+struct KeptByMask {
+  static BT_FN u32 eight_keys(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, int key) {
+    const i64 start = score_offset(p, p.mask, h, row, 0);
+    u32 kept = 0;
     BT_UNROLL
-    for (int j = 0; j < kTile; ++j) cells.v[j] = p.softcap.value * math::tanh(cells.v[j] / p.softcap.value);
+    for (int i = 0; i < 8; ++i)
+      kept |= u32(read_stored<int, b8>(in.mask, start + min(key + i, int(h.keys) - 1) * p.mask.step)) << i;
+    return kept;
   }
-  return cells;
+};
+
+struct KeptByDropout {
+  static BT_FN u32 eight_keys(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int row, int key) {
+    const u64 first = u64(row_number(p, h, row)) * u64(p.dropout_pitch / 4) + u64(key / 4);
+    u32 kept = 0;
+    BT_ROLLED
+    for (int block = 0; block < 2; ++block) {
+      const PhiloxBlock words = stream_block(u64(in.rng[0]), u64(in.rng[1]), first + block);
+      BT_UNROLL
+      for (int i = 0; i < 4; ++i) kept |= u32(words.word[i] >> 8 >= p.dropout_bits) << (4 * block + i);
+    }
+    return kept;
+  }
+};
+
+BT_FN Sums kept_or(float otherwise, u32 kept, Sums f) {
+  BT_UNROLL
+  for (int e = 0; e < kLaneElements; ++e) f.v[e] = kept >> e & 1 ? f.v[e] : otherwise;
+  return f;
 }
 
-// Adds the biases, and hides what is not visible. The biases go through `staging`, so that their loop need not unroll.
-template <bool kDown>
-BT_FN Cells biased(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, ScoreRun<kDown> s, Cells cells,
-                   BT_SHARED float* staging) {
-  if (has_bias(p)) {
-    for (int j = 0; s.visible >> j; ++j) {
-      if (!(s.visible >> j & 1)) continue;
-      const int row = s.row + kDown * j;
-      const i64 key = s.key + !kDown * j;
-      if (p.grid_w == 0) {
-        staging[j] = bias_of(p, in, h, row, key);
-      } else {
-        BT_GLOBAL const float* terms = (BT_GLOBAL const float*)in.bias + score_offset(p, p.bias, h, row, 0);
-        staging[j] =
-            terms[vertical_term(p, row, int(key) / p.grid_w)] + terms[horizontal_term(p, row, int(key) % p.grid_w)];
+struct ScorePlace {
+  int head, query, key;  // the head is one of q's
+};
+
+BT_FN i64 score_offset(BT_CONSTANT Operand& t, Head h, ScorePlace at) {
+  return offset(t, h.b, at.head, at.query) + at.key * t.step;
+}
+
+// A warp's scores, as kDown by kAcross fragments. Rows run down them and keys across, or with kKeysDown the keys run
+// down and one head's queries across.
+template <bool kKeysDown, int kDown, int kAcross>
+struct Scores {
+  BT_CONST int kCount = kDown * kAcross * kLaneElements;
+  Sums f[kDown * kAcross];
+  int first_row, first_key;
+
+  // The lane's i-th score, and where it lies.
+  static BT_FN BT_LOCAL float& nth(BT_LOCAL Scores& s, int i) { return s.f[i / kLaneElements].v[i % kLaneElements]; }
+  static BT_FN int down(Place at, int i) {
+    return fragment_row(at) + (i / kLaneElements / kAcross * kFragment + rows_down(i % kLaneElements));
+  }
+  static BT_FN int across(Place at, int i) {
+    return fragment_column(at) + (i / kLaneElements % kAcross * kFragment + columns_along(i % kLaneElements));
+  }
+  static BT_FN int row_step(BT_CONSTANT AttentionParams& p) { return kKeysDown ? p.group : 1; }
+  static BT_FN int row_of(Place at, BT_CONSTANT AttentionParams& p, BT_LOCAL const Scores& s, int i) {
+    return s.first_row + row_step(p) * (kKeysDown ? across(at, i) : down(at, i));
+  }
+  static BT_FN int key_of(Place at, BT_LOCAL const Scores& s, int i) {
+    return s.first_key + (kKeysDown ? down(at, i) : across(at, i));
+  }
+
+  // Bit i is Kept's answer for the lane's i-th score. Each lane works out eight of a fragment's, and they trade them.
+  template <typename Kept>
+  static BT_FN u64 kept_by(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h,
+                           BT_LOCAL const Scores& s) {
+    u64 kept = 0;
+    BT_ROLLED
+    for (int n = 0; n < kDown * kAcross; ++n) {
+      const int top = n / kAcross * kFragment, left = n % kAcross * kFragment;
+      const int row =
+          min(s.first_row + row_step(p) * ((kKeysDown ? left : top) + (at.rank & 15)), int(h.queries) * p.group - 1);
+      const u32 offered = Kept::eight_keys(p, in, h, row, s.first_key + (kKeysDown ? top : left) + (at.rank >> 1 & 8));
+      u32 own = 0;
+      BT_UNROLL
+      for (int e = 0; e < kLaneElements; ++e) {
+        const int r = kKeysDown ? across(at, e) : down(at, e), k = kKeysDown ? down(at, e) : across(at, e);
+        own |= (shuffle_bits(offered, r + 2 * (k & 8)) >> (k & 7) & 1) << e;
+      }
+      kept |= u64(own) << n * kLaneElements;
+    }
+    return kept;
+  }
+
+  // Scales the dot products, and caps them.
+  static BT_FN void scale(BT_CONSTANT AttentionParams& p, BT_LOCAL Scores& s) {
+    BT_UNROLL
+    for (int i = 0; i < kCount; ++i) nth(s, i) = math::rounded_product(nth(s, i), p.scale.value);
+    if (p.softcap.value == 0.0f) return;
+    const float inverse = quick_reciprocal(p.softcap.value);
+    BT_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      nth(s, i) = math::rounded_product(p.softcap.value, math::tanh(nth(s, i) * inverse));
+  }
+
+  // A score past the last query or key stands for that one.
+  static BT_FN ScorePlace place_of(Place at, BT_CONSTANT AttentionParams& p, Head h, BT_LOCAL const Scores& s, int i) {
+    const u32 row = kKeysDown ? s.first_row : row_of(at, p, s, i), query = row / u32(p.group);
+    return {h.index * p.group + int(row - query * p.group),
+            min(int(query) + (kKeysDown ? across(at, i) : 0), int(h.queries) - 1),
+            min(key_of(at, s, i), int(h.keys) - 1)};
+  }
+
+  static BT_FN void add_biases(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h,
+                               BT_LOCAL Scores& s) {
+    if (p.grid_w > 0) {
+      at = afresh(at);
+      BT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const ScorePlace own = place_of(at, p, h, s, i);
+        BT_GLOBAL const float* terms = (BT_GLOBAL const float*)in.bias + offset(p.bias, h.b, own.head, own.query);
+        nth(s, i) += read_stored<float, float>(terms, vertical_term(p, own.query, u32(own.key) / u32(p.grid_w))) +
+                     read_stored<float, float>(terms, horizontal_term(p, own.query, u32(own.key) % u32(p.grid_w)));
+      }
+    } else if (p.bias.dtype != kAbsent) {
+      at = afresh(at);
+      BT_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        nth(s, i) += read_float(in.bias, p.bias.dtype, score_offset(p.bias, h, place_of(at, p, h, s, i)));
+    }
+    if (p.slopes.dtype == kAbsent) return;
+    at = afresh(at);
+    BT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const ScorePlace own = place_of(at, p, h, s, i);
+      const float slope = in.slopes[offset(p.slopes, h.b) + own.head * p.slopes.step];
+      nth(s, i) = math::fma(-slope, math::abs(float(own.query + int(h.keys - h.queries) - own.key)), nth(s, i));
+    }
+  }
+
+  // Makes -inf of the scores outside the window, or past the end of what runs across.
+  static BT_FN void hide_outside_window(Place at, BT_CONSTANT AttentionParams& p, Head h, BT_LOCAL Scores& s) {
+    BT_UNROLL
+    for (int line = 0; line < 2 * kDown; ++line) {
+      const int first = line / 2 * kAcross * kLaneElements + line % 2 * 2;
+      const int row = row_of(at, p, s, first), key = key_of(at, s, first);
+      const Range seen = kKeysDown ? seeing_rows(p, h, key, key) : visible_keys(p, h, row, row);
+      const int begin = int(seen.begin) - (kKeysDown ? row : key);
+      const u32 count = kKeysDown && key >= h.keys ? 0 : u32(seen.end - seen.begin);
+      BT_UNROLL
+      for (int j = 0; j < 4 * kAcross; ++j) {
+        BT_LOCAL float& score = nth(s, first + j / 2 * 4 + j % 2);
+        score = u32((j / 2 * 8 + j % 2) * row_step(p) - begin) < count ? score : -math::infinity();
       }
     }
-    BT_UNROLL
-    for (int j = 0; j < kTile; ++j) cells.v[j] += staging[j];
   }
-  BT_UNROLL
-  for (int j = 0; j < kTile; ++j) cells.v[j] = s.visible >> j & 1 ? cells.v[j] : -math::infinity();
-  return cells;
-}
 
-// Bit j is set where dropout keeps cell j. Along the keys, a run starts at a multiple of four.
-template <bool kDown>
-BT_FN u32 dropout_mask(BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, ScoreRun<kDown> s) {
-  u32 kept = 0;
-  for (int j = 0; s.visible >> j; j += kDown ? 1 : 4) {
-    const u64 block = u64(row_number(p, h, s.row + kDown * j)) * u64(p.dropout_pitch / 4) + u64(s.key + !kDown * j) / 4;
-    const PhiloxBlock words = stream_block(u64(in.rng[0]), u64(in.rng[1]), block);
-    u32 four = 0;
+  static BT_FN void hide_masked(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h,
+                                BT_LOCAL Scores& s) {
+    const u64 kept = kept_by<KeptByMask>(at, p, in, h, s);
     BT_UNROLL
-    for (int w = 0; w < 4; ++w) four |= u32(words.word[w] >> 8 >= p.dropout_bits) << w;
-    kept |= (kDown ? four >> (s.key & 3) & 1 : four) << j;
+    for (int n = 0; n < kDown * kAcross; ++n)
+      s.f[n] = kept_or(-math::infinity(), u32(kept >> n * kLaneElements), s.f[n]);
   }
-  return kept;
-}
-
-BT_FN Cells apply_dropout(BT_CONSTANT AttentionParams& p, u32 kept, Cells cells) {
-  BT_UNROLL
-  for (int j = 0; j < kTile; ++j) cells.v[j] *= kept >> j & 1 ? p.kept_factor.value : 0.0f;
-  return cells;
-}
+};
 
 }  // namespace gpu
 }  // namespace bt

@@ -94,7 +94,8 @@ class RowBlock {
   BT_FN void for_terms(const Operand& t, Body&& body) const {
     for (int i = 0; i < count; ++i) {
       const i64 row = score_offset(p, t, h, first + i, 0);
-      const i64 top = row + vertical_term(p, first + i, 0), side = row + horizontal_term(p, first + i, 0);
+      const i64 top = row + vertical_term(p, (first + i) / p.group, 0),
+                side = row + horizontal_term(p, (first + i) / p.group, 0);
       for (i64 y = 0; y < p.grid_h; ++y) body(y * kRows + i, top - y);
       for (i64 x = 0; x < p.grid_w; ++x) body((p.grid_h + x) * kRows + i, side - x);
     }

@@ -12,8 +12,8 @@ void search_on_gpu(VqParams p, const TensorOperand& x, const TensorOperand& code
                    const Tensor& indices) {
   // A few vectors are searched in several parts, to fill the device. Each has at most a warp's worth of candidates.
   constexpr i64 kEnoughBlocks = 512, kMaxParts = gpu::kWarp / gpu::kCandidatesPerPart;
-  const i64 bands = ceil_div(p.rows, gpu::kGemmRows);
-  p.parts = std::min({ceil_div(kEnoughBlocks, bands), ceil_div(p.codes, gpu::kGemmColumns), kMaxParts});
+  const i64 bands = ceil_div(p.rows, gpu::kSmallGemm);
+  p.parts = std::min({ceil_div(kEnoughBlocks, bands), ceil_div(p.codes, gpu::kSmallGemm), kMaxParts});
   const Tensor half_norms = allocate(out, {p.codes}, at::kFloat);
   const Tensor candidates = allocate(indices, {p.rows, p.parts * gpu::kCandidatesPerPart});
   gpu::launch<gpu::VqNorms>(gpu::row_blocks(p.codes, p.depth), p, codebook, half_norms);

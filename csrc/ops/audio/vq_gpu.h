@@ -34,72 +34,62 @@ struct VqBest {
   u32 code;
 };
 
-// The GEMM core's Problem. It hands a thread the same two rows for every tile, with the codes in rising order.
+// The GEMM core's operands.
 struct VqProblem {
   BT_CONSTANT VqParams* p;
-  BT_GLOBAL const void* x;
-  BT_GLOBAL const void* codebook;
-  BT_GLOBAL const float* half_norms;
-  BT_LOCAL VqBest* upper;
-  BT_LOCAL VqBest* lower;
+  BT_GLOBAL const void *x, *codebook;
 
-  static BT_FN DType left_dtype(BT_LOCAL const VqProblem& q) { return q.p->x.dtype; }
-  static BT_FN DType right_dtype(BT_LOCAL const VqProblem& q) { return q.p->codebook.dtype; }
-
-  static BT_FN RawPack fetch_left(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
-    return load_raw(q.x, span(q.p->x, offset(q.p->x, row), k, row < q.p->rows ? q.p->depth : 0));
+  template <int kThreads, typename Tile>
+  static BT_FN void fill_left(Place at, BT_LOCAL const VqProblem& q, BT_SHARED Tile& tile, i64 row, i64 k) {
+    fill_from_matrix<kThreads>(at, tile, q.x, q.p->x, q.p->rows, q.p->depth, row, k);
   }
 
-  static BT_FN RawPack fetch_right(BT_LOCAL const VqProblem& q, i64 row, i64 k) {
-    return load_raw(q.codebook, span(q.p->codebook, offset(q.p->codebook, row), k, row < q.p->codes ? q.p->depth : 0));
-  }
-
-  static BT_FN VqBest better(VqBest held, VqBest other, bool counts) {
-    const bool wins = counts && other.score > held.score;
-    return {wins ? other.score : held.score, wins ? other.code : held.code};
-  }
-
-  static BT_FN void finish(BT_LOCAL const VqProblem& q, i64 row, i64 column, Pack products) {
-    const Pack half_norms = load(q.half_norms, Span{column, 1, q.p->codes - column, kF32, 1});
-    VqBest best = {-math::infinity(), 0};
-    BT_UNROLL
-    for (int i = 0; i < kPack; ++i)
-      best = better(best, VqBest{products.v[i] - half_norms.v[i], u32(column + i)}, column + i < q.p->codes);
-    *q.upper = better(*q.upper, best, (row & kTile) == 0);
-    *q.lower = better(*q.lower, best, (row & kTile) != 0);
+  template <int kThreads, typename Tile>
+  static BT_FN void fill_right(Place at, BT_LOCAL const VqProblem& q, BT_SHARED Tile& tile, i64 code, i64 k) {
+    fill_from_matrix<kThreads>(at, tile, q.codebook, q.p->codebook, q.p->codes, q.p->depth, code, k);
   }
 };
 
-// A block has 128 vectors, and every `parts`-th tile of the codes. A candidate is a 64-bit key, (sortable score,
-// ~code), so that the largest key is the best score with the lowest code.
+// A block has a tile's vectors, and every `parts`-th tile of the codes. A lane meets the codes of its four vectors in
+// rising order. A candidate is a 64-bit key, (sortable score, ~code), so that the largest key is the best score with
+// the lowest code.
 template <typename T>
 struct VqSearch {
   typedef VqParams Params;
-  typedef GemmShared<T> Shared;
-  BT_CONST int kThreads = kGemmThreads;
-
-  static BT_FN void write_candidate(Place at, BT_CONSTANT Params& p, BT_GLOBAL i64* candidates, i64 row, i64 part,
-                                    VqBest own) {
-    const u64 key = reduce_lanes<Max>(u64(sortable_bits(own.score)) << 32 | u64(~own.code), 2);
-    if (row < p.rows && (at.rank & 1) == 0)
-      candidates[(row * p.parts + part) * kCandidatesPerPart + (warp_of(at) & 1)] = i64(key);
-  }
+  typedef Gemm<T, kSmallGemm> Core;
+  BT_GEMM_KERNEL(Core, T)
+  BT_CONST int kVectors = 2 * Core::kBands;
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* codebook, BT_GLOBAL const float* half_norms, BT_GLOBAL i64* candidates) {
-    const i64 bands = ceil_div(p.rows, kGemmRows);
-    i64 part = at.block;
-    const i64 band = pop_index(part, bands);
-    VqBest upper = {-math::infinity(), 0}, lower = upper;
-    const VqProblem problem = {&p, x, codebook, half_norms, &upper, &lower};
-    for (i64 tile = part; tile * kGemmColumns < p.codes; tile += p.parts) {
-      Place turn = at;
-      turn.block = tile * bands + band;
-      gemm<T, false>(turn, shared, problem, p.rows, p.depth);
+    u32 part = u32(at.block);
+    const i64 top = i64(pop_index(part, u32(ceil_div(p.rows, kSmallGemm)))) * kSmallGemm;
+    const VqProblem problem = {&p, x, codebook};
+    VqBest best[kVectors];
+    BT_UNROLL
+    for (int i = 0; i < kVectors; ++i) best[i] = {-math::infinity(), 0};
+
+    for (int first = part * kSmallGemm; first < p.codes; first += int(p.parts) * kSmallGemm) {
+      const typename Core::WarpSums products = Core::multiply(at, shared, problem, top, first, 0, p.depth);
+      BT_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        const int code = first + Core::warp_column(at) + fragment_column(at) + j / 2 * 8 + j % 2;
+        const float half_norm = half_norms[min(code, int(p.codes) - 1)];
+        BT_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          const float score = products.f[i / 2][j / 4].v[in_row(i % 2, j % 4)] - half_norm;
+          if (code < p.codes && score > best[i].score) best[i] = {score, u32(code)};
+        }
+      }
     }
-    const i64 row = band * kGemmRows + warp_of(at) / 2 * 2 * kTile + lane_of(at) / 2;
-    write_candidate(at, p, candidates, row, part, upper);
-    write_candidate(at, p, candidates, row + kTile, part, lower);
+
+    BT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const u64 key = reduce_fragment_row<Max>(u64(sortable_bits(best[i].score)) << 32 | u64(~best[i].code));
+      const i64 row = top + Core::warp_row(at) + 8 * i + fragment_row(at);
+      if (row < p.rows && fragment_column(at) == 0)
+        candidates[(row * p.parts + part) * kCandidatesPerPart + warp_of(at) / 2] = i64(key);
+    }
   }
 };
 

@@ -74,7 +74,7 @@ struct TopKByPasses {
           if (column + i < part.end && key <= maximum) top = max(top, key);
         }
       }
-      top = row.team > kWarp ? reduce_block<Max, kThreads>(at, shared.slots, top) : reduce_lanes<Max>(top, row.team);
+      top = reduce_team<Max>(at, shared.slots, row.team, top);
       if (row.leader) write_result(s, buffers, part, place, top);
       maximum = top - 1;
     }

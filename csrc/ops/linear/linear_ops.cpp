@@ -1,8 +1,8 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
+#include "host/gemm.h"
 #include "host/library.h"
-#include "host/product.h"
 #include "host/settings.h"
 #include "ops/linear/linear_gpu.h"
 #include "ops/linear/linear_ops.h"
@@ -32,9 +32,9 @@ bool suits_aten(const Call& c) {
   return use_aten(aten_is_faster_on_cpu(dtype, {1, rows, c.weight.size(0), c.weight.size(1), c.weight.stride(1) == 1}));
 }
 
+Tensor as_matrix(const Tensor& t) { return t.defined() ? t.reshape({row_count(t), t.size(-1)}) : t; }
+
 void linear_with_aten(const Call& c) {
-  const i64 rows = row_count(c.x);
-  const auto as_matrix = [&](const Tensor& t) { return t.defined() ? t.reshape({rows, t.size(-1)}) : t; };
   const Tensor x = as_matrix(c.x);
   if (!c.check.on_cpu()) {
     // As in our tiles, a float32 weight with half activations is rounded to theirs.
@@ -67,22 +67,22 @@ void linear_with_own(const Call& c) {
                           c.activation};
   if (on_cpu) return cpu::launch(cpu::linear, p, x, weight, c.bias, c.y, c.pre);
 
-  const auto launch = [&]<typename Kernel>(Kernel, i64 blocks) {
-    gpu::launch<Kernel>(blocks, p, x, weight, c.bias, c.y, c.pre);
-  };
   if (p.rows > gpu::kGemvMostRows) {
-    gpu::with_storage_type(p.x.dtype,
-                           [&]<typename T>(T) { launch(gpu::LinearTiled<T>{}, gpu::gemm_blocks(p.rows, p.outputs)); });
-  } else {
-    gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
-      const i64 blocks = gpu::gemv_blocks(p.rows, p.outputs);
-      if (p.rows == 1) {
-        launch(gpu::LinearFewRows<W, 1>{}, blocks);
-      } else {
-        launch(gpu::LinearFewRows<W, 4>{}, blocks);
-      }
-    });
+    const Epilogue epilogue = {.bias = c.bias, .activation = c.activation, .pre = as_matrix(c.pre)};
+    return product_by_gemm(p.x.dtype, p.depth, epilogue, as_matrix(c.y),
+                           [&]<typename T>(T, auto side, gpu::GemmShape shape, const Tensor& partials) {
+                             gpu::launch<gpu::LinearTiled<T, side>>(gemm_blocks(shape, side), {p, shape}, x, weight,
+                                                                    c.bias, c.y, c.pre, partials);
+                           });
   }
+  gpu::with_storage_type(p.weight.dtype, [&]<typename W>(W) {
+    const i64 blocks = gpu::gemv_blocks(p.rows, p.outputs);
+    if (p.rows == 1) {
+      gpu::launch<gpu::LinearFewRows<W, 1>>(blocks, p, x, weight, c.bias, c.y, c.pre);
+    } else {
+      gpu::launch<gpu::LinearFewRows<W, 4>>(blocks, p, x, weight, c.bias, c.y, c.pre);
+    }
+  });
 }
 
 // Returns y and, if it is kept and differs from y, the activation's argument. An `unrounded` y has the

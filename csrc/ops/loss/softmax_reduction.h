@@ -1,4 +1,5 @@
 #pragma once
+#include "host/dense_functor.h"
 #include "host/reduction_functor.h"
 
 namespace bt {
@@ -36,6 +37,7 @@ struct Softmax {
   }
 };
 BT_REDUCTION(Softmax<false>)
+BT_DENSE_REDUCTION(Softmax<false>, 0)
 BT_REDUCTION(Softmax<true>)
 
 // grad_x = y (grad - sum(y grad)). Where y is 0, grad may be NaN.
@@ -52,5 +54,6 @@ struct SoftmaxBackward {
   BT_BETWEEN_PASSES {}
 };
 BT_REDUCTION(SoftmaxBackward)
+BT_DENSE_REDUCTION(SoftmaxBackward, 0)
 
 }  // namespace bt

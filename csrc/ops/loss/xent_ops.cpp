@@ -68,6 +68,10 @@ class Call {
                  statistics = keep ? allocate_unrounded(statistics_shape()) : Tensor();
     if (check.fake()) return {loss, statistics};
     if (classes) check_classes();
+    if (targets == kOnlyClasses && !check.on_cpu()) {
+      forward_of_classes(loss, statistics);
+      return {loss, statistics};
+    }
     const Tensor parts = offsets ? allocate_unrounded(with_last(logits, segments())) : Tensor();
     const cpu::FlushSubnormals flush;
     const ReductionKernels kernels[] = {reduction_kernels<Xent<kOnlyClasses>>(), reduction_kernels<Xent<kClasses>>(),
@@ -124,6 +128,16 @@ class Call {
   Tensor segment(const OptionalTensor& t, i64 i) const {
     if (!given(t)) return {};
     return offsets ? t->expand(logits.sizes()).slice(-1, (*offsets)[i], (*offsets)[i + 1]) : *t;
+  }
+
+  void forward_of_classes(const Tensor& loss, const Tensor& statistics) const {
+    const TensorOperand rows = as_rows(logits);
+    const gpu::XentOfClassesParams p = {loss.numel(), logits.size(-1),  ignore_index,
+                                        rows.operand, dtype_of(target), statistics.defined()};
+    gpu::with_storage_type(p.logits.dtype, [&]<typename T>(T) {
+      gpu::launch<gpu::XentOfClasses<T>>(gpu::row_blocks(p.rows, p.classes), p, rows, target.contiguous(), loss,
+                                         statistics);
+    });
   }
 
   void check_classes() const {

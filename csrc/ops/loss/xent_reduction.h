@@ -2,6 +2,7 @@
 //
 //   d = x - max(x)     z = sum(exp(d))     t' = (1 - s) t + s / n     loss = sum(t' (log z - d))
 #pragma once
+#include "host/dense_functor.h"
 #include "host/reduction_functor.h"
 #include "ops/loss/softmax_reduction.h"
 
@@ -66,7 +67,9 @@ struct Xent {
     result.uniform_share = where(z, uniform_share, V(0));
   }
 };
+#if defined(BT_ISA)  // a GPU has XentOfClasses
 BT_REDUCTION(Xent<kOnlyClasses>)
+#endif
 BT_REDUCTION(Xent<kClasses>)
 BT_REDUCTION(Xent<kProbabilities>)
 
@@ -97,6 +100,7 @@ struct XentBackward {
   }
 };
 BT_REDUCTION(XentBackward<kOnlyClasses>)
+BT_DENSE_REDUCTION(XentBackward<kOnlyClasses>, 0)
 BT_REDUCTION(XentBackward<kClasses>)
 BT_REDUCTION(XentBackward<kProbabilities>)
 

@@ -1,5 +1,6 @@
 // A slice is a row. ops/norm/moments.h explains `centre`, `residual` and `shift`.
 #pragma once
+#include "host/dense_functor.h"
 #include "host/reduction_functor.h"
 #include "ops/norm/moments.h"
 
@@ -29,6 +30,7 @@ struct LayerNorm {
   BT_BETWEEN_PASSES { update_statistics(passes_done, length, scalar.eps, total, state); }
 };
 BT_REDUCTION(LayerNorm)
+BT_DENSE_REDUCTION(LayerNorm, 0b110)
 
 // With n = (x - mean) rstd and h = grad weight:  grad_x = rstd (h - mean(h) - n mean(h n)).
 // The results are for LayerNormSums.
@@ -60,6 +62,7 @@ struct LayerNormBackward {
   }
 };
 BT_REDUCTION(LayerNormBackward)
+BT_DENSE_REDUCTION(LayerNormBackward, 0b010)
 
 // grad_weight = sum(grad n) and grad_bias = sum(grad). Here a slice is a column, so the statistics vary along it.
 struct LayerNormSums {

@@ -1,5 +1,5 @@
 #pragma once
-#include "gpu/rows.h"
+#include "gpu/dense.h"
 #include "ops/norm/rms_norm.h"
 
 namespace bt {
@@ -123,6 +123,115 @@ struct RmsNormWeightPartials {
   }
 };
 
+template <typename T>
+BT_FN Pack held_gains(BT_GLOBAL const void* weight, BT_CONSTANT Operand& t, float shift, Row row, int n) {
+  Pack gains = load_weights<T>(weight, t.dtype, row, n, 1.0f);
+  BT_UNROLL
+  for (int i = 0; i < kPack; ++i) gains.v[i] += t.dtype == kAbsent ? 0.0f : shift;
+  return gains;
+}
+
+// RmsNorm on the dense path, with the same bits.
+template <typename T>
+struct DenseRmsNorm {
+  typedef RmsNormParams Params;
+  typedef RowShared Shared;
+  BT_CONST int kThreads = kRowThreads, kResidentBlocks = sizeof(T) == 2 ? 4 : 2;
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
+                        BT_GLOBAL const void* residual, BT_GLOBAL const void* weight, BT_GLOBAL void* y,
+                        BT_GLOBAL void* sum, BT_GLOBAL float* rstds) {
+    const Row row = row_of(at, p.rows, p.width);
+    const Held<T> held = hold<T>(x, offset(p.x, row.index), row);
+    Pack v[kHeldPacks];
+    if (p.residual.dtype == kAbsent) {
+      BT_UNROLL
+      for (int n = 0; n < kHeldPacks; ++n) v[n] = nth_held(held, n);
+    } else {
+      const Held<T> others = hold<T>(residual, offset(p.residual, row.index), row);
+      BT_UNROLL
+      for (int n = 0; n < kHeldPacks; ++n) {
+        const Pack own = nth_held(held, n), other = nth_held(others, n);
+        BT_UNROLL
+        for (int i = 0; i < kPack; ++i) v[n].v[i] = own.v[i] + other.v[i];
+        store_held<T>(sum, offset(p.sum, row.index), row, n, v[n]);
+      }
+    }
+    float squares = 0.0f;
+    BT_UNROLL
+    for (int i = 0; i < kHeldPacks * kPack; ++i) squares += v[i / kPack].v[i % kPack] * v[i / kPack].v[i % kPack];
+    const float rstd = math::rsqrt(reduce_row<Sum>(at, shared, row, squares) / float(p.divisor) + p.eps.value);
+    if (p.keep_rstd && row.leader) rstds[row.index] = rstd;
+
+    BT_UNROLL
+    for (int n = 0; n < kHeldPacks; ++n) {
+      const Pack gains = held_gains<T>(weight, p.weight, p.weight_offset.value, row, n);
+      BT_UNROLL
+      for (int i = 0; i < kPack; ++i) v[n].v[i] = v[n].v[i] * rstd * gains.v[i];
+      store_held<T>(y, offset(p.y, row.index), row, n, v[n]);
+    }
+  }
+};
+
+// RmsNormBackward and RmsNormWeightPartials in one read. A team takes every `chunks`-th row.
+template <typename T>
+struct DenseRmsNormBackward {
+  typedef RmsNormBackwardParams Params;
+  typedef RowShared Shared;
+  BT_CONST int kThreads = kRowThreads, kResidentBlocks = sizeof(T) == 2 ? 2 : 1;
+
+  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
+                        BT_GLOBAL const void* grad_sum, BT_GLOBAL const void* x, BT_GLOBAL const void* weight,
+                        BT_GLOBAL const float* rstds, BT_GLOBAL void* grad_x, BT_GLOBAL float* partials) {
+    const Row chunk = row_of(at, p.chunks, p.width);
+    Pack of_weight[kHeldPacks] = {};
+    for (i64 first = 0; first < p.rows; first += p.chunks) {
+      Row row = chunk;
+      row.index += first;
+      row.width = row.index < p.rows ? chunk.width : 0;
+      const Held<T> grads = hold<T>(grad, offset(p.grad, row.index), row), xs = hold<T>(x, offset(p.x, row.index), row);
+      const float rstd = row.width > 0 ? rstds[row.index] : 0.0f;
+
+      float dot = 0.0f;
+      BT_UNROLL
+      for (int n = 0; n < kHeldPacks; ++n) {
+        if (!is_held(row, n)) break;
+        const Pack gains = held_gains<T>(weight, p.weight, p.weight_offset.value, row, n);
+        const Pack g = nth_held(grads, n), v = nth_held(xs, n);
+        BT_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          dot += g.v[i] * gains.v[i] * (v.v[i] * rstd);
+          of_weight[n].v[i] += g.v[i] * (v.v[i] * rstd);
+        }
+      }
+      Held<T> added = {};
+      if (p.grad_sum.dtype != kAbsent) added = hold<T>(grad_sum, offset(p.grad_sum, row.index), row);
+      const float mean = reduce_row<Sum>(at, shared, row, dot) / float(p.divisor);
+
+      BT_UNROLL
+      for (int n = 0; n < kHeldPacks; ++n) {
+        if (!is_held(row, n)) break;
+        const Pack gains = held_gains<T>(weight, p.weight, p.weight_offset.value, row, n);
+        const Pack g = nth_held(grads, n), v = nth_held(xs, n);
+        Pack result = nth_held(added, n);
+        BT_UNROLL
+        for (int i = 0; i < kPack; ++i) result.v[i] += rstd * (g.v[i] * gains.v[i] - v.v[i] * rstd * mean);
+        store_held<T>(grad_x, offset(p.grad_x, row.index), row, n, result);
+      }
+    }
+    if (p.partials.dtype == kAbsent) return;
+    BT_UNROLL
+    for (int n = 0; n < kHeldPacks; ++n)
+      store_held<float>(partials, offset(p.partials, chunk.index), chunk, n, of_weight[n]);
+  }
+};
+
+BT_KERNEL(DenseRmsNorm<float>)
+BT_KERNEL(DenseRmsNorm<f16>)
+BT_KERNEL(DenseRmsNorm<bf16>)
+BT_KERNEL(DenseRmsNormBackward<float>)
+BT_KERNEL(DenseRmsNormBackward<f16>)
+BT_KERNEL(DenseRmsNormBackward<bf16>)
 BT_KERNEL(RmsNorm)
 BT_KERNEL(RmsNormBackward)
 BT_KERNEL(RmsNormWeightPartials)

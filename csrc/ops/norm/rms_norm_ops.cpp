@@ -20,6 +20,16 @@ struct Normed {
 // What the squares of a row are reduced to. A pixel norm is an RMS norm by another name.
 enum class Squares { mean, sum, pixel };
 
+// Whether a GPU's dense kernels can take these rows, of which all but the first may be absent.
+bool suits_dense(i64 width, const Operand& weight, std::initializer_list<Operand> rows) {
+  const DType dtype = rows.begin()->dtype;
+  const auto suits = [&](const Operand& t) {
+    return t.dtype == kAbsent || (t.dtype == dtype && gpu::is_dense(t, width));
+  };
+  return width > 0 && width <= gpu::kMaxHeldWidth && gpu::suits_as_weights(weight.dtype, weight.vectorizable, dtype) &&
+         std::ranges::all_of(rows, suits);
+}
+
 Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
                  double eps, double weight_offset, bool keep_rstd) {
   const char* names[] = {residual ? "add_rms_norm" : "rms_norm", "l2_norm", "pixel_norm"};
@@ -49,6 +59,11 @@ Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residua
   if (p.width == 0 && !keep_rstd) return out;
   if (check.on_cpu()) {
     cpu::launch(cpu::rms_norm, p, rows, residuals, weight, out.y, out.sum, out.rstd);
+  } else if (suits_dense(p.width, p.weight, {p.x, p.residual})) {
+    gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) {
+      gpu::launch<gpu::DenseRmsNorm<T>>(gpu::row_blocks(p.rows, p.width), p, rows, residuals, weight, out.y, out.sum,
+                                        out.rstd);
+    });
   } else {
     gpu::launch<gpu::RmsNorm>(gpu::row_blocks(p.rows, p.width), p, rows, residuals, weight, out.y, out.sum, out.rstd);
   }
@@ -87,9 +102,20 @@ std::tuple<Tensor, Tensor> normalise_backward(Squares squares, const Tensor& gra
   if (check.fake()) return {grad_x, grad_weight};
   if (x.numel() == 0) return {grad_x, grad_weight.zero_()};
 
-  const i64 count = row_count(x), width = x.size(-1), chunks = chunks_for(check, count, width);
+  const i64 count = row_count(x), width = x.size(-1);
+  TensorOperand grads = as_rows(grad), grad_sums = as_rows(grad_sum), rows = as_rows(x), gains = as_rows(weight);
+  // The dense kernel sums the weight's gradient in another order, so the shapes and dtypes alone decide for it.
+  const bool dense = !check.on_cpu() && width % gpu::kPack == 0 && width <= gpu::kMaxHeldWidth &&
+                     gpu::suits_as_weights(gains.operand.dtype, true, rows.operand.dtype);
+  for (TensorOperand* t : {&grads, &grad_sums, &rows, &gains}) {
+    if (dense && t->tensor.defined() && !gpu::is_dense(t->operand, width))
+      *t = as_rows(allocate(t->tensor).copy_(t->tensor));
+  }
+  constexpr i64 kDenseBlocks = 256;
+  const i64 chunks = !dense        ? chunks_for(check, count, width)
+                     : weight_grad ? min(count, kDenseBlocks * gpu::kRowThreads >> gpu::team_bits(width))
+                                   : count;
   const Tensor partials = weight_grad ? allocate(x, {chunks, width}, arithmetic_type(x)) : Tensor();
-  const TensorOperand grads = as_rows(grad), grad_sums = as_rows(grad_sum), rows = as_rows(x);
   const Tensor rstds = rstd.contiguous();
   const RmsNormBackwardParams p = {.rows = count,
                                    .width = width,
@@ -98,14 +124,19 @@ std::tuple<Tensor, Tensor> normalise_backward(Squares squares, const Tensor& gra
                                    .grad = grads.operand,
                                    .grad_sum = grad_sums.operand,
                                    .x = rows.operand,
-                                   .weight = describe(weight),
+                                   .weight = gains.operand,
                                    .grad_x = as_rows(grad_x).operand,
                                    .partials = weight_grad ? describe(partials) : Operand{},
                                    .weight_offset = real(weight_offset)};
   if (check.on_cpu()) {
-    cpu::launch(cpu::rms_norm_backward, p, grads, grad_sums, rows, weight, rstds, grad_x, partials);
+    cpu::launch(cpu::rms_norm_backward, p, grads, grad_sums, rows, gains, rstds, grad_x, partials);
+  } else if (dense) {
+    gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) {
+      gpu::launch<gpu::DenseRmsNormBackward<T>>(gpu::row_blocks(chunks, width), p, grads, grad_sums, rows, gains, rstds,
+                                                grad_x, partials);
+    });
   } else {
-    gpu::launch<gpu::RmsNormBackward>(gpu::row_blocks(count, width), p, grads, grad_sums, rows, weight, rstds, grad_x);
+    gpu::launch<gpu::RmsNormBackward>(gpu::row_blocks(count, width), p, grads, grad_sums, rows, gains, rstds, grad_x);
     if (weight_grad)
       gpu::launch<gpu::RmsNormWeightPartials>(chunks * ceil_div(width, gpu::kStrip), p, grads, rows, rstds, partials);
   }

@@ -27,7 +27,10 @@ struct ParameterBuffers {
 struct OptimizerStep {
   typedef UpdateParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads;
+  BT_CONST int kThreads = kFlatThreads, kResidentBlocks = 3;
+  BT_CONST int kPacks = 4;  // for each thread, which share the work of finding the step's constants
+
+  static BT_FN i64 blocks(i64 count) { return ceil_div(flat_blocks(1, count), kPacks); }
 
   static BT_FN float value_of(BT_GLOBAL const void* data, BT_CONSTANT Setting& s) {
     return read_element(data, s.dtype, 0, float(s.value.value));
@@ -69,6 +72,27 @@ struct OptimizerStep {
     return false;
   }
 
+  static BT_FN void update_pack(BT_CONSTANT UpdateRule& rule, BT_CONSTANT Parameter& parameter, ParameterBuffers b,
+                                BT_LOCAL const StepConstants<float>& constants, i64 column) {
+    const Span param_span = span(parameter.param, 0, column, parameter.count),
+               grad_span = span(parameter.grad, 0, column, parameter.count);
+    const Span first_span =
+        span(parameter.first_moment, 0, column, parameter.first_moment.dtype == kAbsent ? 0 : parameter.count);
+    const Span second_span = span(parameter.second_moment, 0, column, rule.adam ? parameter.count : 0);
+    const RawPack raw[4] = {load_raw(b.param, param_span), load_raw(b.grad, grad_span),
+                            load_raw(b.first_moment, first_span), load_raw(b.second_moment, second_span)};
+    const Pack grad = unpack(raw[1], grad_span.dtype);
+    Pack param = unpack(raw[0], param_span.dtype), first_moment = unpack(raw[2], first_span.dtype),
+         second_moment = unpack(raw[3], second_span.dtype);
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i)
+      update(rule.adam != 0, rule.nesterov != 0, constants.l2_decay != 0.0f, constants, grad.v[i], param.v[i],
+             first_moment.v[i], second_moment.v[i]);
+    store(b.param, param_span, param);
+    store(b.first_moment, first_span, first_moment);
+    store(b.second_moment, second_span, second_moment);
+  }
+
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* lrs,
                         BT_GLOBAL const void* beta1s, BT_GLOBAL const void* beta2s, BT_PARAMETER(0), BT_PARAMETER(1),
                         BT_PARAMETER(2), BT_PARAMETER(3), BT_PARAMETER(4)) {
@@ -84,15 +108,8 @@ struct OptimizerStep {
     }
     BT_CONSTANT Parameter& parameter = p.parameter[index];
     BT_CONSTANT UpdateRule& rule = p.rule;
-    const i64 column = ((at.block - (index > 0 ? p.end[index - 1] : 0)) * kThreads + at.rank) * kPack;
+    const i64 column = ((at.block - (index > 0 ? p.end[index - 1] : 0)) * kPacks * kThreads + at.rank) * kPack;
     if (column >= parameter.count) return;
-    const Span param_span = span(parameter.param, 0, column, parameter.count),
-               grad_span = span(parameter.grad, 0, column, parameter.count);
-    const Span first_span =
-        span(parameter.first_moment, 0, column, parameter.first_moment.dtype == kAbsent ? 0 : parameter.count);
-    const Span second_span = span(parameter.second_moment, 0, column, rule.adam ? parameter.count : 0);
-    const RawPack raw[4] = {load_raw(b.param, param_span), load_raw(b.grad, grad_span),
-                            load_raw(b.first_moment, first_span), load_raw(b.second_moment, second_span)};
 
     const float beta1 = value_of(beta1s, rule.beta1), beta2 = value_of(beta2s, rule.beta2),
                 step = value_of(b.step, parameter.step);
@@ -110,16 +127,9 @@ struct OptimizerStep {
                                      rule.adam ? correction(beta1, one_minus_beta1, step) : 1.0f,
                                      rule.adam ? math::rsqrt(correction(beta2, one_minus_beta2, step)) : 1.0f,
                                      rule.weight_decay.value, rule.eps.value);
-    const Pack grad = unpack(raw[1], grad_span.dtype);
-    Pack param = unpack(raw[0], param_span.dtype), first_moment = unpack(raw[2], first_span.dtype),
-         second_moment = unpack(raw[3], second_span.dtype);
-    BT_UNROLL
-    for (int i = 0; i < kPack; ++i)
-      update(rule.adam != 0, rule.nesterov != 0, constants.l2_decay != 0.0f, constants, grad.v[i], param.v[i],
-             first_moment.v[i], second_moment.v[i]);
-    store(b.param, param_span, param);
-    store(b.first_moment, first_span, first_moment);
-    store(b.second_moment, second_span, second_moment);
+    BT_ROLLED
+    for (int n = 0; n < kPacks && column + n * kThreads * kPack < parameter.count; ++n)
+      update_pack(rule, parameter, b, constants, column + n * kThreads * kPack);
   }
 };
 

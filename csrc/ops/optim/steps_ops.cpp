@@ -115,7 +115,7 @@ void launch_on_gpu(const UpdateRule& rule, const Hyperparameters& hyper, const s
         p.parameter[m] = dense[i].describe(steps[i].setting);
         for (const auto field : DenseTensors::kInListOrder) *next++ = present(dense[i].*field);
         *next++ = present(steps[i].tensor);
-        blocks += gpu::flat_blocks(1, p.parameter[m].count);
+        blocks += gpu::OptimizerStep::blocks(p.parameter[m].count);
       }
       p.end[m] = blocks;
     }

@@ -1,5 +1,6 @@
 #pragma once
 #include "common/activation.h"
+#include "host/dense_functor.h"
 #include "host/pointwise_functor.h"
 
 namespace bt {
@@ -66,8 +67,11 @@ struct Gated {
   BT_APPLY { out.y = math::activate(kKind, in.gate) * in.value; }
 };
 BT_POINTWISE(Gated<kSilu>)
+BT_DENSE_POINTWISE(Gated<kSilu>)
 BT_POINTWISE(Gated<kGelu>)
+BT_DENSE_POINTWISE(Gated<kGelu>)
 BT_POINTWISE(Gated<kGeluExact>)
+BT_DENSE_POINTWISE(Gated<kGeluExact>)
 
 // With s = sigmoid(gate), silu(gate) is gate s, and its derivative is s (1 + gate (1 - s)).
 struct SwigluBackward {
@@ -80,6 +84,7 @@ struct SwigluBackward {
   }
 };
 BT_POINTWISE(SwigluBackward)
+BT_DENSE_POINTWISE(SwigluBackward)
 
 // gelu(gate) is gate cdf(gate), where cdf is the normal distribution's, or its approximation by tanh.
 struct GegluBackward {
@@ -94,5 +99,6 @@ struct GegluBackward {
   }
 };
 BT_POINTWISE(GegluBackward)
+BT_DENSE_POINTWISE(GegluBackward)
 
 }  // namespace bt

@@ -61,7 +61,8 @@ class UserOp final : public c10::OperatorKernel {
   const gpu::Kernel* kernel(const char* before, const char* after) {
     const gpu::Kernel& model = *if_listed<gpu::Pointwise<Add>>();
     const char* name = kernel_names_.emplace_back(before + name_ + after).c_str();
-    gpu::Kernel& made = gpu_kernels_.emplace_back(name, "", model.threads, model.params_bytes, model.buffers);
+    gpu::Kernel& made = gpu_kernels_.emplace_back(name, "", model.threads, model.params_bytes, model.shared_bytes,
+                                                  model.fragments, model.buffers);
     made.text = gpu_text_.c_str();
     return &made;
   }

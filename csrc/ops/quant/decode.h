@@ -51,8 +51,7 @@ BT_FN Pack dequantize_pack(QType type, BT_GLOBAL const u8* row, i64 column) {
     const u32 codes = four_codes(type, block, g, i + 4 * part);
     BT_UNROLL
     for (int j = 0; j < 4; ++j) {
-      // With the exponent of 2^23 above it, a byte is the float 2^23 + byte, which saves a conversion.
-      const float code = math::from_bits(0x4b000000u | (codes >> 8 * j & 255u)) - float(8388608 + code_zero(type));
+      const float code = biased_byte(codes, j) - float(8388608 + code_zero(type));
       pack.v[4 * part + j] = code * scale + group_min;
     }
   }

@@ -34,10 +34,53 @@ struct PackedProblem {
   }
 
   // Forward, an int8 weight enters a half tile exactly, and its scales wait for the sums.
+  static BT_FN Pack weights_at(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
+    const Pack pack = load_packed(q.type, q.p->weight, q.weight, row, column);
+    if (kBackward && q.type == kInt8) return scaled_by_row(*q.p, q.scales, row, pack);
+    return pack;
+  }
+
   static BT_FN RawPack fetch_right(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
-    Pack pack = load_packed(q.type, q.p->weight, q.weight, row, column);
-    if (kBackward && q.type == kInt8) pack = scaled_by_row(*q.p, q.scales, row, pack);
-    return round_to(kF32, pack);
+    return round_to(kF32, weights_at(q, row, column));
+  }
+
+  template <int kThreads, typename Tile>
+  static BT_FN void fill_left(Place at, BT_LOCAL const PackedProblem& q, BT_SHARED Tile& tile, i64 row, i64 k) {
+    fill_from_matrix<kThreads>(at, tile, q.x, q.p->x, q.p->rows, kBackward ? q.p->weight.rows : q.p->weight.columns,
+                               row, k);
+  }
+
+  template <QType kType, typename T, int kRows, int kColumns>
+  static BT_FN void decode_group(BT_TILE tile, TileCell to, BT_GLOBAL const u8* row, i64 column) {
+    BT_UNROLL
+    for (int i = 0; i < kGroupSize; i += kPack)
+      put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, dequantize_pack(kType, row, column + i)));
+  }
+
+  // Each thread decodes a group. The large tile has code for each type, so that a group's scales are read once.
+  template <int kThreads, typename T, int kRows, int kColumns>
+  static BT_FN void fill_right(Place at, BT_LOCAL const PackedProblem& q, BT_TILE tile, i64 first, i64 k) {
+    const u32 group = afresh(at.rank);
+    const TileCell to = {int(group * kGroupSize / kColumns), int(group * kGroupSize % kColumns)};
+    const i64 row = (kBackward ? k : first) + to.row, column = ((kBackward ? first : k) + to.column) & -kGroupSize;
+    if (to.row >= kRows) return;
+    if (kThreads < 256 || q.type == kInt8 || row >= q.p->weight.rows || column >= q.p->weight.columns) {
+      BT_ROLLED
+      for (int i = 0; i < kGroupSize; i += kPack)
+        put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, weights_at(q, row, column + i)));
+      return;
+    }
+    BT_GLOBAL const u8* blocks = q.weight + row * q.p->weight.stride;
+    switch (q.type) {
+      case kQ4_0: return decode_group<kQ4_0>(tile, to, blocks, column);
+      case kQ4_1: return decode_group<kQ4_1>(tile, to, blocks, column);
+      case kQ5_0: return decode_group<kQ5_0>(tile, to, blocks, column);
+      case kQ5_1: return decode_group<kQ5_1>(tile, to, blocks, column);
+      case kQ8_0: return decode_group<kQ8_0>(tile, to, blocks, column);
+      case kQ4_K: return decode_group<kQ4_K>(tile, to, blocks, column);
+      case kQ5_K: return decode_group<kQ5_K>(tile, to, blocks, column);
+      default: return decode_group<kQ6_K>(tile, to, blocks, column);
+    }
   }
 
   static BT_FN void finish(BT_LOCAL const PackedProblem& q, i64 row, i64 column, Pack sums) {
@@ -68,18 +111,23 @@ struct PackedFewRows {
   }
 };
 
+struct PackedTiledParams {
+  PackedLinearParams base;
+  GemmShape shape;
+};
+
 // The tiles hold x's type, T, and the weight is rounded to it.
-template <typename T, bool kBackward>
+template <typename T, int kSide, bool kBackward>
 struct PackedTiled {
-  typedef PackedLinearParams Params;
-  typedef GemmShared<T> Shared;
-  BT_CONST int kThreads = kGemmThreads;
+  typedef PackedTiledParams Params;
+  typedef Gemm<T, kSide, kBackward> Core;
+  BT_GEMM_KERNEL(Core, T)
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const u8* weight, BT_GLOBAL const void* scales, BT_GLOBAL const void* bias,
-                        BT_GLOBAL void* y) {
-    const PackedProblem<kBackward> problem = {&p, x, weight, scales, bias, y, p.weight.type};
-    gemm<T, kBackward>(at, shared, problem, p.rows, kBackward ? p.weight.rows : p.weight.columns);
+                        BT_GLOBAL void* y, BT_GLOBAL float* partials) {
+    const PackedProblem<kBackward> problem = {&p.base, x, weight, scales, bias, y, p.base.weight.type};
+    Core::run(at, shared, problem, p.shape, partials);
   }
 };
 
@@ -111,8 +159,10 @@ BT_PACKED_KERNELS(kQ4_K)
 BT_PACKED_KERNELS(kQ5_K)
 BT_PACKED_KERNELS(kQ6_K)
 BT_PACKED_KERNELS(kInt8)
-BT_KERNEL_FLOATS(PackedTiled, false)
-BT_KERNEL_FLOATS(PackedTiled, true)
+BT_KERNEL_FLOATS(PackedTiled, 64, false)
+BT_KERNEL_FLOATS(PackedTiled, 64, true)
+BT_KERNEL_HALVES(PackedTiled, 128, false)
+BT_KERNEL_HALVES(PackedTiled, 128, true)
 BT_KERNEL(ExpandWeight)
 
 }  // namespace gpu

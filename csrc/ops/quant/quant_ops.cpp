@@ -1,5 +1,5 @@
+#include "host/gemm.h"
 #include "host/library.h"
-#include "host/product.h"
 #include "host/settings.h"
 #include "ops/quant/convert_gpu.h"
 #include "ops/quant/linear_gpu.h"
@@ -64,16 +64,20 @@ void launch_on_cpu(Method method, const PackedLinearParams& p, const auto&... te
   cpu::launch(kernel, p, tensors...);
 }
 
+template <bool kBackward>
+void launch_tiled(const PackedLinearParams& p, const TensorOperand& x, const TensorOperand& weight,
+                  const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
+  const Epilogue epilogue = {.scales = kBackward ? std::nullopt : scales, .bias = bias};
+  product_by_gemm(p.x.dtype, x.tensor.size(-1), epilogue, y.view({p.rows, y.size(-1)}),
+                  [&]<typename T>(T, auto side, gpu::GemmShape shape, const Tensor& partials) {
+                    gpu::launch<gpu::PackedTiled<T, side, kBackward>>(gemm_blocks(shape, side), {p, shape}, x, weight,
+                                                                      scales, bias, y, partials);
+                  });
+}
+
 void launch_on_gpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
-  if (method == Method::backward || p.rows > gpu::kGemvMostRows) {
-    return gpu::with_storage_type(p.x.dtype, [&]<typename T>(T) {
-      if (method == Method::backward) {
-        gpu::launch<gpu::PackedTiled<T, true>>(gpu::gemm_blocks(p.rows, p.weight.columns), p, tensors...);
-      } else {
-        gpu::launch<gpu::PackedTiled<T, false>>(gpu::gemm_blocks(p.rows, p.weight.rows), p, tensors...);
-      }
-    });
-  }
+  if (method == Method::backward) return launch_tiled<true>(p, tensors...);
+  if (p.rows > gpu::kGemvMostRows) return launch_tiled<false>(p, tensors...);
   const i64 blocks = gpu::gemv_blocks(p.rows, p.weight.rows);
   const auto launch = [&]<QType kType>() {
     if (p.rows == 1) {

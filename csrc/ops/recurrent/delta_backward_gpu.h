@@ -70,19 +70,6 @@ struct DeltaChunkGradients {
     float of_o[kShare], of_w[kShare], of_u[kShare], o_by_u[kPairs], w_by_u[kPairs];
   };
 
-  static BT_FN i64 sequence_of(BT_CONSTANT DeltaParams& p, BT_GLOBAL const void* offsets, i64 slot) {
-    i64 low = 0;
-    for (i64 high = p.sequences; high - low > 1;) {
-      const i64 middle = (low + high) / 2;
-      if (first_slot(p, tokens_of_sequence(p, offsets, middle), middle) <= slot) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
-  }
-
   static BT_FN void add_slab(Place at, BT_SHARED Shared& shared, BT_LOCAL Terms& terms) {
     for (int e = 0; e < 8; ++e) {
       const float grad_o = shared.grad_o[e][at.rank / 8], w = shared.w[e][at.rank / 8], u = shared.u[e][at.rank / 8];
@@ -132,12 +119,10 @@ struct DeltaChunkGradients {
     BT_CONSTANT DeltaParams& p = out.in;
     i64 slot = at.block;
     const int key_head = int(pop_index(slot, p.heads)), group = int(fast_div(p.value_heads, p.heads));
-    const i64 sequence = sequence_of(p, offsets, slot);
-    const TokenRange tokens = tokens_of_sequence(p, offsets, sequence);
-    const i64 first = tokens.begin + (slot - first_slot(p, tokens, sequence)) * kDeltaChunk;
-    if (!is_valid(p, tokens, sequence) || first < tokens.begin || first >= tokens.end) return;
-    const int own = at.rank / 8, part = at.rank % 8, count = int(min<i64>(kDeltaChunk, tokens.end - first));
-    const i64 batch = tokens.batch, token = first + own, width = own < count ? p.key_size : 0;
+    const TokenRange chunk = tokens_of_slot(p, offsets, slot);
+    if (chunk.begin == chunk.end) return;
+    const int own = at.rank / 8, part = at.rank % 8, count = int(chunk.end - chunk.begin);
+    const i64 batch = chunk.batch, token = chunk.begin + own, width = own < count ? p.key_size : 0;
 
     Share grad_query = {}, grad_key = {};
     for (int head = key_head * group; head < (key_head + 1) * group; ++head) {

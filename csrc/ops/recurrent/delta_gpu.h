@@ -1,5 +1,5 @@
-// The delta rule as a recurrence whose state never leaves the registers. kKeys is the key size, rounded up to 64, 128
-// or 256.
+// The delta rule as a recurrence whose state never leaves the registers: for decoding, and where delta_chunked_gpu.h
+// has no tensor cores to use. kKeys is the key size, rounded up to 64, 128 or 256.
 #pragma once
 #include "gpu/collectives.h"
 #include "gpu/element.h"
@@ -54,7 +54,17 @@ BT_FN bool is_valid(BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence) {
   return (sequence > 0 ? s.begin >= 0 : s.begin == 0) && s.begin <= s.end && s.end <= p.length;
 }
 
-// The backward keeps a state in each of these slots. Packed sequences find theirs without a scan, and leave gaps.
+// The same, and if they are not, a thread that `reports` says so.
+BT_FN bool check_tokens(Place at, BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence, bool reports) {
+  if (is_valid(p, s, sequence)) return true;
+  if (reports) {
+    report(at, "brotensor::gated_delta_rule: cu_seqlens must rise from 0 to at most the length, got ",
+           s.begin < 0 || (sequence == 0 && s.begin > 0) ? s.begin : s.end);
+  }
+  return false;
+}
+
+// Each chunk has a slot in the workspaces. Packed sequences find theirs without a scan, and leave gaps.
 BT_FN i64 first_slot(BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence) {
   return p.offsets.dtype == kAbsent ? sequence * ceil_div(p.length, kDeltaChunk) : s.begin / kDeltaChunk + sequence;
 }
@@ -62,6 +72,27 @@ BT_FN i64 first_slot(BT_CONSTANT DeltaParams& p, TokenRange s, i64 sequence) {
 BT_FN i64 slot_count(BT_CONSTANT DeltaParams& p) {
   const TokenRange past_the_end = {0, p.length, p.length};
   return first_slot(p, past_the_end, p.sequences);
+}
+
+BT_FN TokenRange nth_chunk(TokenRange s, i64 index) {
+  return {s.batch, s.begin + index * kDeltaChunk, min(s.begin + (index + 1) * kDeltaChunk, s.end)};
+}
+
+// None for a gap, or in a sequence whose offsets are out of range.
+BT_FN TokenRange tokens_of_slot(BT_CONSTANT DeltaParams& p, BT_GLOBAL const void* offsets, i64 slot) {
+  i64 sequence = 0;
+  for (i64 high = p.sequences; high - sequence > 1;) {
+    const i64 middle = (sequence + high) / 2;
+    if (first_slot(p, tokens_of_sequence(p, offsets, middle), middle) <= slot) {
+      sequence = middle;
+    } else {
+      high = middle;
+    }
+  }
+  const TokenRange s = tokens_of_sequence(p, offsets, sequence);
+  if (!is_valid(p, s, sequence)) return {};
+  const TokenRange chunk = nth_chunk(s, slot - first_slot(p, s, sequence));
+  return chunk.begin >= s.begin && chunk.begin < s.end ? chunk : TokenRange{};
 }
 
 // A block owns 32 columns of one state, and four lanes share a column. Tokens pass through shared memory eight at a
@@ -128,13 +159,7 @@ struct Sweep {
     const i64 head = pop_index(block, p.value_heads), sequence = block, column = strip + at.rank / 4;
     const i64 key_head = fast_div(head * p.heads, p.value_heads);
     const TokenRange tokens = tokens_of_sequence(p, b.offsets, sequence);
-    if (!is_valid(p, tokens, sequence)) {
-      if (strip + head + at.rank == 0) {
-        report(at, "brotensor::gated_delta_rule: cu_seqlens must rise from 0 to at most the length, got ",
-               tokens.begin < 0 || (sequence == 0 && tokens.begin > 0) ? tokens.begin : tokens.end);
-      }
-      return;
-    }
+    if (!check_tokens(at, p, tokens, sequence, strip + head + at.rank == 0)) return;
     const int height = column < p.value_size ? int(p.key_size) : 0;
     BT_CONSTANT Operand& first_state = *b.of_first_state;
     BT_CONSTANT Operand& last_state = *b.of_last_state;

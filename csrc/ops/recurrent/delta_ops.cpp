@@ -2,7 +2,7 @@
 
 #include "cpu/threads.h"
 #include "host/library.h"
-#include "ops/recurrent/delta_backward_gpu.h"
+#include "ops/recurrent/delta_chunked_backward_gpu.h"
 
 namespace bt {
 namespace {
@@ -87,6 +87,21 @@ struct Call {
             .normalise = normalise};
   }
 
+  // Whether a GPU takes the tokens a chunk at a time, on tensor cores. A state has no bound that would fit float16, and
+  // float32 would be rounded. The cards that have room for the kernels are those with products in bfloat16.
+  bool is_chunked() const {
+    const auto is_bf16 = [](const Tensor& t) { return t.scalar_type() == at::kBFloat16; };
+    return is_bf16(q) && is_bf16(k) && is_bf16(v) && q.size(1) > gpu::kFragment && q.size(3) <= gpu::kChunkedKeys &&
+           gpu::has_room_for<gpu::DeltaChunked>(q);
+  }
+
+  Tensor prepare_chunks(const DeltaParams& p) const {
+    const i64 chunks = gpu::slot_count(p) * p.value_heads;
+    const Tensor prepared = allocate(q, {chunks, i64(sizeof(gpu::PreparedChunk))}, at::kByte);
+    gpu::launch<gpu::DeltaPrepare>(chunks, p, q, k, g, beta, cu_seqlens, prepared);
+    return prepared;
+  }
+
   void run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const;
 };
 
@@ -106,6 +121,10 @@ void Call::run(const OptionalTensor& initial, const Tensor& o, const Tensor& sta
   const DeltaParams p = params(initial, o, state);
   const cpu::FlushSubnormals flush;
   if (check.on_cpu()) return cpu::launch(cpu::delta_rule, p, q, k, v, g, beta, initial, cu_seqlens, o, state);
+  if (is_chunked()) {
+    return gpu::launch<gpu::DeltaChunked>(gpu::chunk_sweep_blocks(p), p, q, k, v, initial, cu_seqlens,
+                                          prepare_chunks(p), o, state);
+  }
   launch_for<gpu::DeltaRule>(p.key_size, gpu::sweep_blocks(p), p, q, k, v, g, beta, initial, cu_seqlens, o, state);
 }
 
@@ -178,10 +197,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
 
   if (in.length == 0 && !given(initial_state)) return grads;
   const i64 slots = gpu::slot_count(in);
+  const bool chunked = call.is_chunked() && grad.scalar_type() == at::kBFloat16;
+  const i64 state_size =
+      chunked ? round_up(in.value_size, gpu::kChunkedColumns) * gpu::kChunkedKeys : in.key_size * in.value_size;
   const Tensor residuals = allocate(v, v.sym_sizes(), at::kFloat), adjoints = allocate(residuals);
-  const Tensor states = allocate(residuals, {slots, in.value_heads, in.key_size, in.value_size}),
-               grad_states = allocate(states);
+  const Tensor states = allocate(residuals, {slots, in.value_heads, state_size}), grad_states = allocate(states);
   const gpu::DeltaWorkParams work = {p, describe(residuals)};
+  if (chunked) {
+    const Tensor prepared = call.prepare_chunks(in);
+    gpu::launch<gpu::DeltaChunkedSweeps>(2 * gpu::chunk_sweep_blocks(in), work, q, k, v, initial_state, cu_seqlens,
+                                         prepared, grad, grad_state, residuals, adjoints, states, grad_states, grad_v,
+                                         grad_initial);
+    gpu::launch<gpu::DeltaChunkedGradients>(slots * in.heads, work, q, k, cu_seqlens, prepared, grad, residuals,
+                                            adjoints, states, grad_states, grad_q, grad_k, grad_g, grad_beta);
+    return grads;
+  }
   launch_for<gpu::DeltaSweeps>(in.key_size, 2 * gpu::sweep_blocks(in), work, q, k, v, g, beta, initial_state,
                                cu_seqlens, grad, grad_state, residuals, adjoints, states, grad_states, grad_initial);
   launch_for<gpu::DeltaChunkGradients>(in.key_size, slots * in.heads, work, q, k, g, beta, cu_seqlens, grad, residuals,

@@ -23,7 +23,18 @@ struct LstmStepParams {
   LstmPhase phase;
   i64 t, rows, columns, depth, left_first;
   Operand left, right;
+  GemmShape shape;  // the same sizes, for the GEMM core
 };
+
+// The rows of w_hh from a column of the forward product on, which is a multiple of four.
+struct GateRows {
+  i64 first, stride, size;
+  int count;
+};
+
+BT_FN i64 row_start(GateRows rows, int i) { return ((i & 3) * rows.size + rows.first + (i >> 2)) * rows.stride; }
+BT_FN i64 distance(GateRows rows, int, int count) { return count / kGates * rows.stride; }
+BT_FN bool has_row(GateRows rows, int top, int i) { return top + i < rows.count; }
 
 struct LstmProblem {
   BT_CONSTANT LstmStepParams* p;
@@ -45,6 +56,21 @@ struct LstmProblem {
     BT_CONSTANT LstmStepParams& p = *q.p;
     const i64 row = p.phase == kForwardStep ? (column & 3) * p.base.size + (column >> 2) : column;
     return load_raw(q.right, span(p.right, offset(p.right, row), k, column < p.columns ? p.depth : 0));
+  }
+
+  template <int kThreads, typename Tile>
+  static BT_FN void fill_left(Place at, BT_LOCAL const LstmProblem& q, BT_SHARED Tile& tile, i64 row, i64 k) {
+    BT_CONSTANT LstmStepParams& p = *q.p;
+    fill_from_matrix<kThreads>(at, tile, q.left, p.left, p.left_first + p.rows, p.depth, p.left_first + row, k);
+  }
+
+  template <int kThreads, typename Tile>
+  static BT_FN void fill_right(Place at, BT_LOCAL const LstmProblem& q, BT_SHARED Tile& tile, i64 column, i64 k) {
+    BT_CONSTANT LstmStepParams& p = *q.p;
+    if (p.phase != kForwardStep)
+      return fill_from_matrix<kThreads>(at, tile, q.right, p.right, p.columns, p.depth, column, k);
+    const GateRows rows = {column / kGates, p.right.stride[0], p.base.size, int(p.columns - column)};
+    fill_tile<kThreads>(at, tile, TileSource{q.right, &p.right, p.depth}, rows, k);
   }
 
   static BT_FN void project(BT_LOCAL const LstmProblem& q, i64 row, i64 column, Pack sums) {
@@ -121,6 +147,7 @@ BT_CONST int kLstmMostStreamedRows = 32;
 template <int kRows>
 struct LstmStreamed {
   typedef GemvShared<kRows> Shared;
+  BT_CONST DType kFragments = kAbsent;
   BT_CONST int kThreads = kGemvThreads;
   static BT_FN void multiply(Place at, BT_SHARED Shared& shared, BT_LOCAL const LstmProblem& q) {
     gemv<kRows, 1>(at, shared, q, q.p->rows, q.p->depth);
@@ -130,16 +157,17 @@ struct LstmStreamed {
 // The tiles hold the activations' type.
 template <typename T>
 struct LstmTiled {
-  typedef GemmShared<T> Shared;
-  BT_CONST int kThreads = kGemmThreads;
+  typedef Gemm<T, kSmallGemm> Core;
+  BT_GEMM_KERNEL(Core, T)
   static BT_FN void multiply(Place at, BT_SHARED Shared& shared, BT_LOCAL const LstmProblem& q) {
-    gemm<T, false>(at, shared, q, q.p->rows, q.p->depth);
+    Core::run(at, shared, q, q.p->shape, nullptr);
   }
 };
 
 // ATen has made the product, and `left` is its float32 sums.
 struct LstmFromSums {
   typedef NoShared Shared;
+  BT_CONST DType kFragments = kAbsent;
   BT_CONST int kThreads = kFlatThreads;
   static BT_FN void multiply(Place at, BT_SHARED Shared&, BT_LOCAL const LstmProblem& q) {
     const Cell cell = flat_cell(at, q.p->columns);
@@ -152,6 +180,7 @@ template <typename Engine>
 struct LstmStep {
   typedef LstmStepParams Params;
   typedef typename Engine::Shared Shared;
+  BT_CONST DType kFragments = Engine::kFragments;
   BT_CONST int kThreads = Engine::kThreads;
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* left,

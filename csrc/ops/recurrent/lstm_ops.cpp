@@ -51,6 +51,7 @@ void launch_step(gpu::LstmStepParams p, const TensorOperand& left, const StepWei
     return gpu::launch<gpu::LstmStep<gpu::LstmFromSums>>(gpu::flat_blocks(p.rows, p.columns), p, sums, Tensor(),
                                                          tensors...);
   }
+  p.shape = {p.rows, p.columns, p.depth, 1};
   p.left = left.operand;
   p.right = right.described.operand;
   const auto launch = [&]<typename Engine>(Engine, i64 blocks) {
@@ -58,7 +59,7 @@ void launch_step(gpu::LstmStepParams p, const TensorOperand& left, const StepWei
   };
   if (p.rows > gpu::kLstmMostStreamedRows) {
     return gpu::with_storage_type(element_type(right.tiles), [&]<typename T>(T) {
-      launch(gpu::LstmTiled<T>{}, gpu::gemm_blocks(p.rows, p.columns));
+      launch(gpu::LstmTiled<T>{}, gpu::gemm_blocks(p.shape, gpu::kSmallGemm));
     });
   }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.columns);
@@ -135,13 +136,13 @@ Unrolled unroll(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, const O
   } else if (out.y.numel() > 0) {
     if (!keep) out.gates = allocate(x, {length, batch, width}, at::kFloat);
     const StepWeight projection(from_input.tensor, gpu::kProject, p.length * p.batch, x.scalar_type());
-    launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, {}, {}}, tokens, projection,
+    launch_step({p, gpu::kProject, 0, p.length * p.batch, kGates * p.size, p.inputs, 0, {}, {}, {}}, tokens, projection,
                 bias, none, none, none, out.gates, none, none, none, none);
     const StepWeight recurrence(from_hidden.tensor, gpu::kForwardStep, p.batch, x.scalar_type());
     Tensor next = allocate(hidden);
     for (i64 t = 0; t < p.length; ++t, std::swap(hidden, next)) {
-      launch_step({p, gpu::kForwardStep, t, p.batch, kGates * p.size, p.size, 0, {}, {}}, as_rows(hidden), recurrence,
-                  none, none, none, none, out.gates, out.cells, next, cell, out.y);
+      launch_step({p, gpu::kForwardStep, t, p.batch, kGates * p.size, p.size, 0, {}, {}, {}}, as_rows(hidden),
+                  recurrence, none, none, none, none, out.gates, out.cells, next, cell, out.y);
     }
   }
   out.hidden = hidden.to(x.scalar_type());
@@ -198,7 +199,7 @@ std::tuple<Tensor, Tensor, Tensor> lstm_backward(const OptionalTensor& grad_y, c
                               given(grad_y) ? grad_y->scalar_type() : at::kFloat);
   for (i64 t = p.length - 1; t >= -1; --t) {
     const i64 depth = t + 1 < p.length ? kGates * p.size : 0;
-    launch_step({p, gpu::kBackwardStep, t, p.batch, p.size, depth, (t + 1) * p.batch, {}, {}}, later, transposed,
+    launch_step({p, gpu::kBackwardStep, t, p.batch, p.size, depth, (t + 1) * p.batch, {}, {}, {}}, later, transposed,
                 grad_output, kept_gates, kept_cells, first_cell, grad_gates, none, hidden, cell, none);
   }
   return {grad_gates, hidden, cell};

@@ -1,7 +1,7 @@
 // A thread finds the angles of eight pairs of a token, and turns those pairs in a few heads. Threads past the pairs
 // copy a pack of the other features.
 #pragma once
-#include "gpu/memory.h"
+#include "gpu/dense.h"
 #include "ops/rope/rope.h"
 
 namespace bt {
@@ -13,8 +13,10 @@ struct RopeShare {
 
 BT_FN i64 rope_columns(BT_CONSTANT RopeParams& p) { return round_up(p.pairs, kPack) + p.width - 2 * p.pairs; }
 
+BT_CONST int kRopeHeads = 4;
+
 // Heads share their angles only where that leaves enough threads to fill a GPU.
-BT_FN int heads_per_thread(BT_CONSTANT RopeParams& p) { return p.batch * p.length * p.heads >= 16384 ? 4 : 1; }
+BT_FN int heads_per_thread(BT_CONSTANT RopeParams& p) { return p.batch * p.length * p.heads >= 16384 ? kRopeHeads : 1; }
 
 BT_FN i64 rope_blocks(BT_CONSTANT RopeParams& p, int heads, i64 columns) {
   return flat_blocks(p.batch * p.length * ceil_div(p.heads, heads), columns);
@@ -32,6 +34,40 @@ BT_FN void rotate_pair(BT_LOCAL float& a, BT_LOCAL float& b, float cos, float si
   a = rotated;
 }
 
+BT_FN void rotate_packs(BT_CONSTANT RopeParams& p, BT_LOCAL Pack& u, BT_LOCAL Pack& v, Pack cos, Pack sin) {
+  if (p.interleaved) {
+    BT_UNROLL
+    for (int i = 0; i < kPack / 2; ++i) {
+      rotate_pair(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
+      rotate_pair(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
+    }
+  } else {
+    BT_UNROLL
+    for (int i = 0; i < kPack; ++i) rotate_pair(u.v[i], v.v[i], cos.v[i], sin.v[i]);
+  }
+}
+
+// The dense path, which loads all its heads before it turns one. A head's packs start at `first` and `second`.
+template <typename T>
+BT_FN void rotate_dense_heads(BT_CONSTANT RopeParams& p, RopeShare own, int first, int second, Pack cos, Pack sin,
+                              BT_GLOBAL const void* x, BT_GLOBAL void* y) {
+  BT_GLOBAL const T* from = (BT_GLOBAL const T*)x + offset(p.x, own.b, own.l, own.first_head);
+  BT_GLOBAL T* to = (BT_GLOBAL T*)y + offset(p.y, own.b, own.l, own.first_head);
+  RawPack raw[kRopeHeads][2];
+  BT_UNROLL
+  for (int h = 0; h < kRopeHeads; ++h, from += p.x.stride[2]) {
+    raw[h][0] = load_dense(from + first);
+    raw[h][1] = load_dense(from + second);
+  }
+  BT_UNROLL
+  for (int h = 0; h < kRopeHeads; ++h, to += p.y.stride[2]) {
+    Pack u = unpack(raw[h][0], DTypeOf<T>::value), v = unpack(raw[h][1], DTypeOf<T>::value);
+    rotate_packs(p, u, v, cos, sin);
+    store_dense(to + first, u);
+    store_dense(to + second, v);
+  }
+}
+
 BT_FN void rotate_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack sin, BT_GLOBAL const void* x,
                         BT_GLOBAL void* y) {
   // The sixteen features lie in two packs, side by side or half the rotated width apart.
@@ -40,6 +76,11 @@ BT_FN void rotate_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack
   const i64 second = p.interleaved ? first + kPack : own.pair + p.pairs;
   BT_UNROLL
   for (int i = 0; i < kPack; ++i) sin.v[i] = p.inverse ? -sin.v[i] : sin.v[i];
+  if (own.end_head - own.first_head == kRopeHeads && own.pair < p.pairs && is_dense(p.x, p.pairs) &&
+      is_dense(p.y, p.pairs)) {
+    if (p.x.dtype == kBF16) return rotate_dense_heads<bf16>(p, own, int(first), int(second), cos, sin, x, y);
+    if (p.x.dtype == kF16) return rotate_dense_heads<f16>(p, own, int(first), int(second), cos, sin, x, y);
+  }
   for (i64 h = own.first_head; h < own.end_head; ++h) {
     const i64 from = offset(p.x, own.b, own.l, h), to = offset(p.y, own.b, own.l, h);
     if (own.pair >= p.pairs) {
@@ -50,16 +91,7 @@ BT_FN void rotate_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack
     const RawPack raw_u = load_raw(x, span(p.x, from, first, first_end)),
                   raw_v = load_raw(x, span(p.x, from, second, end));
     Pack u = unpack(raw_u, p.x.dtype), v = unpack(raw_v, p.x.dtype);
-    if (p.interleaved) {
-      BT_UNROLL
-      for (int i = 0; i < kPack / 2; ++i) {
-        rotate_pair(u.v[2 * i], u.v[2 * i + 1], cos.v[i], sin.v[i]);
-        rotate_pair(v.v[2 * i], v.v[2 * i + 1], cos.v[i + kPack / 2], sin.v[i + kPack / 2]);
-      }
-    } else {
-      BT_UNROLL
-      for (int i = 0; i < kPack; ++i) rotate_pair(u.v[i], v.v[i], cos.v[i], sin.v[i]);
-    }
+    rotate_packs(p, u, v, cos, sin);
     store(y, span(p.y, to, first, first_end), u);
     store(y, span(p.y, to, second, end), v);
   }
@@ -68,7 +100,7 @@ BT_FN void rotate_heads(BT_CONSTANT RopeParams& p, RopeShare own, Pack cos, Pack
 struct Rope {
   typedef RopeTablesParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads;
+  BT_CONST int kThreads = kFlatThreads, kResidentBlocks = 2;
 
   static BT_FN int heads(BT_CONSTANT Params& p) { return differ_by_head(p) ? 1 : heads_per_thread(p.base); }
 
@@ -87,7 +119,7 @@ struct Rope {
 struct RopeAxes {
   typedef RopeAxesParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads;
+  BT_CONST int kThreads = kFlatThreads, kResidentBlocks = 2;
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* cosines, BT_GLOBAL const void* sines, BT_GLOBAL const void* positions,
@@ -131,7 +163,7 @@ struct RopeSliceParams {
 struct RopeComputed {
   typedef RopeSliceParams Params;
   typedef NoShared Shared;
-  BT_CONST int kThreads = kFlatThreads;
+  BT_CONST int kThreads = kFlatThreads, kResidentBlocks = 2;
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& slice, BT_GLOBAL const void* x,
                         BT_GLOBAL const void* offsets, BT_GLOBAL void* y) {

@@ -82,9 +82,9 @@ def test_a_gpu_splits_a_long_cache_and_tiles_a_prefill():
     with EMULATED.active():
         internal.take_launched()
         bt.flash_attention_decode(q[:, :1], cache, cache, 2000)
-        assert internal.take_launched() == ["AttendSplit<f16, 4>", "MergeSplits"]
+        assert internal.take_launched() == ["AttendTiled<f16, 64, 16, 32>", "MergeSplits"]
         bt.flash_attention_decode(q.repeat(1, 3, 1, 1), cache, cache, 96)
-        assert internal.take_launched() == ["AttendTiled<f16, 64>"]
+        assert internal.take_launched() == ["AttendTiled<f16, 64, 128, 64>"]
 
 
 def test_kv_cache_append_contract():

@@ -9,11 +9,26 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import brotensor_torch as bt
 from brotensor_torch._ops.recurrent import reference as delta
 from brotensor_torch._ops.recurrent.delta_cases import tokens
-from brotensor_torch._testing.entry import Make
+from brotensor_torch._testing.entry import Make, map_tensors
 from brotensor_torch.compat import fla
+from tests.support.backends import EMULATED, internal
 from tests.support.contract import assert_expected_inline, contract
 from tests.support.gradients import assert_same_function, with_gradients
 from tests.support.processes import python
+
+
+@pytest.mark.parametrize("repeats", [False, True], ids=["random keys", "one key throughout"])
+def test_a_gpus_chunks_keep_the_state_far_closer_than_bfloat16s_rounding(repeats):
+    sample = tokens(Make(torch.bfloat16), 300, sizes=(128, 16), l2norm_qk=True)
+    sample["g"] /= 20  # a long memory
+    if repeats:  # where inverting a chunk's triangle is at its worst
+        sample["k"] = sample["k"][:, :1].expand_as(sample["k"])
+    exact = bt.gated_delta_rule(**map_tensors(torch.Tensor.double, sample))[1]
+    with EMULATED.active():
+        internal.take_launched()
+        state = bt.gated_delta_rule(**sample)[1]
+        assert internal.take_launched() == ["DeltaChunked", "DeltaPrepare"]
+    assert (state - exact).abs().max() < 5e-5 * exact.abs().max()
 
 
 def operands(length, device="cpu", sequences=1):
