@@ -61,7 +61,7 @@ def key_set(key: str) -> DispatchKeySet:
 # Autograd
 
 any_requires_grad = torch._C._any_requires_grad
-functorch_depth = torch._C._functorch.get_dynamic_layer_stack_depth
+in_functorch_transform = torch._C._are_functorch_transforms_active
 jit_tracing_state = torch._C._get_tracing_state
 
 

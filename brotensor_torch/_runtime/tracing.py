@@ -80,6 +80,8 @@ def _is_lost_in_a_package(argument: torch.Argument, given: dict[str, Any]) -> bo
     value = given[argument.name]
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return isinstance(argument.type, torch.NumberType)
+    if isinstance(value, torch.dtype):
+        return torch.__version__ < "2.13"  # whose packages read a dtype back as the next in the list
     if isinstance(value, float):
         return not math.isfinite(value)
     return isinstance(value, list | tuple) and not value

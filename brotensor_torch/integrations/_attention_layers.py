@@ -108,4 +108,4 @@ def runs_our_attention(model: Any, on_cpu: bool) -> bool:
     if name == NAME:
         return True
     layers = attention_layers(model)
-    return bool(layers) and all(runs_swap(layer) for layer in layers) and choice_obstacle(name, on_cpu) is None
+    return len(layers) > 0 and all(runs_swap(layer) for layer in layers) and choice_obstacle(name, on_cpu) is None

@@ -11,7 +11,7 @@ from torch.compiler import is_exporting
 
 from .._runtime import records
 from .._runtime.library import has_kernels
-from .._runtime.torch_private import FakeTensor, functorch_depth, in_forward_mode, jit_tracing_state
+from .._runtime.torch_private import FakeTensor, in_forward_mode, in_functorch_transform, jit_tracing_state
 
 # A subclass, such as a quantised or a distributed tensor, knows torch's functions and may not know ours.
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor)
@@ -27,7 +27,7 @@ def is_exporting_to_onnx() -> bool:
 def needs_torchs_ops() -> bool:
     """Under `torch.func`, forward-mode differentiation, TorchScript's tracer or an ONNX export."""
     return (
-        functorch_depth() > 0
+        in_functorch_transform()
         or in_forward_mode()
         or jit_tracing_state() is not None
         or (is_exporting() and torch.onnx.is_in_onnx_export())

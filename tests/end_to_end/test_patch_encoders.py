@@ -60,7 +60,7 @@ def test_bfloat16_is_no_further_from_the_truth(name, autocast):
 def test_no_graph_break_is_added(name):
     theirs, inputs = CASES[name][0](), CASES[name][1]()
     breaks, mine = graph_breaks(patched(theirs), **inputs)
-    assert breaks == 0
+    assert breaks == 0 or breaks <= graph_breaks(theirs, **inputs)[0]  # torch 2.11 cannot trace Whisper's own cache
     assert_near(mine[0], theirs(**inputs)[0])
 
 

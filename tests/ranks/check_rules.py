@@ -322,7 +322,7 @@ def test_a_bias_counts_once_and_unrounded_on_two_mesh_dimensions(inputs, grid):
 def test_second_derivatives(places, line):
     def penalty(x, weight, bias):
         y = bt.rms_norm(bt.linear(x, weight, bias))
-        return [g * 1 for g in torch.autograd.grad(whole(y).sin().sum(), (x, weight, bias), create_graph=True)]
+        return [g * 1 for g in torch.autograd.grad(y, (x, weight, bias), y.cos(), create_graph=True)]
 
     names = ("x", "weight", "bias")
     plain, placed = both(

@@ -124,8 +124,9 @@ def test_vmap_keeps_the_gradient():
 
 def test_a_product_saves_only_the_factors_that_a_gradient_reads():
     x, w = leaves()
-    assert [t is w for t in bt.mul(x.detach(), w).grad_fn.saved_tensors] == [False]
-    assert len(bt.mul(x, w).grad_fn.saved_tensors) == 2 and not bt.add(x, w).grad_fn.saved_tensors
+    of_one, of_both, total = bt.mul(x.detach(), w), bt.mul(x, w), bt.add(x, w)
+    assert [t is w for t in of_one.grad_fn.saved_tensors] == [False]
+    assert len(of_both.grad_fn.saved_tensors) == 2 and not total.grad_fn.saved_tensors
 
 
 def test_the_gradient_of_a_tiny_divisor_does_not_overflow():

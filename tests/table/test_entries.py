@@ -8,9 +8,11 @@ from brotensor_torch._testing.compare import results, same_bits, typical
 from brotensor_torch._testing.entry import Make
 from tests.support.table import ENTRIES, PUBLIC, copy_of, each
 
+OUR_OPS = set(all_ops())  # before any test has registered a user's
+
 
 def test_every_registered_op_has_an_entry():
-    assert {entry.op for entry in ENTRIES} == set(all_ops())
+    assert {entry.op for entry in ENTRIES} == OUR_OPS
 
 
 @each(PUBLIC)
