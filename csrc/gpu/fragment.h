@@ -110,11 +110,30 @@ BT_FN Fragment<T> take_term(T, BT_LOCAL Sums& rest) {
   return term;
 }
 
+// The transpose of a fragment of halves, as a right operand. It costs nothing where those are held transposed.
+template <typename T>
+BT_FN RightFragment<T> transposed_as_right(Place at, Fragment<T> f) {
+  RightFragment<T> right = {{{f.pair[0], f.pair[2], f.pair[1], f.pair[3]}}};
+  if (mma_transposes_right()) return right;
+  const int row = fragment_row(at), column = fragment_column(at), shift = row % 2 * 16;
+  BT_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const u32 low = shuffle_bits(right.held.pair[i], lane_holding(column, row));
+    const u32 high = shuffle_bits(right.held.pair[i], lane_holding(column + 1, row));
+    right.held.pair[i] = (low >> shift & 0xffffu) | high >> shift << 16;
+  }
+  return right;
+}
+
+template <typename T>
+BT_FN Fragment<T> filled_with(float value) {
+  return rounded(T(), Sums{{value, value, value, value, value, value, value, value}});
+}
+
 // The product with this has each row's sum in every column.
 template <typename T>
 BT_FN RightFragment<T> all_ones() {
-  const Sums ones = {{1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f}};
-  return {rounded(T(), ones)};
+  return {filled_with<T>(1.0f)};
 }
 
 // Across the four lanes that share a row.

@@ -8,6 +8,9 @@ int fragment_row(Place at);
 int fragment_column(Place at);
 int far_row_mate();
 
+// The lane that has this element of a quarter.
+int lane_holding(int row, int column);
+
 // Whether each quarter of a right operand is held transposed.
 bool mma_transposes_right();
 

@@ -54,6 +54,7 @@ struct CheckLayout {
 
     // Lanes that share a row hold columns 0, 2, 4 and 6.
     float wrong = float(reduce_fragment_row<Sum>(float(16 * row + column)) != float(64 * row + 12));
+    wrong += float(lane_holding(row, column) != at.rank);
     BT_UNROLL
     for (int e = 0; e < kLaneElements; ++e)
       wrong += float(sums.v[e] != 3.0f * product_at(row + rows_down(e), column + columns_along(e)));

@@ -7,9 +7,11 @@ namespace gpu {
 
 BT_CONST float kLog2e = 1.4426950408889634f, kLowestFloat = -3.4028234663852886e38f;
 
-// quick_exp2 and quick_reciprocal are right to two units in the last place, and flush subnormals. max_number ignores
-// NaN. round_pair gives two halves, the first in the low bits. biased_byte is the float 2^23 + byte i of the word,
-// which saves a conversion. bit_width is C++20's, for a positive number.
+//   quick_exp2, quick_reciprocal   are right to two units in the last place, and flush subnormals
+//   max_number                     ignores NaN
+//   bit_width                      is C++20's, for a positive number
+//   permute_bytes                  takes four of eight bytes, as the four hexadecimal digits of `order` say
+//   round_pair                     gives two halves, the first in the low bits
 #if defined(__CUDACC__)
 BT_FN float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -21,7 +23,7 @@ BT_FN float quick_reciprocal(float x) {
 }
 BT_FN float max_number(float a, float b) { return fmaxf(a, b); }
 BT_FN int bit_width(u32 x) { return 32 - __clz(x); }
-BT_FN float biased_byte(u32 word, int i) { return math::from_bits(__byte_perm(word, 0x4b000000u, 0x7440 + i)); }
+BT_FN u32 permute_bytes(u32 low, u32 high, u32 order) { return __byte_perm(low, high, order); }
 BT_FN u32 round_pair(f16, float low, float high) {
   const __half2 pair = __floats2half2_rn(low, high);
   return reinterpret_cast<const u32&>(pair);
@@ -40,7 +42,11 @@ BT_FN int bit_width(u32 x) { return 32 - __builtin_clz(x); }
 #endif
 BT_FN float quick_reciprocal(float x) { return 1.0f / x; }
 BT_FN float max_number(float a, float b) { return a != a || a < b ? b : a; }
-BT_FN float biased_byte(u32 word, int i) { return math::from_bits(0x4b000000u | (word >> 8 * i & 255u)); }
+BT_FN u32 byte_of(u32 low, u32 high, u32 i) { return (i & 4 ? high : low) >> (i & 3) * 8 & 255u; }
+BT_FN u32 permute_bytes(u32 low, u32 high, u32 order) {
+  return byte_of(low, high, order) | byte_of(low, high, order >> 4) << 8 | byte_of(low, high, order >> 8) << 16 |
+         byte_of(low, high, order >> 12) << 24;
+}
 BT_FN u32 round_pair(f16, float low, float high) { return u32(to_f16(low)) | u32(to_f16(high)) << 16; }
 BT_FN u32 round_pair(bf16, float low, float high) { return u32(to_bf16(low)) | u32(to_bf16(high)) << 16; }
 #endif

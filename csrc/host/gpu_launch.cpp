@@ -60,9 +60,7 @@ void submit(const Launch& launch) {
   const at::Tensor& on = launch.any_tensor();
   TORCH_INTERNAL_ASSERT(has_room_for(launch.kernel.shared_bytes, on), launch.kernel.name,
                         " needs too much shared memory");
-  const bool is_the_check = std::string_view(launch.kernel.name).starts_with("CheckLayout");
-  if (launch.kernel.fragments != kAbsent && !is_the_check)
-    require_known_layout(backend_of(on), on, launch.kernel.fragments);
+  if (launch.kernel.fragments != kAbsent) require_known_layout(backend_of(on), on, launch.kernel.fragments);
   backend_of(on).launch(launch);
 }
 

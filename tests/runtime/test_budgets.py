@@ -57,6 +57,10 @@ BUDGETS = {
     "ops/quant/linear_gpu.h": [
         per_mma("PackedTiled<bf16, 128, false>", 8, 64, 2, copies=4, work={"LDG": 24, "STS": 4}, narrow_loads=True)
     ],
+    # For each weight of a lane.
+    "ops/quant/few_rows_gpu.h": [
+        Budget("PackedOnFragments<bf16, kQ4_K>", 3, 128, {"HMMA": 32, "LDG": 20}, blocks=2, loop="HMMA")
+    ],
     "ops/recurrent/delta_chunked_gpu.h": [per_mma("DeltaChunked", 7, 228, blocks=2, copies=15, work={STORE: 1})],
     "ops/norm/rms_norm_gpu.h": [
         per_kb("DenseRmsNorm<bf16>", 4, 4, blocks=4, weights=4, barriers=2, work={"F2FP": 16}),

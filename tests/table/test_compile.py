@@ -101,18 +101,17 @@ def test_inductor_compiles_the_first_samples_in_one_graph(family, decomposed, de
 @DEVICES
 @pytest.mark.parametrize("family", sorted({entry.family for entry in PUBLIC if entry.composed}))
 def test_inductor_compiles_the_compositions(family, device):
-    """With symbolic head counts Inductor spends minutes in SymPy. The other samples, below, have every size dynamic."""
+    """With symbolic head counts Inductor spends minutes in SymPy. Below, all their samples have every size dynamic."""
     entries = [entry for entry in PUBLIC if entry.family == family and entry.composed]
     samples = [next(typical(entry, Make(torch.float32, device))) for entry in entries]
-    assert all(entry.typical > 1 for entry in entries)
     assert_compiles(entries, samples, "inductor", all_dynamic=False)
 
 
 @DEVICES
-@each_both_ways([entry for entry in PUBLIC if len([*typical(entry, Make(torch.float32))]) > 1])
+@each_both_ways([entry for entry in PUBLIC if entry.composed or len([*typical(entry, Make(torch.float32))]) > 1])
 def test_each_other_sample_compiles_in_one_graph(entry, decomposed, device):
     with bt.set_decompositions(decomposed):
-        for sample in [*typical(entry, Make(torch.float32, device))][1:]:
+        for sample in [*typical(entry, Make(torch.float32, device))][0 if entry.composed else 1 :]:
             assert_compiles([entry], [sample], "aot_eager")
 
 

@@ -192,7 +192,7 @@ def test_a_float32_weights_gradient_comes_from_half_operands():
     assert_close(weight.grad, grad.double().T @ x.double(), "the gradient")
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(8, "PackedFewRows"), (9, "ExpandWeight")])
+@pytest.mark.parametrize(("rows", "kernel"), [(8, "PackedOnFragments"), (9, "ExpandWeight")])
 def test_many_rows_expand_a_packed_weight(rows, kernel):
     blocks = bt.gguf_quantize(torch.randn(8, 256), "Q4_K")
     with watching(SM90) as ran:

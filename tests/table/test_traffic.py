@@ -103,9 +103,14 @@ def decode(q, cache):
         (decode, lambda: (empty(1, 8, 32, 128), empty(1, 8192, 8, 128)), "AttendTiled"),
         (bt.linear, lambda: (empty(16, 4096), empty(4096, 4096)), "LinearTiled"),
         (bt.linear, lambda: (empty(128, 4096), empty(4096, 4096)), "LinearTiled"),
+        (
+            bt.gguf_linear,
+            lambda: (empty(1, 4096), torch.empty(4096, 2304, dtype=torch.uint8), "Q4_K"),
+            "PackedOnFragments",
+        ),
         (bt.rms_norm, lambda: (empty(1024, 4096),), "DenseRmsNorm"),
     ],
-    ids=["prefill", "decode", "eight queries", "16 rows", "128 rows", "norm"],
+    ids=["prefill", "decode", "eight queries", "16 rows", "128 rows", "packed", "norm"],
 )
 def test_llamas_shapes_fill_a_large_gpu(function, arguments, kernel):
     traffic = traffic_of(function, *arguments(), what="blocks")

@@ -96,6 +96,7 @@ def _products(make: Make) -> Iterator[Sample]:
             for integers in (False, True):
                 yield _product(make, qtype, (rows,), 37, 3, int8_activations=integers)
         yield _product(make, qtype, (65,), 66, 3)  # a GPU's large tile
+    yield _product(make, "Q4_K", (8,), 16, 10)  # more blocks than a GPU has warps for
     for integers in (False, True):
         for outputs in (1, 15, 17, 65):
             yield _product(make, "Q4_1", (2 if outputs < 16 else 14,), outputs, 1, int8_activations=integers)

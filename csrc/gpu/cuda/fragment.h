@@ -6,6 +6,7 @@ namespace bt::gpu {
 BT_FN int fragment_row(Place at) { return lane_of(at) >> 2; }
 BT_FN int fragment_column(Place at) { return (at.rank & 3) * 2; }
 BT_FN int far_row_mate() { return 2; }
+BT_FN int lane_holding(int row, int column) { return 4 * row + column / 2; }
 BT_FN bool mma_transposes_right() { return true; }
 BT_FN bool has_load_matrices() { return true; }
 BT_FN void touch_shared(const void*, int) {}

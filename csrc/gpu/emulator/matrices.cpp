@@ -102,6 +102,9 @@ void metal::simdgroup_multiply_accumulate(Square& d, Square a, Square b, Square 
 int fragment_row(Place at) { return is_nvidia() ? lane_of(at) / 4 : simdgroup::fragment_row(at); }
 int fragment_column(Place at) { return is_nvidia() ? at.rank % 4 * 2 : simdgroup::fragment_column(at); }
 int far_row_mate() { return is_nvidia() ? 2 : simdgroup::far_row_mate(); }
+int lane_holding(int row, int column) {
+  return is_nvidia() ? 4 * row + column / 2 : simdgroup::lane_holding(row, column);
+}
 bool mma_transposes_right() { return is_nvidia() || simdgroup::mma_transposes_right(); }
 bool has_load_matrices() { return is_nvidia(); }
 

@@ -9,6 +9,9 @@ namespace simdgroup {
 BT_FN int fragment_row(Place at) { return (at.rank >> 2 & 4) | (at.rank >> 1 & 3); }
 BT_FN int fragment_column(Place at) { return (at.rank >> 1 & 4) | (at.rank << 1 & 2); }
 BT_FN int far_row_mate() { return 8; }
+BT_FN int lane_holding(int row, int column) {
+  return (row & 4) << 2 | (row & 3) << 1 | (column & 4) << 1 | (column & 2) >> 1;
+}
 BT_FN bool mma_transposes_right() { return false; }
 
 typedef metal::simdgroup_matrix<float, 8, 8> Quarter;

@@ -27,6 +27,7 @@ void launch_emulated(const Launch& launch) {
 }
 
 constexpr Backend kDirect = {.launch = launch_emulated, .shared_bytes = kMaxSharedBytes, .may_wait = false};
+const Backend* emulated;
 
 // Sends CPU tensors to the GPU kernels: "direct", as to a CUDA card, through the "metal" launcher and its mock, the
 // same with an "unknown" layout of matrices, or not at all ("off").
@@ -39,7 +40,7 @@ void emulate(std::string_view how, bool reversed) {
       {"metal", {&kMetal, Matrices::apple}},
       {"unknown", {&unknown, Matrices::unknown}}};
   TORCH_CHECK(ways.contains(how), "cannot emulate ", how);
-  set_backend(c10::DeviceType::CPU, ways.at(how).first);
+  set_backend(c10::DeviceType::CPU, emulated = ways.at(how).first);
   emulator::set_matrices(ways.at(how).second);
   emulator::set_reversed(reversed);
   mock_state().calls.clear();
@@ -104,7 +105,7 @@ TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
   m.def("probe(str name, int blocks, int variant, Tensor source, Tensor(a!) out) -> ()", probe);
   m.def("check_layout(str name, Tensor(a!) faults) -> ()", [](std::string_view name, const at::Tensor& faults) {
     const LayoutCheckParams p = {};
-    submit({kernel_named(name), 1, &p, {&faults}});
+    emulated->launch({kernel_named(name), 1, &p, {&faults}});
   });
   m.def("metal_source(str name, bool error_log) -> str",
         [](std::string_view name, bool error_log) { return metal_source(kernel_named(name), error_log); });

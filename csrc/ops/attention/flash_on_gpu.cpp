@@ -35,6 +35,7 @@ Tensor summarise_mask(const AttentionCall& call, int rows, gpu::MaskSummary& sum
   if (!gpu::has_mask(p) || p.keys == 0) return {};
   const i64 batch = p.mask.stride[0] == 0 && p.key_bounds.dtype == kAbsent ? 1 : p.batch;
   const i64 heads = p.mask.stride[1] == 0 ? 1 : p.kv_heads, tiles = ceil_div(p.queries * p.group, rows);
+  // In whole blocks, which also lets a kernel read the entries of up to 128 keys with no check.
   const i64 per_tile = round_up(ceil_div(p.keys, gpu::kSummaryKeys), gpu::SummariseMask::kEntries);
   summary = {batch > 1 ? heads * tiles * per_tile : 0, heads > 1 ? tiles * per_tile : 0, per_tile, rows};
   const Tensor entries = allocate(call.r.q, {batch * heads * tiles * per_tile}, at::kLong);

@@ -13,6 +13,8 @@ BT_FN u32 two_bytes(BT_GLOBAL const u8* from) {
 
 BT_FN u32 four_bytes(BT_GLOBAL const u8* from) { return two_bytes(from) | two_bytes(from + 2) << 16; }
 BT_FN float half_at(BT_GLOBAL const u8* from) { return widen(f16(u16(two_bytes(from)))); }
+// The float 2^23 + byte i of the word, which saves a conversion.
+BT_FN float biased_byte(u32 word, int i) { return math::from_bits(permute_bytes(word, 0x4b000000u, 0x7440 + i)); }
 BT_FN float signed_byte(u32 word, int i) { return float(int(word << (24 - 8 * i)) >> 24); }
 
 // Codes i to i + 3 of group g, a byte each.

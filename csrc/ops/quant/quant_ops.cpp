@@ -2,7 +2,7 @@
 #include "host/library.h"
 #include "host/settings.h"
 #include "ops/quant/convert_gpu.h"
-#include "ops/quant/linear_gpu.h"
+#include "ops/quant/few_rows_gpu.h"
 
 namespace bt {
 namespace {
@@ -78,6 +78,15 @@ void launch_tiled(const PackedLinearParams& p, const TensorOperand& x, const Ten
 void launch_on_gpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
   if (method == Method::backward) return launch_tiled<true>(p, tensors...);
   if (p.rows > gpu::kGemvMostRows) return launch_tiled<false>(p, tensors...);
+  const QType type = p.weight.type;
+  if ((type == kQ4_K || type == kQ5_K) && p.x.dtype != kF32 && p.weight.vectorizable &&
+      gpu::is_dense(p.x, p.weight.columns)) {
+    return gpu::with_half_type(p.x.dtype, [&]<typename T>(T) {
+      const i64 blocks = ceil_div(p.weight.rows, gpu::kFragment);
+      if (type == kQ4_K) return gpu::launch<gpu::PackedOnFragments<T, kQ4_K>>(blocks, p, tensors...);
+      gpu::launch<gpu::PackedOnFragments<T, kQ5_K>>(blocks, p, tensors...);
+    });
+  }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.weight.rows);
   const auto launch = [&]<QType kType>() {
     if (p.rows == 1) {
