@@ -7,7 +7,8 @@
 namespace bt {
 namespace gpu {
 
-// A bit for each of a functor's inputs that is a weight or a bias. BT_DENSE_REDUCTION sets it.
+// A bit for each of a functor's inputs that is a weight or a bias. BT_DENSE_REDUCTION sets it. With any, rows are not
+// cut into chunks.
 template <typename Functor>
 struct WeightsOf;
 
@@ -21,10 +22,11 @@ struct DenseReduction {
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_REDUCTION_BUFFERS) {
     BT_GATHER_REDUCTION_BUFFERS
-    Row row = row_of(at, p.size[0] * p.chunks, p.chunk);
+    const i64 chunks = kWeights ? 1 : p.chunks;
+    Row row = row_of(at, p.size[0] * chunks, p.chunk);
     i64 index = row.index;
-    const i64 chunk = p.chunks > 1 ? pop_index(index, p.chunks) : 0, begin = chunk * p.chunk;
-    row.width = min(row.width, p.length - begin);
+    const i64 chunk = chunks > 1 ? pop_index(index, chunks) : 0, begin = chunk * p.chunk;
+    if (chunks > 1) row.width = min(row.width, p.length - begin);
     index = row.width > 0 ? index : 0;
 
     Held<T> held[F::kInputs] = {};

@@ -5,7 +5,6 @@
 #include "gpu/emulator/probes_gpu.h"
 #include "gpu/emulator/traffic.h"
 #include "gpu/entries.h"
-#include "gpu/layout_check_gpu.h"
 #include "gpu/metal/source.h"
 #include "host/emulator/buffers.h"
 #include "host/metal/backend.h"
@@ -104,8 +103,8 @@ TORCH_LIBRARY_FRAGMENT(_brotensor, m) {
   m.def("take_launched() -> str[]", take_launched);
   m.def("probe(str name, int blocks, int variant, Tensor source, Tensor(a!) out) -> ()", probe);
   m.def("check_layout(str name, Tensor(a!) faults) -> ()", [](std::string_view name, const at::Tensor& faults) {
-    const LayoutCheckParams p = {};
-    emulated->launch({kernel_named(name), 1, &p, {&faults}});
+    const int reports = 0;  // all its params. Its header would list the kernel a second time.
+    emulated->launch({kernel_named(name), 1, &reports, {&faults}});
   });
   m.def("metal_source(str name, bool error_log) -> str",
         [](std::string_view name, bool error_log) { return metal_source(kernel_named(name), error_log); });
