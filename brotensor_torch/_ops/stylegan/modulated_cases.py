@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Bad, Benchmark, Entry, Make, Sample
+from ..._testing.tolerance import ARITHMETIC_ERROR
+from . import reference
 
 
 def _call(
@@ -58,6 +60,16 @@ def _timed(shape: tuple[int, ...], backward: bool = False) -> Benchmark:
     )
 
 
+def _size_of_a_long_sum(sample: Sample) -> float:
+    """ATen adds a filter's n terms in turn. If they repeat, so do the roundings, which reach n times 2^-24 of the sum."""
+    terms = math.prod(sample["weight"].shape[1:])
+    if terms <= 1024:
+        return 0.0
+    exact = {name: value.double().cpu() if isinstance(value, Tensor) else value for name, value in sample.items()}
+    result = reference.modulated_conv2d(**exact).nan_to_num(0, 0, 0)
+    return terms * 2**-24 / ARITHMETIC_ERROR * float(result.abs().max()) if result.numel() else 0.0
+
+
 ENTRIES = (
     Entry(
         "modulated_conv2d",
@@ -67,6 +79,7 @@ ENTRIES = (
         channels_last=True,
         always_by_aten=lambda sample: True,
         same_bits_for_any_strides=False,
+        intermediate_size=_size_of_a_long_sum,
         roundings=lambda sample: 3,  # the scaled input, the filters and the sums
     ),
 )
