@@ -28,8 +28,8 @@ u32 shuffle_bits_xor(u32 value, int mask, int line = __builtin_LINE());
 // Two hints that save registers, and return the value as it is. `warp_uniform` says that the whole warp has the same
 // one, which then needs no register in each lane. What is worked out from a value that is taken `afresh` is not hoisted
 // out of a loop, or kept from before it. All 32 lanes must take part in both.
-inline int warp_uniform(int value) { return value; }
-inline int afresh(int value) { return value; }
+inline int afresh(int value, int line = __builtin_LINE()) { return int(shuffle_bits_xor(u32(value), 0, line)); }
+inline int warp_uniform(int value, int line = __builtin_LINE()) { return int(shuffle_bits(u32(value), 0, line)); }
 
 // Relaxed atomics. Metal has the float one for device memory only.
 u32 shared_add(u32* target, u32 value);

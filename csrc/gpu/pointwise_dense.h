@@ -15,6 +15,10 @@ struct DensePointwise {
   BT_CONST int kThreads = kFlatThreads, kInputs = Arity<Functor>::kInputs, kOutputs = Arity<Functor>::kOutputs;
   BT_CONST int kResidentBlocks = 4;
 
+  static BT_FN i64 start_of(BT_CONSTANT PointwiseOperand& t, u32 row, u32 pack) {
+    return t.first + row * t.stride[1] + i64(pack) * kPack;
+  }
+
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* in0,
                         BT_GLOBAL const void* in1, BT_GLOBAL const void* in2, BT_GLOBAL const void* in3,
                         BT_GLOBAL const void* in4, BT_GLOBAL void* out0, BT_GLOBAL void* out1, BT_GLOBAL void* out2) {
@@ -28,7 +32,7 @@ struct DensePointwise {
       pack[n] = pop_index(row[n], u32(p.size[0] / kPack));
       BT_UNROLL
       for (int k = 0; k < kInputs; ++k) {
-        BT_GLOBAL const T* from = (BT_GLOBAL const T*)in[k] + row[n] * p.in[k].stride[1] + u64(pack[n]) * kPack;
+        BT_GLOBAL const T* from = (BT_GLOBAL const T*)in[k] + start_of(p.in[k], row[n], pack[n]);
         if (row[n] < u32(p.rows)) raw[n][k] = load_dense(from);
       }
     }
@@ -43,7 +47,7 @@ struct DensePointwise {
       Pointwise<Functor>::apply(inputs, outputs, args);
       BT_UNROLL
       for (int k = 0; k < kOutputs; ++k)
-        store_dense((BT_GLOBAL T*)out[k] + row[n] * p.out[k].stride[1] + u64(pack[n]) * kPack, outputs[k]);
+        store_dense((BT_GLOBAL T*)out[k] + start_of(p.out[k], row[n], pack[n]), outputs[k]);
     }
   }
 };

@@ -100,7 +100,7 @@ struct PointwiseLauncher {
     for (int k = 0; k < kPointwiseSlots; ++k) {
       const int count = k < kFirstPointwiseOutput ? kernels.cpu.inputs : kFirstPointwiseOutput + kernels.cpu.outputs;
       const PointwiseOperand& t = operand(k);
-      if (k < count && (t.dtype != dtype || !t.vectorizable || (t.stride[1] | params.size[0]) % gpu::kPack))
+      if (k < count && (t.dtype != dtype || !t.vectorizable || (t.first | t.stride[1] | params.size[0]) % gpu::kPack))
         return nullptr;
     }
     return kernel;

@@ -151,7 +151,7 @@ def test_smollm2_generates_the_cpus_tokens_on_the_gpu_kernels(smollm2, monkeypat
     internal.take_launched()
     assert decoder.compare("the examples' decoder", torch.device("cpu"), EMULATED.active).startswith("SmolLM2-135M")
     kernels = {name.partition("<")[0] for name in internal.take_launched()}
-    assert kernels >= {"Embedding", "RmsNorm", "LinearFewRows", "Append", "AttendTiled", "SampleInParts"}
+    assert kernels >= {"Embedding", "DenseRmsNorm", "LinearFewRows", "Append", "AttendTiled", "SampleInParts"}
 
 
 @pytest.mark.parametrize("name", gpu.BY_NAME)

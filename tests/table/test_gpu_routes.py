@@ -115,7 +115,7 @@ def test_attention_goes_to_aten(card, size, options, kernel):
 def test_attention_stays_with_our_kernel(card, options):
     with watching(card) as ran:
         bt.flash_attention(*half(3, 1, 300, 1, 16), **options)
-    assert ran == {"AttendTiled"}
+    assert ran == {"AttendTiled"} | ({"SummariseMask"} if "mask" in options else set())
 
 
 def test_a_learned_bias_takes_the_kernel_that_has_its_gradient():
@@ -145,7 +145,7 @@ def test_sdpas_settings_are_followed_and_never_fail_a_call():
     with watching(SM90) as ran, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         bt.flash_attention(*operands)
         bt.flash_attention(*operands, mask=KEY_MASK)
-    assert ran == {"flash_forward", "AttendTiled"}
+    assert ran == {"flash_forward", "SummariseMask", "AttendTiled"}
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -164,10 +164,12 @@ def test_flash_attns_deterministic_flag_reaches_the_backward_and_no_further(pack
 def test_several_queries_split_a_long_cache():
     q, (k, v) = half(1, 8, 4, 16), half(2, 1, 2000, 1, 16)
     mask = torch.ones(8, 2000, dtype=torch.bool).tril(1992)
-    for call in (lambda: bt.flash_attention_decode(q, k, v, 2000), lambda: bt.flash_attention(q, k, v, mask)):
-        with watching(SM90) as ran:
-            call()
-        assert ran == {"AttendTiled", "MergeSplits"}
+    with watching(SM90) as ran:
+        bt.flash_attention_decode(q, k, v, 2000)
+    assert ran == {"AttendTiled", "MergeSplits"}
+    with watching(SM90) as ran:
+        bt.flash_attention(q, k, v, mask)
+    assert ran == {"SummariseMask", "AttendTiled", "MergeSplits"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

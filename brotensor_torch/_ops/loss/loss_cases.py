@@ -59,6 +59,8 @@ def _xents(make: Make) -> Iterator[Sample]:
     yield {"logits": make(0, 7), "target": make.below(7, 0)}
     yield {"logits": make(2, 0), "target": make.exact([-100, -100])}
     yield {"logits": make(2, 0), "target": make(2, 0)}
+    for classes in (16392, 16391):  # two turns of a GPU's loop and a tail, in rows that are aligned and that are not
+        yield {"logits": make(3, classes, scale=3), "target": make.exact([classes - 1, -100, 9000])}
     yield {"logits": make(3, 40, scale=30) + 1000, "target": _probabilities(make, 3, 40).to(make.mixed)}
     yield {"logits": make(2, 9).index_fill(1, make.exact([4]), -torch.inf), "target": make.exact([0, 8])}
     yield {"logits": make(2, 9).index_fill(0, make.exact([1]), torch.nan), "target": make.exact([0, -100])}
@@ -103,7 +105,8 @@ def _xent_forwards(make: Make) -> Iterator[Sample]:
 
 
 def _xent_backwards(make: Make) -> Iterator[Sample]:
-    for sample in _xent_forwards(make):
+    odd = {"logits": make(3, 7), "target": make.exact([0, 6, 2])}
+    for sample in (*(forwards := [*_xent_forwards(make)]), forwards[1] | odd):
         exact = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), sample)
         loss, statistics = (t.to(make.wide).to(make.device) for t in reference._xent_forward(**exact))
         yield {
@@ -171,7 +174,7 @@ ENTRIES = (
     ),
     Entry(
         "_softmax_backward",
-        lambda make: [{"grad": make(2, 3, 19), "y": _probabilities(make, 2, 3, 19)}],
+        lambda make: [{"grad": make(2, 3, width), "y": _probabilities(make, 2, 3, width)} for width in (19, 24)],
         lambda make: [("grad", {"grad": make(19)})],
     ),
     Entry(

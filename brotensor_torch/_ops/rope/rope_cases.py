@@ -18,6 +18,8 @@ def _samples(make: Make) -> Iterator[Sample]:
     yield {"x": make(2, 3, 2, 64), **_tables(make, 1, 3, 16, dtype=make.mixed)}
     yield {"x": make(2, 0, 2, 8), **_tables(make, 0, 4)}
     yield {"x": make(2, 70, 3, 128), **_tables(make, 70, 64)}  # several threads
+    for interleaved in (False, True):  # enough heads that a GPU's thread takes four, on its dense path
+        yield {"x": make(1, 1640, 10, 24), **_tables(make, 1640, 8), "interleaved": interleaved}
     for pairs in SMALL_EDGES:
         for interleaved in (False, True):
             yield {"x": make(1, 2, 3, 2 * pairs + pairs % 3), **_tables(make, 2, pairs), "interleaved": interleaved}
