@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._runtime.environment import environment
 from brotensor_torch._testing.table import table
 
-from . import chain, gpu, machines, models, ops, patched
+from . import attention, chain, gpu, machines, models, ops, patched
 from .timing import OURS, Result
 
 HEADER = (
@@ -33,6 +33,7 @@ def cases(device: torch.device) -> dict[str, Callable[[torch.device, int], Resul
             )
     return {
         **found,
+        **attention.CASES,
         chain.NAME: chain.run,
         models.NAME: models.run,
         **patched.CASES,

@@ -78,6 +78,20 @@ def generate(name: str, dtype: torch.dtype, device: torch.device) -> Job:
     return Job(_language_model(name, dtype), _generating(32 if name in RANDOM else 64, input_ids=_tokens(32, device)))
 
 
+def generate_batch(name: str, dtype: torch.dtype, device: torch.device) -> Job:
+    """Greedy tokens may part at a close choice, so the first ones are compared."""
+    tokens, lengths = _tokens(1024, device)[0].tolist(), [8 + i * 7 % 16 * 16 for i in range(16)]
+    prompts = [tokens[40 * i :][:length] for i, length in enumerate(lengths)]
+    generation = _transformers().GenerationConfig(max_new_tokens=64, do_sample=False, eos_token_id=-1)
+    batching = _transformers().ContinuousBatchingConfig(num_blocks=64)
+
+    def run(model: Any) -> Tensor:
+        results = model.generate_batch(prompts, generation, batching, progress_bar=False)
+        return torch.tensor([result.generated_tokens[:4] for result in results.values()])
+
+    return Job(_language_model(name, dtype), run)
+
+
 def prefill(name: str, dtype: torch.dtype, device: torch.device) -> Job:
     ids = _tokens(512, device)
     return Job(_language_model(name, dtype), torch.no_grad()(lambda model: model(ids, logits_to_keep=1).logits))
@@ -183,6 +197,7 @@ def _from_gguf(int8_activations: bool, device: torch.device, rounds: int) -> Res
 _F32, _BF16 = torch.float32, torch.bfloat16
 _JOBS = [
     (generate, "generate 64 after 32", "SmolLM2-135M", (_BF16, _F32)),
+    (generate_batch, "generate_batch, 64 after 16 prompts of 8 to 248", "SmolLM2-135M", (_F32,)),
     (prefill, "prefill 512 tokens", "SmolLM2-135M", (_BF16, _F32)),
     (train, "training step, 256 tokens", "SmolLM2-135M", (_F32,)),
     *(

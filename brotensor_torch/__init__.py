@@ -14,6 +14,7 @@ from ._gguf import read_gguf as read_gguf
 from ._ops.attention.decode import *  # noqa: F403
 from ._ops.attention.flash import *  # noqa: F403
 from ._ops.attention.maps import *  # noqa: F403
+from ._ops.attention.merge import *  # noqa: F403
 from ._ops.attention.multihead import *  # noqa: F403
 from ._ops.audio.codec import *  # noqa: F403
 from ._ops.audio.spectral import *  # noqa: F403

@@ -66,7 +66,7 @@ def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:
             warnings.warn(f"{name} runs {does}, which is slower: {reason}.", RuntimeWarning, stacklevel=2)
 
         promised = promised_results(op, args, kwargs)
-        results = op(*(t.cpu() for t in args)) if on_cpu else reference_of(name)(*args, **kwargs)
+        results = op(*(t.cpu() for t in args)) if on_cpu else reference_of(op.name())(*args, **kwargs)
         if promised is None:
             return None
         return tree_map(lambda like, t: empty_with_strides(like, device).copy_(t), promised, results)

@@ -40,7 +40,8 @@ def _as_its_parts(call: Call) -> int:
 
 def register(record: Record) -> None:
     is_opaque = record.composition and isinstance(record.gradient, Backward)
-    if not (multiply_adds := _as_its_parts if is_opaque else record.multiply_adds):
+    multiply_adds = _as_its_parts if is_opaque else record.multiply_adds
+    if not multiply_adds or record.name.endswith(".lse"):  # torch keeps one count for all of an op's overloads
         return
     op = record.op
 

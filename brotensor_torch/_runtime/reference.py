@@ -14,6 +14,8 @@ from .records import RECORDS
 
 @functools.cache
 def reference_of(op: str) -> Callable[..., Any]:
-    name = op.removeprefix("brotensor::").partition(".")[0]
+    """Overloads share one, except `lse`, which has a second result."""
+    name, _, overload = op.removeprefix("brotensor::").partition(".")
     package = next(record.package for record in RECORDS.values() if record.function_name == name)
-    return getattr(importlib.import_module(f"{package}.reference"), name)
+    references = importlib.import_module(f"{package}.reference")
+    return getattr(references, f"{name}_lse" if overload == "lse" else name)

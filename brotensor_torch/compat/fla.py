@@ -87,13 +87,14 @@ def chunk_gated_delta_rule(
     """The output, and the final state or None. `use_gate_in_kernel`, `A_log` and `dt_bias` are taken by keyword.
 
     No call reads offsets back to the host, so `use_graph` always holds, and `cu_seqlens_cpu` and `max_num_seqs` are
-    only checked. `chunk_indices`, `chunk_size`, `cp_context`, `return_intermediate_states` and `disable_recompute`
-    are not supported.
+    only checked. So is `chunk_size`: the rule is the same for each, and our kernels have their own.
+    `chunk_indices`, `cp_context`, `return_intermediate_states` and `disable_recompute` are not supported.
     """
     check = Check("chunk_gated_delta_rule", "q", q)
     check.given(g=g, beta=beta)
     check.unsupported("chunk_indices", chunk_indices)
-    check.unsupported("chunk_size", kwargs.pop("chunk_size", 64), 64)
+    chunk_size = kwargs.pop("chunk_size", 64)
+    check.that(chunk_size in (16, 32, 64), "chunk_size", "must be 16, 32 or 64, got ", chunk_size)
     check.unsupported("cp_context", cp_context)
     check.unsupported("return_intermediate_states", return_intermediate_states, False)
     check.unsupported("disable_recompute", disable_recompute, False)

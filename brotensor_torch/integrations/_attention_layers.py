@@ -1,6 +1,6 @@
 """Puts an attention layer on our attention where its configuration says "sdpa" or "eager".
 
-The configuration stays as it is. So do the masks, which a layer that was skipped or changed goes on understanding.
+The configuration stays as it is, and the masks keep their meaning for a layer that was skipped or changed.
 """
 
 import functools
@@ -18,6 +18,7 @@ from ..nn._plain import is_defined_in
 from . import _private
 from ._attention import NAME, attention
 from ._calls import suits_cpu, suits_us
+from ._lazy_mask import is_intact
 from ._rebind import names_in
 from ._swap import runs_swap
 
@@ -53,7 +54,7 @@ def _for_eager(
     shared, mask = arguments.get("shared_masks"), attention_mask
     if shared is None and not suits_us(query):
         return original(module, query, key, value, mask, **arguments)
-    if shared is not None and shared.only_hide and mask is not None:
+    if shared is not None and shared.only_hide and mask is not None and not is_intact(mask):
         # As bools, it lets the kernels skip the tiles that it hides.
         mask = shared.derive("bool", mask, lambda: attention_mask == 0)
     arguments["is_causal"] = False  # eager attention hides only what its mask does

@@ -9,6 +9,7 @@ from .._runtime.imports import after_import
 from . import _private
 from ._architecture import classes_built, is_transformers_model, tables_of_attention, words_in
 from ._attention import NAME, attention
+from ._masks import WANT_EAGER_MASKS, register_masks
 from ._separator import add_separator
 from ._stored import add_missing_separators
 
@@ -19,6 +20,24 @@ _UNDECLARED = "modeling_longt5", "modeling_switch_transformers"
 
 def is_supported() -> bool:
     return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
+
+
+def _takes_undeclared_sdpa(kind: type) -> bool:
+    return kind.__module__.rpartition(".")[2] in _UNDECLARED
+
+
+def _note_masks(model: Any) -> None:
+    """A model that has met neither "sdpa" nor FlashAttention may take a mask for a tensor of floats."""
+    kind = type(model)
+    if not (_private.takes_sdpa(kind) or _private.takes_flash(kind) or _takes_undeclared_sdpa(kind)):
+        if any("ALL_ATTENTION_FUNCTIONS" in words_in(layer) for layer in classes_built(kind)):
+            WANT_EAGER_MASKS.add(type(model.config))
+
+
+def _prepare(model: Any) -> None:
+    """A model that is on our attention."""
+    _note_masks(model)
+    add_separator(model)
 
 
 def _is_indifferent_part(kind: type, words: set[str]) -> bool:
@@ -44,12 +63,10 @@ def refusal(kind: Any) -> str | None:
         if not own or is_listed or _is_indifferent_part(kind, set().union(*words.values())):
             return None
         return f"{own[-1]} does not go through transformers' attention interface"
-    for layer in callers:
-        if words[layer] & {"s_aux", "sinks"}:
-            return f"{layer.__name__} has attention sinks"
     if _private.takes_sdpa(kind):  # whose masks ours are
         return None
-    if not _private.takes_fused_attention(kind) and kind.__module__.rpartition(".")[2] not in _UNDECLARED:
+    has_sinks = any(words[layer] & {"s_aux", "sinks"} for layer in callers)  # which the fused attentions may lack
+    if not (_private.takes_fused_attention(kind) or has_sinks or _takes_undeclared_sdpa(kind)):
         return "transformers runs it only with eager attention and its masks"
     # Where nothing is padded there is no mask, so a layer must know that it is causal.
     must_be_told = all("is_causal" in inspect.signature(layer).parameters for layer in callers)
@@ -61,7 +78,7 @@ def refusal(kind: Any) -> str | None:
 
 def _guard(base: Any) -> None:
     """transformers takes any registered name for any model, and has no hook for refusing one."""
-    choose, post_init = base.get_correct_attn_implementation, base.post_init
+    choose, post_init, load = base.get_correct_attn_implementation, base.post_init, base.__setstate__
 
     @functools.wraps(choose)
     def get_correct_attn_implementation(self: Any, requested_attention: Any, is_init_check: bool = False) -> str:
@@ -76,36 +93,29 @@ def _guard(base: Any) -> None:
                     )
             if not is_init_check:
                 for model in models:
-                    add_separator(model)
+                    _prepare(model)
         return choose(self, requested_attention, is_init_check)
 
     @functools.wraps(post_init)
     def post_init_with_separator(self: Any) -> None:
         post_init(self)
         if _private.attention_name(self.config) == NAME:
-            add_separator(self)
+            _prepare(self)
 
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        load(self, state)
+        if getattr(state.get("config"), _private.ATTENTION_ATTRIBUTE, None) == NAME:
+            _note_masks(self)
+
+    base.__setstate__ = set_state
     base.get_correct_attn_implementation, base.post_init = get_correct_attn_implementation, post_init_with_separator
-
-
-def _mask_function(sdpa_mask: Any) -> Any:
-    def mask(**arguments: Any) -> Any:
-        # Gemma 4 drops queries before its layers that share keys, and only for "sdpa" minds that this needs a mask.
-        if getattr(arguments.get("config"), "num_kv_shared_layers", 0):
-            arguments["allow_is_causal_skip"] = False
-        return sdpa_mask(**arguments)
-
-    return mask
 
 
 def _register() -> None:
     if is_supported():
-        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-
         modeling = sys.modules["transformers.modeling_utils"]
         modeling.AttentionInterface.register(NAME, attention)
-        # For a name that has no mask function, transformers passes None and drops the padding.
-        AttentionMaskInterface.register(NAME, _mask_function(sdpa_mask))
+        register_masks()
         _guard(modeling.PreTrainedModel)
         add_missing_separators(modeling.PreTrainedModel)
 

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The keywords that give the arguments of `flash_attention_varlen`.
+PACKING = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
 
 def numbers_from_offsets(offsets: Tensor, batch: int, length: int) -> Tensor:
     """The offsets count the tokens of all rows together."""

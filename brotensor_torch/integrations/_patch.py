@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from . import _batching as _batching  # admits it to continuous batching
 from . import _by_name as _by_name  # registers attn_implementation="brotensor"
 from . import _obstacles, _private, _rules  # noqa: F401
 from ._architecture import is_transformers_model

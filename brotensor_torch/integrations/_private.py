@@ -6,6 +6,7 @@ hooks that our quantisers override, whose names have to stand in their classes.
 """
 
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,34 @@ def set_attention_name(config: Any, name: str) -> None:
     config._attn_implementation_internal = name
 
 
+class WithAttentionName:
+    """Reads as a configuration does, but for the name of its attention."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        self._config, self._attn_implementation = config, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def restore_attention_later(manager: Any, name: str) -> None:
+    """Has a manager of continuous batching give its model this attention when it stops."""
+    manager._original_attn_impl = name
+
+
+def mask_part(function: Any) -> tuple[str, tuple[Any, ...]] | None:
+    """For a mask function of transformers, its name or that of the function which made it, and what that was given."""
+    if not isinstance(function, FunctionType) or function.__globals__.get("__name__") != "transformers.masking_utils":
+        return None
+    held = (cell.cell_contents for cell in function.__closure__ or ())  # in the order of their names
+    return function.__qualname__.partition(".")[0], tuple(held)
+
+
+def takes_flash(kind: Any) -> bool:
+    """Whether a class of model declares that it runs with FlashAttention, which is given no 4-D mask."""
+    return kind._supports_flash_attn
+
+
 def takes_sdpa(kind: Any) -> bool:
     """Whether a class of model declares that it runs with "sdpa" and its masks."""
     return kind._supports_sdpa
@@ -32,7 +61,7 @@ def takes_sdpa(kind: Any) -> bool:
 
 def takes_fused_attention(kind: Any) -> bool:
     """Whether it declares that it runs with FlashAttention, or with any function of the attention interface."""
-    return kind._supports_flash_attn or kind._supports_attention_backend
+    return takes_flash(kind) or kind._supports_attention_backend
 
 
 def assigned_loss(model: Module) -> Any:

@@ -183,7 +183,8 @@ class Separator:
         if numbers is None:
             return changes
         changes["seq_idx"] = numbers
-        if not call.is_marked and _has_values(numbers):  # with these, a layer that has no mask needs none
+        # With these, a layer needs no dense mask.
+        if call.given.get("cu_seq_lens_q") is None and _has_values(numbers) and (numbers.diff() >= 0).all():
             offsets = offsets_from_numbers(numbers)
             longest = int(offsets.diff().max())
             changes |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets)

@@ -44,8 +44,6 @@ class Swap:
 
 
 SWAPS: dict[str, Swap] = {}
-# For each class that only an earlier release swapped, what makes the object that its pickle then fills.
-RETIRED: dict[str, Callable[[Any], Module]] = {}
 
 
 def name_of(kind: type) -> str:
@@ -167,8 +165,6 @@ def patched_class(kind: Any) -> Any:
 
 def _new_patched(kind: Any) -> Module:
     """Pickles of patched layers name this function."""
-    if name_of(kind) in RETIRED:
-        return RETIRED[name_of(kind)](kind)
     return object.__new__(kind if changed_in_class(kind) else patched_class(kind))
 
 

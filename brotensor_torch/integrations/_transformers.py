@@ -10,6 +10,7 @@ from .._runtime.library import ops
 from ..nn._plain import activation_name, is_defined_in
 from ._attention_layers import AttentionChooser, interface_obstacle, switch_obstacle
 from ._calls import child, needs_torchs_ops, parameter, suits_us
+from ._masks import with_our_masks
 from ._swap import name_of, redirects, replaces
 
 _FOLDERS = {"Llama": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3", "Qwen3_5": "qwen3_5", "Gemma2": "gemma2"}
@@ -121,6 +122,13 @@ redirects(
     ops="flash_attention",
     obstacle=lambda layer: interface_obstacle(layer) or switch_obstacle(layer),
 )
+
+
+for _stacks, _makers in (
+    ((*classes("Model", "Llama"), *classes("TextModel", "Qwen3_5")), ["create_causal_mask"]),
+    (classes("Model", "Qwen2", "Qwen3", "Gemma2"), ["create_causal_mask", "create_sliding_window_causal_mask"]),
+):
+    redirects(*_stacks, calls=dict.fromkeys(_makers, with_our_masks), ops="lazy masks", obstacle=switch_obstacle)
 
 
 def has_transformers_loss() -> bool:

@@ -11,12 +11,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from brotensor_torch._runtime import imports as _imports
 from brotensor_torch.integrations._attention import attention
+from tests.support.gradients import assert_same_function, leaves
 from tests.support.models import (
     SMALL,
     assert_near,
     assert_same_gradients,
     checkpointed,
     decoder,
+    greedy,
     ops_of,
     padded_batch,
     shaken,
@@ -53,7 +55,6 @@ def test_other_architectures(kind, lengths):
     [
         ("bloom", "BloomAttention does not go through transformers' attention interface"),
         ("git", "picks its attention from a fixed list"),
-        ("gpt_oss", "GptOssAttention has attention sinks"),
         ("pegasus_x", "PegasusXAttention is not told that it is causal"),
         ("minimax_m3_vl_text", "computes something else for an attention that it does not know"),
         ("nllb-moe", "transformers runs it only with eager attention"),
@@ -80,8 +81,9 @@ def test_layers_that_share_keys_stay_causal_when_queries_are_dropped():
 
 
 def test_a_refused_switch_changes_nothing():
-    model = decoder("gpt_oss", num_local_experts=4)
-    with pytest.raises(ValueError, match="has attention sinks"):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("nllb-moe"))
+    with pytest.raises(ValueError, match="only with eager attention"):
         model.set_attn_implementation("brotensor")
     assert model.config._attn_implementation == "eager"
 
@@ -115,7 +117,7 @@ def test_an_action_waits_for_its_import_or_runs_at_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", ["causal", "not causal", "bias", "wide heads", "weights", "one batch of queries"])
 def test_it_means_what_sdpa_means(queries, keys, mask, form):
     """With no mask, causal is top-left."""
-    size, module = 264 if form == "wide heads" else 8, types.SimpleNamespace(num_key_value_groups=2, is_causal=True)
+    size, module = 584 if form == "wide heads" else 8, types.SimpleNamespace(num_key_value_groups=2, is_causal=True)
     q = torch.randn(1 if form == "one batch of queries" else 2, 4, queries, size)
     k, v = torch.randn(2, 2, 2, keys, size)
     kept = (torch.rand(2, 1, queries, keys) < 0.7) | (torch.arange(keys) == 0)
@@ -143,7 +145,44 @@ def test_dropout_is_seeded_and_the_same_when_recomputed():
     assert (loss - model.eval()(ids, labels=ids).loss).abs() > 1e-2
 
 
-@pytest.mark.parametrize("name", ["s_aux", "sinks"])
-def test_attention_sinks_are_refused(name):
-    with pytest.raises(NotImplementedError, match=f"{name} must be None"):
-        attention(None, *torch.ones(3, 1, 1, 2, 4), None, **{name: torch.ones(1)})
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 6,
+    "vocab_size_per_layer_input": 120,
+}
+TODAYS = {
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 6},
+    "gemma4_text": GEMMA4 | {"global_head_dim": 512},
+    "deepseek_v3": OTHERS["deepseek_v3"],
+}
+
+
+@pytest.mark.parametrize("kind", TODAYS)
+def test_sinks_wide_heads_and_latent_attention_equal_eager(kind):
+    theirs, inputs = decoder(kind, "eager", **TODAYS[kind]), padded_batch(lengths=(19, 11, 2))
+    (ours := copy.deepcopy(theirs)).set_attn_implementation("brotensor")
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        ours(**inputs)
+    assert sum(event.name == "brotensor::flash_attention" for event in profile.events()) == 2  # one for each layer
+    mine, other = (model(**inputs).logits[inputs["attention_mask"].bool()] for model in (ours, theirs))
+    assert_near(mine, other, 1e-4)
+    (mine + other).backward(torch.randn_like(other))
+    assert_same_gradients(ours, theirs, 1e-3)
+    for cache in (None, "static"):
+        (tokens, logits), expected = (greedy(model, inputs, 8, cache_implementation=cache) for model in (ours, theirs))
+        assert torch.equal(tokens, expected[0])
+        assert_near(logits, expected[1], 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4, 6, 1)], ids=["of each head", "of each query"])
+@pytest.mark.parametrize("form", ["dense", "packed", "weights"])
+def test_sinks_join_the_softmax(shape, form):
+    inputs = q, k, v, sinks = leaves(*[(2, 4, 6, 8)] * 3, shape)
+    offsets = torch.tensor([0, 6, 12])
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 6, "max_length_k": 6}
+    options = {"dense": {}, "packed": packing, "weights": {"output_attentions": True}}[form]
+    scores = (q @ k.mT).masked_fill(torch.ones(6, 6).triu(1).bool(), -torch.inf)
+    column = (sinks[:, None, None] if sinks.dim() == 1 else sinks).expand(2, 4, 6, 1)
+    expected = torch.cat([scores, column], 3).softmax(3)[..., :-1] @ v
+    found = attention(None, q, k, v, None, scaling=1.0, sinks=sinks, **options)[0]
+    assert_same_function(found, expected.transpose(1, 2), inputs)

@@ -1,5 +1,6 @@
 """brotensor_torch.compat.flash_attn, against what flash-attn's manual says, computed with SDPA."""
 
+import functools
 import inspect
 
 import pytest
@@ -106,6 +107,66 @@ def test_a_cache_alone(length):
     )
 
 
+@pytest.mark.parametrize("form", ["block_table", "cache_batch_idx"])
+def test_a_cache_that_lies_elsewhere(form):
+    plain, moved = (options := cache_call()), {name: t.clone() for name, t in options.items()}
+    order = torch.randperm(8, dtype=torch.int32) if form == "block_table" else torch.tensor([1, 0], dtype=torch.int32)
+
+    def move(cache):
+        return cache.reshape(len(order), -1, 2, 8)[order.argsort()]
+
+    moved |= {name: move(plain[name]) for name in ("k_cache", "v_cache")} | {form: order.view(2, -1).squeeze(1)}
+    found = flash_attn.flash_attn_with_kvcache(**moved, causal=True, num_splits=3, return_softmax_lse=True)
+    assert_close(found, flash_attn.flash_attn_with_kvcache(**plain, causal=True, return_softmax_lse=True))
+    assert torch.equal(moved["k_cache"], move(plain["k_cache"])) and found[1].shape == (2, 4, 3)
+
+
+def test_a_bad_block_before_the_new_rows_leaves_the_cache():
+    new, pools = torch.ones(3, 1, 1, 1, 4), torch.zeros(2, 3, 2, 1, 4)
+    with pytest.raises(RuntimeError, match="block_table must name blocks of the cache"):
+        flash_attn.flash_attn_with_kvcache(
+            new[0], *pools, *new[1:], cache_seqlens=3, block_table=torch.tensor([[3, 1]])
+        )
+    assert not pools.any()
+
+
+@OPTIONS
+def test_packed_queries_on_a_paged_cache(options):
+    inputs = q, k, v = leaves((7, 4, 8), *[(6, 4, 2, 8)] * 2)
+    offsets, table = torch.tensor([[0, 2, 7], [0, 10, 15]], dtype=torch.int32), torch.tensor([[5, 0, 3], [2, 4, -1]])
+    parts = [
+        expected(rows[None], *(t[blocks].flatten(0, 1)[None, :length] for t in (k, v)), **options)[0]
+        for rows, blocks, length in zip(q.split([2, 5]), table, (10, 5), strict=True)
+    ]
+    call = functools.partial(flash_attn.flash_attn_varlen_func, q, k, v, *offsets, 5, 10, block_table=table, **options)
+    assert_same_function(call(), torch.cat(parts), inputs)
+    recorded = call(return_attn_probs=True)
+    with torch.no_grad():
+        assert_close(call(return_attn_probs=True), recorded)
+
+
+def test_the_log_sum_exp_is_inf_where_no_key_is_seen():
+    q, kv = torch.randn(2, 5, 3, 8), torch.randn(2, 3, 2, 3, 8)
+    out, lse, weights = flash_attn.flash_attn_kvpacked_func(
+        q, kv, softmax_scale=1.0, causal=True, return_attn_probs=True
+    )
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, kv[:, :, 0]) + torch.ones(5, 3).tril(-2).log()
+    assert_close(lse[..., 2:], scores.logsumexp(3)[..., 2:])
+    assert (lse[..., :2] == torch.inf).all() and not out[:, :2].any() and weights.numel() == 0
+
+
+def test_the_returned_weights_show_the_dropout():
+    qkv, offsets = torch.randn(2, 9, 3, 2, 8), torch.tensor([0, 9, 18], dtype=torch.int32)
+    for out, _, weights in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, 0.25, return_attn_probs=True),
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), offsets, 9, 0.25, return_attn_probs=True),
+    ):
+        assert weights.shape == (2, 2, 128, 128) and 0.15 < (weights[..., :9, :9] < 0).float().mean() < 0.35
+        assert_close(weights.abs().sum(3)[..., :9], torch.ones(2, 2, 9))
+        kept = weights[..., :9, :9].relu() / 0.75
+        assert_close(out.view(2, 9, 2, 8), torch.einsum("bhqk,bkhd->bqhd", kept, qkv[:, :, 2]))
+
+
 def test_they_compile_as_one_graph():
     def everything(qkv, offsets, call):
         options = {"causal": True, "window_size": (4, 0), "alibi_slopes": torch.ones(4)}
@@ -114,6 +175,10 @@ def test_they_compile_as_one_graph():
             flash_attn.flash_attn_qkvpacked_func(qkv, **options),
             flash_attn.flash_attn_varlen_func(*qkv[0].unbind(1), offsets, offsets, 9, 9, **options),
             flash_attn.flash_attn_with_kvcache(**call, **options),
+            flash_attn.flash_attn_with_kvcache(**call, cache_batch_idx=1 - offsets[:2] // 2, return_softmax_lse=True)[
+                1
+            ],
+            flash_attn.flash_attn_qkvpacked_func(qkv, return_attn_probs=True)[1],
             call["k_cache"],
         )
 
@@ -130,10 +195,10 @@ def test_they_compile_as_one_graph():
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("cache_batch_idx", torch.tensor([1, 0]), "is not supported"),
-        ("block_table", torch.zeros(2, 1), "is not supported"),
-        ("num_splits", 2, "is not supported, so it must be 0, got 2"),
-        ("return_softmax_lse", True, "is not supported"),
+        ("cache_batch_idx", torch.tensor([1, 2], dtype=torch.int32), "must name entries of the cache"),
+        ("block_table", torch.zeros(2, 1), "must be int32 or int64"),
+        ("block_table", torch.tensor([[0], [-1]]), "must name blocks of the cache"),
+        ("num_splits", -2, "must not be negative"),
         ("v", None, "must be given with k"),
         ("cache_seqlens", None, "must be given with k"),
         ("rotary_sin", None, "must be given with rotary_cos"),
@@ -154,10 +219,8 @@ def test_a_refused_call_names_the_option_and_leaves_the_cache(name, value, error
 
 def test_other_refusals():
     q, offsets = torch.ones(1, 2, 1, 4), torch.tensor([0, 2])
-    with pytest.raises(NotImplementedError, match="flash_attn_func: return_attn_probs is not supported"):
-        flash_attn.flash_attn_func(q, q, q, return_attn_probs=True)
-    with pytest.raises(NotImplementedError, match="flash_attn_varlen_func: block_table is not supported"):
-        flash_attn.flash_attn_varlen_func(*[q[0]] * 3, offsets, offsets, 2, 2, block_table=offsets)
+    with pytest.raises(RuntimeError, match="flash_attn_varlen_func: block_table must be "):
+        flash_attn.flash_attn_varlen_func(q[0], q, q, offsets, offsets, 2, 2, block_table=offsets)
     with pytest.raises(RuntimeError, match=r"qkv must be \[B, L, 3, H, D\], got shape \[1, 2, 1, 4\]"):
         flash_attn.flash_attn_qkvpacked_func(q)
 

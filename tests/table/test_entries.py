@@ -1,5 +1,7 @@
 """The table is whole: each op has an entry, and each public one a function."""
 
+import functools
+
 import torch
 
 import brotensor_torch
@@ -19,7 +21,10 @@ def test_every_registered_op_has_an_entry():
 def test_public_op_has_a_documented_function_and_a_benchmark(entry):
     function = getattr(brotensor_torch, entry.function_name)
     assert function.__doc__
-    assert entry.benchmarks
+    if entry.name.endswith(".lse"):  # whose kernels are those of the default overload
+        function = functools.partial(function, return_lse=True)
+    else:
+        assert entry.benchmarks
     for sample in typical(entry, Make(torch.float32)):
         ours, theirs = (results(entry, f, copy_of(sample)) for f in (function, entry.op))
         assert all(same_bits(a, b) for a, b in zip(ours, theirs, strict=True))

@@ -1,5 +1,6 @@
 """Attention over sequences."""
 
+import functools
 import math
 from typing import Any
 
@@ -33,20 +34,22 @@ def flash_attention(
     rng: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
+    sinks: Tensor | None = None,
     *,
+    return_lse: bool = False,
     generator: torch.Generator | None = None,
-) -> Tensor:
+) -> Any:
     """`dropout(softmax(softcap(scale * q.k) + bias)) @ v`, in memory that is linear in the length, both ways.
 
     Query i stands at position `i + Lk - Lq`, as in flash-attn and unlike SDPA. Query head h reads key head
     `h // (H / Hk)`. A query that sees no key gives zeros, and zero gradients. A key that no query sees, and the bias
-    where it is hidden, may hold NaN. q, k, v and the bias get gradients. Under `create_graph=True` the backward is
-    plain PyTorch, which holds all `Lq * Lk` weights.
+    where it is hidden, may hold NaN. q, k, v, the bias and the sinks get gradients. Under `create_graph=True` the
+    backward is plain PyTorch, which holds all `Lq * Lk` weights.
 
     Args:
-        q: `[B, Lq, H, D]`, with D up to 256.
+        q: `[B, Lq, H, D]`, with D up to 576.
         k: `[B, Lk, Hk, D]`.
-        v: `[B, Lk, Hk, Dv]`, of k's dtype, with Dv up to 256.
+        v: `[B, Lk, Hk, Dv]`, of k's dtype, with Dv up to 576. It may be a view of k.
         mask: bool, True to keep. It broadcasts to `[B, H, Lq, Lk]` without being expanded.
         bias: added to the scores. It broadcasts in the same way.
         causal: a query sees no key after its position.
@@ -59,14 +62,18 @@ def flash_attention(
         alibi_slopes: float32 `[H]` or `[B, H]`. A score loses its head's slope times the distance to the key.
         deterministic: the gradients have the same bits on every run, as under `torch.use_deterministic_algorithms`.
             On a CPU they always do.
+        sinks: `[H]`. Each head has one more score in its softmax, which has no value. It is not scaled or capped.
+        return_lse: also gives each query's log-sum-exp of its scores and its sink, as the op's overload `lse` does.
         generator: torch's default one if None. Passing one breaks a compiled graph.
 
     Returns:
-        `[B, Lq, H, Dv]`.
+        `[B, Lq, H, Dv]`; or that and the log-sum-exp, float32 `[B, H, Lq]`, which passes on a gradient too. It is -inf
+        for a query that sees no key and has no sink.
     """
     if dropout_p > 0 or rng is not None:
         rng = as_rng("flash_attention", rng, generator, q.device)
-    return ops.flash_attention.default(
+    op = ops.flash_attention.lse if return_lse else ops.flash_attention.default
+    return op(
         q,
         k,
         v,
@@ -81,6 +88,7 @@ def flash_attention(
         rng,
         alibi_slopes,
         deterministic,
+        sinks,
     )
 
 
@@ -101,12 +109,14 @@ def flash_attention_varlen(
     rng: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
+    sinks: Tensor | None = None,
     *,
+    return_lse: bool = False,
     generator: torch.Generator | None = None,
-) -> Tensor:
+) -> Any:
     """`flash_attention` within each of several sequences that lie end to end. The other arguments are as there.
 
-    A sequence may be empty. Rows outside all sequences give zeros, and get zero gradients.
+    A sequence may be empty. Rows outside all sequences give zeros and a log-sum-exp of -inf, and get zero gradients.
 
     Args:
         q: `[total, H, D]`.
@@ -118,26 +128,14 @@ def flash_attention_varlen(
         max_seqlen_k: the same for the keys.
 
     Returns:
-        `[total, H, Dv]`.
+        `[total, H, Dv]`; or that and the log-sum-exp, float32 `[H, total]`.
     """
     if dropout_p > 0 or rng is not None:
         rng = as_rng("flash_attention_varlen", rng, generator, q.device)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return ops.flash_attention_varlen.default(
-        q,
-        k,
-        v,
-        *packing,
-        causal,
-        window_left,
-        window_right,
-        scale,
-        softcap,
-        dropout_p,
-        rng,
-        alibi_slopes,
-        deterministic,
-    )
+    scoring = causal, window_left, window_right, scale, softcap, dropout_p, rng, alibi_slopes
+    op = ops.flash_attention_varlen.lse if return_lse else ops.flash_attention_varlen.default
+    return op(q, k, v, *packing, *scoring, deterministic, sinks)
 
 
 def rel_pos_attention(
@@ -168,28 +166,32 @@ def rel_pos_attention(
     return ops.rel_pos_attention.default(q, k, v, rel_pos_h, rel_pos_w, grid_h, grid_w, scale)
 
 
-# One private op takes the arguments of all three, after `keep_remainder`, and has the one backward.
+# One private op takes the arguments of all three, between `keep_remainder` and `return_lse`, and has the one backward.
 _FORWARD = ops._attention_forward.default
-_, *_ARGUMENTS = defaults_of(_FORWARD)
-_WITH_GRADIENTS = "q", "k", "v", "bias", "rel_pos_h", "rel_pos_w"
+_, *_ARGUMENTS, _ = defaults_of(_FORWARD)
+_WITH_GRADIENTS = "q", "k", "v", "bias", "rel_pos_h", "rel_pos_w", "sinks"
 
 
-def _forward(**given: Any) -> Tensor:
+def _forward(return_lse: bool = False, **given: Any) -> Any:
     call = Call(**defaults_of(_FORWARD) | given)
     # ATen's CUDA kernels, which take most calls that have none of these, have no use for a remainder.
-    needs_ours = call.alibi_slopes is not None or call.rel_pos_h is not None or call.softcap or call.dropout_p
+    adds = call.alibi_slopes is not None or call.rel_pos_h is not None or call.sinks is not None
+    needs_ours = adds or call.softcap or call.dropout_p
     keep_remainder = call.q.element_size() == 2 and bool(needs_ours or not call.q.is_cuda)
-    return _FORWARD(keep_remainder, *call.arguments(*_ARGUMENTS))[0]
+    results = _FORWARD(keep_remainder, *call.arguments(*_ARGUMENTS), return_lse)
+    return results[:2] if return_lse else results[0]
 
 
-def _backward(saved: Saved, grad: Tensor) -> Grads:
+def _backward(saved: Saved, grad: Tensor | None, grad_lse: Tensor | None) -> Grads:
     remainder = saved.remainder if saved.keep_remainder else None
+    grad_lse = grad_lse if saved.return_lse else None
     if torch.is_grad_enabled():
         saved.keep_remainder = False
-        return differentiate_reference(saved, grad)
+        return differentiate_reference(saved, grad, grad_lse)
+    grad = torch.zeros_like(saved.result) if grad is None else grad
     bias_grad = saved.needs("bias", "rel_pos_h", "rel_pos_w")
     found = ops._attention_backward.default(
-        grad, saved.result, saved.statistics, remainder, bias_grad, *saved.arguments(*_ARGUMENTS)
+        grad, saved.result, saved.statistics, remainder, bias_grad, *saved.arguments(*_ARGUMENTS), grad_lse
     )
     return dict(zip(_WITH_GRADIENTS, found, strict=True))
 
@@ -220,13 +222,15 @@ def _backward_multiply_adds(call: Call) -> int:
 
 
 def _declare(name: str, *others_with_gradients: str, **facts: Any) -> None:
-    gradient = Through(("q", "k", "v", *others_with_gradients), _forward, twice=True)
+    forward = functools.partial(_forward, name.endswith(".lse"))
+    gradient = Through(("q", "k", "v", *others_with_gradients), forward, twice=True)
     autocast = lower("q", "k", "v")
     family.declare(name, gpu=OURS | ATEN, gradient=gradient, autocast=autocast, multiply_adds=_multiply_adds, **facts)
 
 
-_declare("flash_attention", "bias", cpu=OURS | ATEN, deterministic=False, schema_version=2)
-_declare("flash_attention_varlen", cpu=OURS, deterministic=False, schema_version=2)
+for _overload in ("", ".lse"):
+    _declare(f"flash_attention{_overload}", "bias", "sinks", cpu=OURS | ATEN, deterministic=False, schema_version=2)
+    _declare(f"flash_attention_varlen{_overload}", "sinks", cpu=OURS, deterministic=False, schema_version=2)
 _declare("rel_pos_attention", "rel_pos_h", "rel_pos_w", cpu=OURS | ATEN)
 family.declare(
     "_attention_forward",
@@ -236,6 +240,7 @@ family.declare(
         _WITH_GRADIENTS,
         _backward,
         saves=(*tensor_arguments(_FORWARD), "result", "statistics", "remainder"),
+        results=("result", "lse"),
         extras=("statistics", "remainder"),
     ),
     schema_version=2,

@@ -23,7 +23,7 @@ def keeping(make: Make, *shape: int) -> Tensor:
 
 def _scoring(make: Make, heads: int) -> Sample:
     options = {"window_left": 5, "window_right": 2, "scale": 0.3, "softcap": 2.0, "dropout_p": 0.25}
-    return options | {"rng": make.exact([7, 2**32 - 9]), "alibi_slopes": slopes(make, heads)}
+    return options | {"rng": make.exact([7, 2**32 - 9]), "alibi_slopes": slopes(make, heads), "sinks": make(heads)}
 
 
 def _dense(
@@ -74,8 +74,23 @@ def _denses(make: Make) -> Iterator[Sample]:
     yield _poisoned(_dense(make, 35, 60, mask=mask, bias=make(1, 2, 35, 60), softcap=3.0))
     for shape in ((), (50,), (18, 1), (4, 1, 50), (2, 1, 1, 50), (2, 1, 18, 50)):
         yield _dense(make, 18, 50, (4, 2), (8, 8), 2, mask=keeping(make, *shape), bias=make(*shape))
-    for sizes in ((1, 1), (7, 9), (40, 40), (64, 65), (80, 127), (129, 64), (160, 160), (256, 256)):
+    for sizes in (
+        (1, 1),
+        (7, 9),
+        (40, 40),
+        (64, 65),
+        (80, 127),
+        (129, 64),
+        (160, 160),
+        (256, 256),
+        (576, 512),
+        (257, 575),
+    ):
         yield _dense(make, 17, 35, (1, 1), sizes)
+    # Sinks that take all of a row's weight, and none.
+    yield _dense(make, 70, 20, (3, 1), causal=True, sinks=make.exact([-torch.inf, 90.0, -1.0], make.dtype))
+    yield _dense(make, 20, 9, causal=True, sinks=make(2), bias=make(20, 1))
+    yield _dense(make, 1, 300, (4, 2), sinks=make(4, scale=4.0, dtype=make.mixed))
     for queries, keys_ in ((15, 97), (16, 49), (33, 48), (63, 47), (64, 33), (65, 31), (129, 1)):
         yield _dense(make, queries, keys_, (1, 1), (8, 8))
     yield _dense(make, 270, 410, (2, 2), (8, 8), causal=True, bias=make(270, 410))  # panels of keys, and threads
@@ -109,11 +124,13 @@ def _bad_scoring(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "rng", {"rng": make.exact([1])}
     yield "alibi_slopes", {"alibi_slopes": slopes(make, 5, 4)}
     yield "alibi_slopes", {"alibi_slopes": slopes(make, 4).half()}
+    yield "sinks", {"sinks": make(2)}
+    yield "sinks", {"sinks": make.below(2, 4)}
 
 
 def _bad_denses(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "q", {"q": make(9, 4, 8)}
-    yield "q", {"q": make(2, 9, 4, 257), "k": make(2, 11, 2, 257)}
+    yield "q", {"q": make(2, 9, 4, 577), "k": make(2, 11, 2, 577)}
     yield "k", {"k": make(2, 11, 2, 7)}
     yield "k", {"q": make(2, 9, 3, 8)}
     yield "v", {"v": make(2, 10, 2, 5)}
@@ -159,6 +176,7 @@ def _packeds(make: Make) -> Iterator[Sample]:
     yield _packed(make, [9, 4], [9, 4], sizes=(80, 72)) | {"max_seqlen_q": 2**62, "max_seqlen_k": 2**62}
     yield _packed(make, [40, 130], [420, 60], (2, 2), (8, 8), window_left=390)  # panels of keys, and threads
     yield _packed(make, [30, 3], [4, 5], margin=1, window_left=2, deterministic=True)
+    yield _packed(make, [1, 25, 0, 2], [600, 20, 4, 1], margin=2, causal=True, sinks=make(2))  # decoding beside prefill
     early = _packed(make, [4, 6], [20, 30], causal=True, window_left=5)
     yield early | {name: early[name].index_fill(0, make.exact([0, 10, 20, 38]), torch.nan) for name in "kv"}
 
@@ -215,9 +233,30 @@ def _bad_grids(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "scale", {"scale": torch.nan}
 
 
+def _denses_with_lse(make: Make) -> Iterator[Sample]:
+    yield from islice(_denses(make), 5)
+    yield _dense(make, 70, 20, causal=True)  # the first queries see nothing
+    yield _dense(make, 1, 300, (4, 2), sinks=make(4))
+    yield _dense(make, 20, 9, causal=True, bias=make(2, 1, 1))
+    yield _dense(make, 9, 700, causal=True)  # a GPU splits the keys
+    yield _dense(make, 80, 70, (2, 2), (72, 72), window_left=9, window_right=0)
+    left_padded = torch.arange(40, device=make.device) >= make.exact([0, 13]).view(2, 1, 1, 1)
+    yield _poisoned(_dense(make, 40, 40, batch=2, mask=left_padded, causal=True))
+
+
+def _bad_with_lse(make: Make) -> Iterator[tuple[str, Sample]]:
+    yield "v", {"v": make(2, 11, 2, 0)}
+
+
+def _packeds_with_lse(make: Make) -> Iterator[Sample]:
+    yield from islice(_packeds(make), 5)
+    yield _packed(make, [30, 3], [4, 5], margin=1, window_left=2)
+    yield _packed(make, [1, 25, 0, 2], [600, 20, 4, 1], margin=2, causal=True, sinks=make(2))
+
+
 def _forwards(make: Make) -> Iterator[Sample]:
     for samples in (_denses, _packeds, _grids):
-        yield {"keep_remainder": False} | next(samples(make))
+        yield {"keep_remainder": False, "return_lse": samples is not _grids} | next(samples(make))
     yield from ({"keep_remainder": True} | sample for sample in islice(_denses(make), 10))
 
 
@@ -251,9 +290,11 @@ def _backwards(make: Make) -> Iterator[Sample]:
     wide, odd = (_dense(make, 17, 35, (1, 1), (size, 8)) for size in (80, 81))
     for i, sample in enumerate([*islice(_forwards(make), 4), wide, next(_denses(make)), next(_grids(make)), odd]):
         sample.pop("keep_remainder", None)
+        with_lse = sample.pop("return_lse", False)
         exact = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), sample)
-        out, statistics, _ = reference._attention_forward(False, **exact)
+        out, lse, statistics, _ = reference._attention_forward(False, **exact, return_lse=True)
         results = {"out": out.to(make.dtype).to(make.device), "statistics": statistics.to(make.wide).to(make.device)}
+        results |= {"grad_lse": make(*lse.shape, dtype=make.wide)} if with_lse else {}
         remainder = None if i % 2 else make(*out.shape, scale=0.01)
         yield {"grad": make(*out.shape), **results, "remainder": remainder, "bias_grad": i < 5} | sample
 
@@ -264,6 +305,7 @@ def _bad_backwards(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "statistics", {"statistics": make(2, 9, 4, dtype=make.wide)}
     yield "remainder", {"remainder": make(2, 8, 4, 5)}
     yield "bias", {"bias": make(9, 12)}
+    yield "grad_lse", {"grad_lse": make(2, 9, 4, dtype=make.wide)}
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False, **more: Any) -> Tensor:
@@ -305,6 +347,36 @@ def _dense_benchmark(
     flops = (14 if backward else 4) * heads * 64 * length * seen
     name = f"{what}, {length} tokens, {heads} heads of 64"
     return Benchmark(name, model, sample, eager, dtype, compiled=False, backward=backward, flops=flops)  # type: ignore[arg-type]
+
+
+def _eager_with_sinks(q: Tensor, k: Tensor, v: Tensor, causal: bool, sinks: Tensor) -> Tensor:
+    k, v = (t.repeat_interleave(q.shape[2] // k.shape[2], 2) for t in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q * q.shape[3] ** -0.5, k)
+    scores = scores.masked_fill(~band(q.shape[1], q.shape[1], q.device), -torch.inf)
+    weights = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3).softmax(3)
+    return torch.einsum("bhqk,bkhd->bqhd", weights[..., :-1], v)
+
+
+def _sinks_benchmark(backward: bool) -> Benchmark:
+    return Benchmark(
+        "causal with sinks, 1024 tokens, 16 heads on 2 of 64",
+        "gpt-oss-20b, fewer heads",
+        lambda make: _dense(make, 1024, 1024, (16, 2), (64, 64), causal=True, sinks=make(16)),
+        _eager_with_sinks,
+        compiled=False,
+        backward=backward,
+        flops=(14 if backward else 4) * 16 * 64 * 1024 * 1025 / 2,
+    )
+
+
+_WIDE_HEADS = Benchmark(
+    "causal, 1024 tokens, 8 heads on 2 of 512",
+    "Gemma 4",
+    lambda make: _dense(make, 1024, 1024, (8, 2), (512, 512), causal=True),
+    sdpa,
+    compiled=False,
+    flops=4 * 8 * 512 * 1024 * 1025 / 2,
+)
 
 
 _LENGTHS = [16 + i * 37 % 64 * 496 // 63 for i in range(64)]
@@ -371,7 +443,7 @@ def always(sample: Sample) -> bool:
 def _may_go_to_aten(sample: Sample) -> bool:
     """ATen's kernels round the weights on a CPU too. On CUDA such a call keeps no remainder on either route."""
     q, given = sample["q"], {name for name, value in sample.items() if value is not None}
-    if given & {"softcap", "dropout_p", "alibi_slopes", "rel_pos_h"}:
+    if given & {"softcap", "dropout_p", "alibi_slopes", "rel_pos_h", "sinks"}:
         return False
     has_kernel = torch.ops._brotensor.cuda_capability(q) > 0 or not given & {"mask", "key_mask", "bias", "cu_seqlens_q"}
     return q.is_cuda or (has_kernel and torch.ops._brotensor.forced_route() != "own")
@@ -404,9 +476,13 @@ ENTRIES = (
             _dense_benchmark("dense", "Stable Diffusion 2", 4096, 5, torch.bfloat16),
             _dense_benchmark("bias", "T5-base", 512, 12),
             _dense_benchmark("bias", "T5-base", 512, 12, backward=True),
+            _sinks_benchmark(False),
+            _sinks_benchmark(True),
+            _WIDE_HEADS,
         ),
         **ATTENTION_ROUNDINGS,
     ),
+    Entry("flash_attention.lse", _denses_with_lse, _bad_with_lse, **ATTENTION_ROUNDINGS),
     Entry(
         "flash_attention_varlen",
         _packeds,
@@ -414,6 +490,7 @@ ENTRIES = (
         (_varlen_benchmark(False), _varlen_benchmark(True)),
         **ATTENTION_ROUNDINGS,
     ),
+    Entry("flash_attention_varlen.lse", _packeds_with_lse, _bad_packeds, **ATTENTION_ROUNDINGS),
     Entry(
         "rel_pos_attention",
         _grids,

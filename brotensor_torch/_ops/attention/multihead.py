@@ -38,7 +38,7 @@ def mha(
 ) -> Tensor:
     """Multi-head self-attention, as `nn.MultiheadAttention` with `batch_first=True`.
 
-    The weights' shapes give the head sizes and the number of key heads, Hk, which divides H. Heads of more than 256
+    The weights' shapes give the head sizes and the number of key heads, Hk, which divides H. Heads of more than 576
     features take memory that is quadratic in the length.
 
     Args:
@@ -194,7 +194,7 @@ def flash_attention_qkvo(
     sv: Tensor | None = None,
     so: Tensor | None = None,
 ) -> Tensor:
-    """`mha` that saves only its inputs for the backward, which runs it again. Heads have up to 256 features.
+    """`mha` that saves only its inputs for the backward, which runs it again. Heads have up to 576 features.
 
     Args:
         context: `[B, Lk, any width]` to project the keys and values from, or None for x.

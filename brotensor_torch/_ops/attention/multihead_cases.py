@@ -106,7 +106,7 @@ def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = 
         yield layer(make, keys=0)
         yield layer(make, dtype=make.mixed, int8="qv" * has_scales)
         if not op.startswith("flash"):
-            yield layer(make, (2, 1), sizes=(257, 8), batch=1)
+            yield layer(make, (2, 1), sizes=(577, 8), batch=1)
         if "context" in names and "key_mask" in names:
             sample = layer(make)
             sample["key_mask"][0] = False
@@ -141,7 +141,7 @@ def _entry(op: str, eager: Callable[..., Any], *, cross: bool, backward: bool = 
             yield "wq", {"num_heads": 3}
             yield "wk", {"wk": make(12, first["wk"].shape[1]), "bk": None} | ({"sk": None} if has_scales else {})
         if op == "flash_attention_qkvo":
-            yield "wq", layer(make, sizes=(257, 8)) | {"sk": None, "so": None}
+            yield "wq", layer(make, sizes=(577, 8)) | {"sk": None, "so": None}
 
     shape: dict[str, Any]
     if one_head:

@@ -13,7 +13,7 @@ from ..._runtime.library import ops
 from ..._runtime.torch_private import safe_softmax
 from ..gradients import wide_dtype
 
-LARGEST_HEAD = 256  # of the fused kernels
+LARGEST_HEAD = 576  # of the fused kernels
 
 
 class Projection(NamedTuple):

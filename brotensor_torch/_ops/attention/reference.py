@@ -11,10 +11,15 @@ from ..reference import require, vjps, wide
 def _rows(offsets: Tensor, longest: int, total: int) -> Tensor:
     """`[sequences, length]`: the rows of each packed sequence, and after its end `total`, a row that is added."""
     sizes, longest = offsets.diff(), min(longest, total)
-    require((offsets >= 0) & (offsets <= total), "flash_attention_varlen: cu_seqlens must stay within the rows")
-    require((sizes >= 0) & (sizes <= longest), "flash_attention_varlen: cu_seqlens must rise by 0 to max_seqlen")
+    require((offsets >= 0) & (offsets <= total), "attention: cu_seqlens must stay within the rows")
+    require((sizes >= 0) & (sizes <= longest), "attention: cu_seqlens must rise by 0 to max_seqlen")
     rows = offsets[:-1, None].long() + torch.arange(longest, device=offsets.device)
     return rows.masked_fill(rows >= offsets[1:, None], total)
+
+
+def _log(total: Tensor) -> Tensor:
+    """Its -inf passes on no gradient, where that of `log` is NaN."""
+    return total.masked_fill(total == 0, 1).log().masked_fill(total == 0, -torch.inf)
 
 
 class _Call(NamedTuple):
@@ -42,6 +47,7 @@ class _Call(NamedTuple):
     grid_h: int = 0
     grid_w: int = 0
     deterministic: bool = False
+    sinks: Tensor | None = None
     lengths: Tensor | None = None
 
     def by_head(self, t: Tensor, of_keys: bool = False) -> Tensor:
@@ -51,12 +57,19 @@ class _Call(NamedTuple):
             t = F.pad(t, (0, 0, 0, 0, 0, 1))[_rows(offsets, longest, len(t))]
         return wide(t).repeat_interleave(self.q.shape[-2] // t.shape[2] if of_keys else 1, 2).transpose(1, 2)
 
-    def like_q(self, t: Tensor) -> Tensor:
+    def like_q(self, t: Tensor, outside: float = 0.0) -> Tensor:
+        """The inverse, with `outside` in the rows of no sequence."""
         t = t.transpose(1, 2)
         if self.cu_seqlens_q is None:
             return t
         rows = _rows(self.cu_seqlens_q, self.max_seqlen_q, len(self.q))
-        return t.new_zeros(len(self.q) + 1, *t.shape[2:]).index_put((rows,), t)[:-1]
+        return t.new_full((len(self.q) + 1, *t.shape[2:]), outside).index_put((rows,), t)[:-1]
+
+    def with_sinks(self, scores: Tensor) -> Tensor:
+        """With one more score for each query, which is -inf if there are no sinks."""
+        if self.sinks is None:
+            return F.pad(scores, (0, 1), value=-torch.inf)
+        return torch.cat([scores, self.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], 3)
 
     def scores(self) -> tuple[Tensor, Tensor]:
         """The scores `[B, H, Lq, Lk]`, -inf where hidden, and the values."""
@@ -98,53 +111,99 @@ class _Call(NamedTuple):
         kept = self.by_head(draws) >= -(-self.dropout_p * 2**24 // 1) / 2**24
         return weights * kept * (1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0)
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, the log-sum-exp and the statistics."""
         scores, v = self.scores()
-        peak = F.pad(scores.detach(), (0, 1), value=-torch.inf).amax(3, keepdim=True)
+        scores = self.with_sinks(scores)
+        peak = scores.detach().amax(3, keepdim=True)
         peak = peak.masked_fill(peak == -torch.inf, 0)
         weights = (scores - peak).exp()
         total = weights.sum(3, keepdim=True)
         inverse = 1 / total.masked_fill(total == 0, torch.inf)
         statistics = torch.cat([peak, inverse.detach()], 3) * (v.shape[3] > 0)
-        return self.like_q(self.dropped(weights * inverse) @ v), self.like_q(statistics)
+        lse = self.like_q(peak + _log(total), -torch.inf)[..., 0].mT
+        return self.like_q(self.dropped(weights[..., :-1] * inverse) @ v), lse, self.like_q(statistics)
 
 
-def _attention_forward(keep_remainder: bool, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = _Call(*args, **kwargs)
-    out, statistics = call.forward()
-    return out, statistics, (out - out.to(call.q.dtype)).detach() if keep_remainder else out.new_empty(0)
+def _call_and_last(args: tuple[Any, ...], kwargs: dict[str, Any], last: str) -> tuple[_Call, Any]:
+    """A private op has one argument of its own after those that they share."""
+    named = dict(zip((*_Call._fields[:-1], last), args, strict=False)) | kwargs
+    own = named.pop(last, None)
+    return _Call(**named), own
+
+
+def _attention_forward(keep_remainder: bool, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    call, return_lse = _call_and_last(args, kwargs, "return_lse")
+    out, lse, statistics = call.forward()
+    remainder = (out - out.to(call.q.dtype)).detach() if keep_remainder else out.new_empty(0)
+    return out, lse if return_lse else out.new_empty(0), statistics, remainder
 
 
 def _attention_backward(
     grad: Tensor, out: Tensor, statistics: Tensor, remainder: Tensor | None, bias_grad: bool, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    call = _Call(*args, **kwargs)
-    names = ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w")
+    call, grad_lse = _call_and_last(args, kwargs, "grad_lse")
+    names = ("q", "k", "v", "bias", "rel_pos_h", "rel_pos_w", "sinks")
 
-    def surrogate(result: Tensor, pairs: Tensor, *inputs: Any) -> tuple[Tensor]:
-        """With the statistics held still, the last term stands in for the softmax's denominator."""
+    def surrogates(result: Tensor, pairs: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """With the statistics held still, the sum of the weights stands in for the log-sum-exp."""
         again = call._replace(**dict(zip(names, inputs, strict=True)))
         (scores, v), result, pairs = again.scores(), again.by_head(result.detach()), again.by_head(pairs.detach())
-        weights = (scores - pairs[..., :1]).exp() * pairs[..., 1:]
-        return (again.like_q(again.dropped(weights) @ v - result * weights.sum(3, keepdim=True)),)
+        weights = (again.with_sinks(scores) - pairs[..., :1]).exp() * pairs[..., 1:]
+        total = weights.sum(3, keepdim=True)
+        return again.like_q(again.dropped(weights[..., :-1]) @ v - result * total), again.like_q(total)[..., 0].mT
 
     result = out if remainder is None else wide(out) + remainder
-    found = vjps(surrogate, (result, statistics, *(getattr(call, name) for name in names)), (grad,))[2:]
-    return found if bias_grad else (*found[:3], *[grad.new_empty(0)] * 3)
+    found = vjps(surrogates, (result, statistics, *(getattr(call, name) for name in names)), (grad, grad_lse))[2:]
+    return found if bias_grad else (*found[:3], *[grad.new_empty(0)] * 3, found[-1])
 
 
-def _public_arguments(first: str) -> tuple[str, ...]:
-    return (*_Call._fields[_Call._fields.index(first) : _Call._fields.index("rel_pos_h")], "deterministic")
+def _public_call(first: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    scoring = _Call._fields[_Call._fields.index("causal") : _Call._fields.index("rel_pos_h")]
+    names = ("q", "k", "v", *first, *scoring, "deterministic", "sinks")
+    return _Call(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    names = ("mask", "bias", *_public_arguments("causal"))
-    return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
+def flash_attention_lse(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return _public_call(("mask", "bias"), args, kwargs).forward()[:2]
 
 
-def flash_attention_varlen(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    names = _public_arguments("cu_seqlens_q")
-    return _attention_forward(False, q, k, v, **dict(zip(names, args, strict=False)), **kwargs)[0]
+def flash_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return flash_attention_lse(*args, **kwargs)[0]
+
+
+def flash_attention_varlen_lse(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return _public_call(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), args, kwargs).forward()[:2]
+
+
+def flash_attention_varlen(*args: Any, **kwargs: Any) -> Tensor:
+    return flash_attention_varlen_lse(*args, **kwargs)[0]
+
+
+def signed_weights(**arguments: Any) -> Tensor:
+    """`[B, H, Lq, Lk]`: the softmax of a call, with the weights that its dropout drops negated."""
+    call = _Call(**arguments)
+    scores = call.scores()[0]
+    weights = scores.softmax(3).masked_fill(scores == -torch.inf, 0)
+    return weights.where(call.dropped(torch.ones_like(weights)) > 0, -weights)
+
+
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    both = torch.stack([lse_a, lse_b])
+    both = both.masked_fill(both == torch.inf, -torch.inf)
+    peak = both.detach().amax(0)
+    peak = peak.masked_fill(peak == -torch.inf, 0)
+    shares = (both - peak).exp()
+    total = shares.sum(0)
+    weights = (shares / total.masked_fill(total == 0, 1)).mT[..., None]
+    parts = torch.stack([wide(out_a), wide(out_b)]).masked_fill(weights == 0, 0)
+    return (parts * weights).sum(0), peak + _log(total)
+
+
+def _merge_attention_backward(
+    grad: Tensor, grad_lse: Tensor, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, ...]:
+    return vjps(merge_attention, (out_a, lse_a, out_b, lse_b), (grad, grad_lse))
 
 
 def rel_pos_attention(
@@ -161,16 +220,49 @@ def rel_pos_attention(
     return call.forward()[0]
 
 
-def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, start: Tensor) -> None:
-    batch, length = k.shape[:2]
-    require((start >= 0) & (start + length <= k_cache.shape[1]), "kv_cache_append: start must leave room in the cache")
-    rows = start.to(k.device).expand(batch)[:, None] + torch.arange(length, device=k.device)
-    sequences = torch.arange(batch, device=k.device)[:, None]
-    k_cache[sequences, rows] = k.to(k_cache.dtype)
-    v_cache[sequences, rows] = v.to(v_cache.dtype)
+def _slots(
+    op: str, cache: Tensor, block_table: Tensor | None, positions: Tensor, used: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The first two indices in a cache of `[B, n]` positions. They are 0 for those that are not `used`."""
+    positions = positions * used
+    if block_table is None:
+        return torch.arange(len(positions), device=cache.device)[:, None] * used, positions
+    size = max(cache.shape[1], 1)
+    blocks = F.pad(block_table, (0, 1)).gather(1, positions // size).long() * used
+    require(~used | ((blocks >= 0) & (blocks < len(cache))), f"{op}: block_table must name blocks of the cache")
+    return blocks, positions % size
 
 
-def flash_attention_decode(
+def _capacity(cache: Tensor, block_table: Tensor | None) -> int:
+    return cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
+def kv_cache_append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    start: Tensor,
+    block_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> None:
+    if cu_seqlens is None:
+        is_new = torch.ones(k.shape[:2], dtype=torch.bool, device=k.device)
+    else:
+        rows = _rows(cu_seqlens, len(k), len(k))
+        is_new = rows < len(k)
+        k, v = (F.pad(t, (0, 0, 0, 0, 0, 1))[rows] for t in (k, v))
+    start = start.to(k.device).expand(len(k))
+    fits = (start >= 0) & (start <= _capacity(k_cache, block_table) - is_new.sum(1))
+    require(fits, "kv_cache_append: start must leave room in the cache")
+    positions = start[:, None] + torch.arange(k.shape[1], device=k.device)
+    blocks, rows = _slots("kv_cache_append", k_cache, block_table, positions, is_new)
+    chosen = ... if cu_seqlens is None else is_new
+    k_cache[blocks[chosen], rows[chosen]] = k[chosen].to(k_cache.dtype)
+    v_cache[blocks[chosen], rows[chosen]] = v[chosen].to(v_cache.dtype)
+
+
+def flash_attention_decode_lse(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -181,12 +273,41 @@ def flash_attention_decode(
     softcap: float = 0.0,
     lookahead: int = 0,
     alibi_slopes: Tensor | None = None,
-) -> Tensor:
-    require((lengths >= 0) & (lengths <= k_cache.shape[1]), "flash_attention_decode: lengths must fit in the cache")
-    call = _Call(q, k_cache, v_cache, None if key_mask is None else key_mask[:, None, None], lengths=lengths)
-    return call._replace(
-        window_left=window - 1, window_right=lookahead, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes
-    ).forward()[0]
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_splits: int = 0,
+) -> tuple[Tensor, Tensor]:
+    capacity = _capacity(k_cache, block_table)
+    require((lengths >= 0) & (lengths <= capacity), "flash_attention_decode: lengths must fit in the cache")
+    if block_table is not None:
+        ends = lengths.to(q.device).expand(len(block_table))[:, None]
+        queries = q.shape[1] if cu_seqlens_q is None else cu_seqlens_q.diff()[:, None]
+        keys = torch.arange(capacity, device=q.device)
+        used = (keys < ends) & (queries > 0) & ((ends - queries - keys < window) | (window == 0))
+        slots = _slots("flash_attention_decode", k_cache, block_table, keys, used)
+        # With no block at all, no key is used.
+        k_cache, v_cache = (F.pad(t, (0,) * 7 + (int(len(t) == 0),))[slots] for t in (k_cache, v_cache))
+    return _Call(
+        q,
+        k_cache,
+        v_cache,
+        None if key_mask is None else key_mask[:, None, None],
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=len(q) if max_seqlen_q is None else max_seqlen_q,
+        window_left=window - 1,
+        window_right=lookahead,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        lengths=lengths,
+    ).forward()[:2]
+
+
+def flash_attention_decode(*args: Any, **kwargs: Any) -> Tensor:
+    return flash_attention_decode_lse(*args, **kwargs)[0]
 
 
 Maybe = Tensor | None

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate
 
 from ..._runtime.records import Call
-from ..._runtime.sharding.plan import Rule, Rules, composed, fixed, multiples_of
+from ..._runtime.sharding.plan import Rule, Rules, composed, multiples_of
 from ..._runtime.torch_private import OpOverload, make_dtensor
 
 # Changes the local arguments to suit a rank's share.
 Adjustment = Callable[[dict[str, Any], Any], None]
 
-_CONSTANTS = ("mask", "key_mask", "bias", "rng", "alibi_slopes", "lengths", "cu_seqlens_q", "cu_seqlens_k")
+_CONSTANTS: tuple[str, ...] = ("mask", "key_mask", "bias", "rng", "alibi_slopes", "sinks")
+_CONSTANTS += ("lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table")
 
 
 def _rules(call: Call, keys: tuple[str, str], forms: dict[str, str], *adjustments: Adjustment) -> Iterator[Rule]:
@@ -31,9 +32,14 @@ def _rules(call: Call, keys: tuple[str, str], forms: dict[str, str], *adjustment
                 adjust(local, share)
             return op(**local)
 
-        return Rule(forms | dict.fromkeys(keys, key_form), (forms["q"],), _CONSTANTS, fits={"h": fits}, local=run)
+        return Rule(
+            forms | dict.fromkeys(keys, key_form) | {"sinks": "h"}, results, _CONSTANTS, fits={"h": fits}, local=run
+        )
 
-    key_form = forms["q"].replace("q", "_")
+    *batch, queries, heads, _ = forms["q"]
+    lse = "".join([*batch, heads, queries])
+    results = (forms["q"], lse) if call.op.name().endswith(".lse") else (forms["q"],)
+    key_form = forms.get(keys[0], forms["q"].replace("q", "_"))
     yield rule(key_form, multiples_of(1), *adjustments)
 
     def in_one_group(start: int, stop: int) -> bool:
@@ -83,7 +89,24 @@ def _varlen(call: Call) -> Iterator[Rule]:
 
 
 def _decode(call: Call) -> Iterator[Rule]:
-    return _rules(call, ("k_cache", "v_cache"), {"q": "b_h_", "lengths": "b", "key_mask": "b_", "alibi_slopes": "bh"})
+    """A pool of blocks has no batch, and packed queries cannot be split by it."""
+    b = "b" if call.cu_seqlens_q is None else "_"
+    forms = {
+        "q": "b_h_" if call.cu_seqlens_q is None else "_h_",
+        "k_cache": f"{b if call.block_table is None else '_'}_h_",
+    }
+    forms |= {"lengths": b, "key_mask": f"{b}_", "alibi_slopes": f"{b}h", "block_table": f"{b}_"}
+    return _rules(call, ("k_cache", "v_cache"), forms)
+
+
+def _append(call: Call) -> Iterator[Rule]:
+    b = "b" if call.block_table is None and call.cu_seqlens is None else "_"
+    forms = dict.fromkeys(("k", "v", "k_cache", "v_cache"), f"{b}_h_") | {"start": b}
+    yield Rule(forms, (), ("start", "block_table", "cu_seqlens"))
+
+
+def _merge(call: Call) -> Iterator[Rule]:
+    yield Rule({"out_a": "bqh_", "lse_a": "bhq", "out_b": "bqh_", "lse_b": "bhq"}, ("bqh_", "bhq"))
 
 
 _LAYER = {"x": "b~", "context": "b~", "key_mask": "b_", "bias": "bh__", "k": "b_h_", "v": "b_h_", "wo": "_h"}
@@ -116,7 +139,8 @@ RULES: dict[str, Rules] = {
     "flash_attention": _attention,
     "flash_attention_varlen": _varlen,
     "flash_attention_decode": _decode,
-    "kv_cache_append": fixed(k="b_h_", v="b_h_", k_cache="b_h_", v_cache="b_h_", start="b", constants=("start",)),
+    "kv_cache_append": _append,
+    "merge_attention": _merge,
     "flash_attention_windowed": lambda call: _rules(call, ("k", "v"), {"q": "b_h_", "key_mask": "b_"}),
     "rel_pos_attention": lambda call: _rules(call, ("k", "v"), {"q": "b_h_"}),
     **dict.fromkeys((*_LAYERS.split(), "flash_attention_q_with_kv_cached"), _layer),

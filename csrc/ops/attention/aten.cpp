@@ -29,10 +29,11 @@ bool aten_attention::has_band(const AttentionParams& p) {
 
 namespace {
 
-// No kernel of ATen's has our dropout stream, a softcap or ALiBi. A GPU's grid has 16 bits for the batch and the heads.
+// No kernel of ATen's has our dropout stream, a softcap, ALiBi or sinks. A GPU's grid has 16 bits for the batch and the
+// heads.
 bool is_expressible(const Request& r, const AttentionParams& p) {
-  const bool plain_scores =
-      !given(r.alibi_slopes) && !r.on_grid() && r.softcap == 0 && r.dropout_p == 0 && p.scale.value > 0;
+  const bool plain_scores = !given(r.alibi_slopes) && !given(r.sinks) && !r.on_grid() && r.softcap == 0 &&
+                            r.dropout_p == 0 && p.scale.value > 0;
   const bool one_dtype = p.k.dtype == p.q.dtype && (!given(r.bias) || p.bias.dtype == p.q.dtype);
   const bool sizes_fit = p.head_size % 8 == 0 && p.value_size % 8 == 0 && p.batch > 0 && p.queries > 0 && p.keys > 0 &&
                          max(p.batch, r.q.size(-2)) <= UINT16_MAX;
@@ -129,6 +130,7 @@ void attend_by_aten(AtenKernel kernel, const Request& r, const AttentionParams& 
   const Forward found = kernel == AtenKernel::flash ? flash_forward(r, p) : sdpa_forward(kernel, r, p);
   to.out = found.out.contiguous();
   if (to.remainder.defined()) to.remainder.zero_();
+  if (to.lse.defined()) to.lse.copy_(found.lse).masked_fill_(found.lse.isinf(), -math::infinity());
   if (!to.statistics.defined()) return;
   // A weight is exp(score - lse) times 1, or in a row that sees no key, times 0.
   const Tensor lse = found.lse.transpose(-1, -2), sees_no_key = lse.isinf();

@@ -67,10 +67,11 @@ FlashCall::FlashCall(const Request& r, const AttentionParams& p)
 }
 
 // The kernel leaves the rows outside all sequences unwritten.
-Tensor zero_outside(const Tensor& rows, const Tensor& offsets) {
+Tensor fill_outside(const Tensor& rows, const Tensor& offsets, float value = 0) {
   const Tensor dense = rows.contiguous();
-  const gpu::ZeroOutsideParams p = {dense.size(0), dense.numel() / dense.size(0), offsets.size(0) - 1, dtype_of(dense)};
-  gpu::launch<gpu::ZeroOutside>(gpu::ZeroOutside::kBlocks, p, offsets, dense);
+  const gpu::FillOutsideParams p = {dense.size(0), dense.numel() / dense.size(0), offsets.size(0) - 1, dtype_of(dense),
+                                    value};
+  gpu::launch<gpu::FillOutside>(gpu::FillOutside::kBlocks, p, offsets, dense);
   return dense;
 }
 
@@ -92,7 +93,7 @@ Forward flash_forward(const Request& r, const AttentionParams& p) {
                                    c.max_keys, 0, /*is_causal=*/false, false, r.scale, c.left, c.right);
   const Tensor &out = std::get<0>(results), &lse = std::get<1>(results);
   if (!r.packed()) return {out, lse};
-  return {zero_outside(out, c.query_offsets), zero_outside(lse.t(), c.query_offsets).t()};
+  return {fill_outside(out, c.query_offsets), fill_outside(lse.t(), c.query_offsets, math::infinity()).t()};
 }
 
 void flash_backward(const Request& r, const AttentionParams& p, const Tensor& grad, const Forward& saved,
@@ -102,9 +103,9 @@ void flash_backward(const Request& r, const AttentionParams& p, const Tensor& gr
   std::tie(to.q, to.k, to.v) =
       at::_flash_attention_backward(grad, c.q, c.k, c.v, saved.out, saved.lse, c.query_offsets, c.key_offsets,
                                     c.max_queries, c.max_keys, 0, false, no_seed, no_seed, r.scale, c.left, c.right);
-  if (r.packed()) to.q = zero_outside(to.q, c.query_offsets);
+  if (r.packed()) to.q = fill_outside(to.q, c.query_offsets);
   for (Tensor* t : {&to.k, &to.v}) {
-    if (r.packed()) *t = zero_outside(*t, c.key_offsets);
+    if (r.packed()) *t = fill_outside(*t, c.key_offsets);
     if (c.skipped_keys > 0) *t = at::constant_pad_nd(*t, {0, 0, 0, 0, c.skipped_keys, 0});
   }
 }

@@ -120,10 +120,13 @@ Forward sdpa_forward(AtenKernel kernel, const Request& r, const AttentionParams&
     return {by_head(out), lse};
   }
   if (kernel == AtenKernel::efficient) {
-    // It gives zeros for a row that sees no key, and pads the log-sum-exp.
+    // It pads the log-sum-exp. For a row that sees no key, that is 0 like the result, which suits the backward.
     const auto results =
         at::_scaled_dot_product_efficient_attention(c.q, c.k, c.v, if_defined(c.additive), true, 0, c.causal, r.scale);
-    return {by_head(std::get<0>(results)), std::get<1>(results).narrow(2, 0, p.queries)};
+    const Tensor lse = std::get<1>(results).narrow(2, 0, p.queries);
+    if (c.additive.defined() && p.lse.dtype != kAbsent)
+      lse.unsqueeze(3).masked_fill_(c.rows_that_see_no_key(), kInfinity);
+    return {by_head(std::get<0>(results)), lse};
   }
   const auto results =
       at::_scaled_dot_product_cudnn_attention(c.q, c.k, c.v, if_defined(c.additive), true, 0, c.causal, false, r.scale);

@@ -31,10 +31,30 @@ BT_FN bool check_packed(Place at, BT_CONSTANT AttentionParams& p, Head h, bool r
 
 // The same for any sequence. A block that fails this must return at once: after a report that it might come back
 // from, nvcc no longer takes a warp to be converged.
+template <bool kMayBeCached = true>
 BT_FN bool check_bounds(Place at, BT_CONSTANT AttentionParams& p, Head h) {
-  if (p.packed) return check_packed(at, p, h, at.rank == 0);
-  if (h.keys >= 0 && h.keys <= p.keys) return true;
-  if (at.rank == 0) report(at, "brotensor::flash_attention_decode: lengths must fit in the cache, got ", h.keys);
+  if (p.packed && !(kMayBeCached && p.cached)) return check_packed(at, p, h, at.rank == 0);
+  const bool queries_fit = !p.packed || fits(h.first_query, h.queries, p.queries, p.packed_queries);
+  if (queries_fit && h.keys >= 0 && h.keys <= p.keys) return true;
+  if (at.rank == 0 && !queries_fit) {
+    report(at,
+           "brotensor::flash_attention_decode: cu_seqlens_q must rise within q, by at most max_seqlen_q, got a fault "
+           "in sequence ",
+           h.b);
+  } else if (at.rank == 0) {
+    report(at, "brotensor::flash_attention_decode: lengths must fit in the cache, got ", h.keys);
+  }
+  return false;
+}
+
+// The same for the entries of a block table that hold some keys. Each warp reads them all, so that all agree.
+BT_FN bool check_pages(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, Head h, int begin, int end) {
+  const i64 own = find_bad_entry(p.pages, in.block_table, h.b, u32(begin), u32(end), lane_of(at), kWarp);
+  if (warp_uniform(int(reduce_lanes<Or>(u64(own >= 0), kWarp))) == 0) return true;
+  if (own >= 0 && at.rank < kWarp) {
+    report(at, "brotensor::flash_attention_decode: block_table must name blocks of the cache, got ",
+           table_entry(p.pages, in.block_table, h.b, own));
+  }
   return false;
 }
 

@@ -2,23 +2,29 @@
 // "rows": row r is query r / group of the r % group-th such head, so that K and V are read once for all.
 //
 //   score = softcap(scale q.k) + bias - slope |position - key|     where the key is visible
-//   out   = dropout(softmax(score)) v
+//   total = exp(sink) + sum of exp(score)
+//   out   = dropout(exp(score) / total) v
+//   lse   = log(total)
 #pragma once
-#include "common/operand.h"
 #include "cpu/kernel.h"
+#include "ops/attention/pages.h"
 
 namespace bt {
 
-BT_CONST int kMaxHead = 256;
+BT_CONST int kMaxHead = 576;
 BT_CONST i64 kNoLimit = i64(1) << 48;
 
 struct AttentionParams {
   i64 batch, queries, keys;  // the most that a sequence has
   i64 left, right;           // how far from its position a query sees
   Operand q, k, v, out;      // [batch, length, heads, size], with a unit step
+  Operand lse;               // [batch, length, heads, 1]
   Operand mask, bias;        // [batch, heads, queries, keys]
   Operand slopes;            // [batch, heads]
-  // Packed sequences lie end to end, between offsets. Otherwise key_bounds says how many keys each has.
+  Operand sinks;             // [heads]
+  Pages pages;
+  // Packed sequences lie end to end, between offsets. If they are not packed, or their keys are `cached`, key_bounds
+  // says how many keys each has.
   PerSequence query_bounds, key_bounds;
   i64 packed_queries, packed_keys;
   Real scale, softcap;
@@ -34,7 +40,10 @@ struct AttentionParams {
   // Whether there is a tensor like `out` that holds its rounding error. The backward subtracts grad . out from terms of
   // about the same size, and that cancellation would magnify the error.
   int remainder;
-  int splits;  // how many GPU blocks share one sequence's keys
+  int splits;      // how many GPU blocks share one sequence's keys
+  int max_splits;  // of those, or of a CPU's tasks
+  int cached;      // whether k and v are caches
+  int decodes;     // whether the kernels for few rows may take the call
 };
 
 // Each gradient is laid out as it is described here. Those of q and of the bias are sums, which start as zeros.
@@ -44,9 +53,9 @@ struct AttentionGradientParams {
 };
 
 struct AttentionInputs {
-  BT_GLOBAL const void *q, *k, *v, *query_bounds, *key_bounds;
+  BT_GLOBAL const void *q, *k, *v, *query_bounds, *key_bounds, *block_table;
   BT_GLOBAL const u8* mask;
-  BT_GLOBAL const void* bias;
+  BT_GLOBAL const void *bias, *sinks;
   BT_GLOBAL const float* slopes;
   BT_GLOBAL const i64* rng;
 };
@@ -54,9 +63,9 @@ struct AttentionInputs {
 // Every attention kernel's first pointers.
 #define BT_ATTENTION_INPUTS                                                                                      \
   BT_GLOBAL const void *q, BT_GLOBAL const void *k, BT_GLOBAL const void *v, BT_GLOBAL const void *query_bounds, \
-      BT_GLOBAL const void *key_bounds, BT_GLOBAL const u8 *mask, BT_GLOBAL const void *bias,                    \
-      BT_GLOBAL const float *slopes, BT_GLOBAL const i64 *rng
-#define BT_GATHER_INPUTS {q, k, v, query_bounds, key_bounds, mask, bias, slopes, rng}
+      BT_GLOBAL const void *key_bounds, BT_GLOBAL const void *block_table, BT_GLOBAL const u8 *mask,             \
+      BT_GLOBAL const void *bias, BT_GLOBAL const void *sinks, BT_GLOBAL const float *slopes, BT_GLOBAL const i64 *rng
+#define BT_GATHER_INPUTS {q, k, v, query_bounds, key_bounds, block_table, mask, bias, sinks, slopes, rng}
 
 // One key head of one sequence.
 struct Head {
@@ -64,12 +73,15 @@ struct Head {
   int index;
 };
 
+// A backward has no caches, and on a GPU no registers to spare for them.
+template <bool kMayBeCached = true>
 BT_FN Head head_of(BT_CONSTANT AttentionParams& p, AttentionInputs in, i64 b, i64 index) {
   const i64 bound = read_index(in.key_bounds, p.key_bounds, b);
   if (!p.packed) return {b, 0, 0, p.queries, bound, int(index)};
   const i64 first = read_index(in.query_bounds, p.query_bounds, b);
   // Unsigned, because a GPU has yet to check them.
   const u64 queries = u64(read_index(in.query_bounds, p.query_bounds, b + 1)) - u64(first);
+  if (kMayBeCached && p.cached) return {b, first, 0, i64(queries), bound, int(index)};
   const u64 keys = u64(read_index(in.key_bounds, p.key_bounds, b + 1)) - u64(bound);
   return {b, first, bound, i64(queries), i64(keys), int(index)};
 }
@@ -109,7 +121,7 @@ BT_FN u64 bits_in(Range r, i64 first, int count) {
 
 BT_FN i64 query_head(BT_CONSTANT AttentionParams& p, Head h, int row) { return i64(h.index) * p.group + row % p.group; }
 
-// Where a row starts in a tensor like q, and a key in one like k.
+// Where a row starts in a tensor like q, and a key in one like k that is not paged.
 BT_FN i64 row_offset(BT_CONSTANT AttentionParams& p, BT_CONSTANT Operand& t, Head h, int row) {
   return offset(t, h.b, h.first_query + row / p.group, query_head(p, h, row));
 }
@@ -142,12 +154,14 @@ BT_FN int horizontal_term(BT_CONSTANT AttentionParams& p, int query, int x) {
   return 2 * p.grid_h - 1 + query % p.grid_w - x + p.grid_w - 1;
 }
 
-// attend_split is for few rows, as in decoding, with one mask for all of a sequence's rows and no dropout or grid.
-// attend_tiled is for the rest.
-BT_CPU_KERNEL(attend_split, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out)
-BT_CPU_KERNEL(attend_tiled, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder)
-BT_CPU_KERNEL(attend_backward, const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* out,
-              const void* statistics, const void* remainder, const void* grad, void* grad_q, void* grad_k, void* grad_v,
-              void* grad_bias)
+// Whether the time for so many queries goes into reading K and V, and not into arithmetic.
+BT_FN bool has_few_rows(BT_CONSTANT AttentionParams& p, i64 queries) { return queries == 1 || queries * p.group < 16; }
+
+// In a call that `decodes`, attend_split is for the sequences with few rows. attend_tiled is for all others.
+BT_CPU_KERNEL(attend_split, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* lse)
+BT_CPU_KERNEL(attend_tiled, const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* lse, void* statistics,
+              void* remainder)
+BT_CPU_KERNEL(attend_backward, const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* statistics,
+              const void* grad, const void* means, void* grad_q, void* grad_k, void* grad_v, void* grad_bias)
 
 }  // namespace bt

@@ -1,11 +1,10 @@
-// With P the weights, recomputed, F the dropout's factors, and G the output's gradient:
+// With P the weights, recomputed, F the dropout's factors, G the output's gradient, and the rows' means of means.h:
 //
-//   dV = (P F)' G     dS = P (F G V' - G.out)     dQ = scale dS K     dK = scale dS' Q     dBias = dS
+//   dV = (P F)' G     dS = P (F G V' - mean)      dQ = scale dS K     dK = scale dS' Q     dBias = dS
 //
 // A task owns a panel of one head's keys, whose gradients stay in cache while it goes through the blocks of rows that
 // see them. Tasks that add to the same part of dQ or dBias do so in a fixed order. So any number of threads gives the
 // same bits, and one long head still keeps them all busy.
-#include "cpu/lanes.h"
 #include "cpu/task_order.h"
 #include "ops/attention/scores_cpu.h"
 
@@ -13,7 +12,7 @@ namespace bt::cpu::BT_ISA {
 namespace {
 
 struct Buffers {
-  const void *out, *statistics, *remainder, *grad;
+  const void *statistics, *grad, *means;
   void *grad_q, *grad_k, *grad_v, *grad_bias;
 };
 
@@ -31,9 +30,10 @@ class Panel {
  public:
   Panel(const AttentionGradientParams& g, const AttentionInputs& in, const Buffers& to, const Head& h, Range keys)
       : g(g), in(in), to(to), h(h), first(keys.begin), count(keys.end - keys.begin) {
-    read_block<A>(key_block(in.k, p.k, h, first), count, qk.size, k, qk.pitch);
-    if (qk.paired()) qk.read_keys(key_block(in.k, p.k, h, first), count, paired_k);
-    gv.read_keys(key_block(in.v, p.v, h, first), count, v);
+    const Slot slot = key_slot(p, in, h, first);
+    read_block<A>(key_block(in.k, p.k, h, slot), count, qk.size, k, qk.pitch);
+    if (qk.paired()) qk.read_keys(key_block(in.k, p.k, h, slot), count, paired_k);
+    gv.read_keys(key_block(in.v, p.v, h, slot), count, v);
     fill<A>(grad_k, count * qk.pitch, 0);
     fill<A>(grad_v, count * gv.pitch, 0);
   }
@@ -66,26 +66,14 @@ class Panel {
     read_rows<A>(p, to.grad, g.grad, h, rows.first, rows.count, gv.size, 1, grad, gv.pitch);
     for (A* array : {shift, inverse, mean}) fill<A>(array, kRows, 0);
     for (int i = 0; i < rows.count; ++i) {
-      const A* pair = static_cast<const A*>(to.statistics) + 2 * row_number(p, h, rows.first + i);
-      shift[i] = pair[0];
-      inverse[i] = pair[1];
+      const i64 number = row_number(p, h, rows.first + i);
+      shift[i] = static_cast<const A*>(to.statistics)[2 * number];
+      inverse[i] = static_cast<const A*>(to.statistics)[2 * number + 1];
+      mean[i] = static_cast<const A*>(to.means)[number];
     }
-    add_to_means(rows, to.out);
-    if (p.remainder) add_to_means(rows, to.remainder);
     gv.to_lanes(grad, rows.count, grad_lanes);
     fill<A>(grad_q, rows.count * qk.pitch, 0);
     fill<A>(grad_terms, (p.grid_h + p.grid_w) * kRows, 0);
-  }
-
-  void add_to_means(const RowBlock<A>& rows, const void* like_out) {
-    A* out = grad_lanes;
-    read_rows<A>(p, like_out, p.out, h, rows.first, rows.count, gv.size, 1, out, gv.pitch);
-    for (int i = 0; i < rows.count; ++i) {
-      V dot(0);
-      for (i64 d = i * gv.pitch; d < (i + 1) * gv.pitch; d += kLanes<A>)
-        dot = math::fma(load(grad + d), load(out + d), dot);
-      mean[i] += sum_lanes(dot);
-    }
   }
 
   // For the visible keys of one tile, which start at the panel's key j.
@@ -179,12 +167,11 @@ i64 bias_shared_with(const AttentionGradientParams& g, const Head& h) {
 
 }  // namespace
 
-void attend_backward(const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* out, const void* statistics,
-                     const void* remainder, const void* grad, void* grad_q, void* grad_k, void* grad_v,
-                     void* grad_bias) {
+void attend_backward(const AttentionGradientParams& g, BT_ATTENTION_INPUTS, const void* statistics, const void* grad,
+                     const void* means, void* grad_q, void* grad_k, void* grad_v, void* grad_bias) {
   const AttentionParams& p = g.call;
   const AttentionInputs in = BT_GATHER_INPUTS;
-  const Buffers buffers = {out, statistics, remainder, grad, grad_q, grad_k, grad_v, grad_bias};
+  const Buffers buffers = {statistics, grad, means, grad_q, grad_k, grad_v, grad_bias};
   // K, V and their gradients take about 400 KB.
   const i64 width = kKeys * max(2, min(1024 / (p.head_size + p.value_size), 8));
   const i64 heads = p.batch * p.kv_heads, tasks = ceil_div(p.keys, width) * heads;

@@ -1,41 +1,10 @@
 // The equations are in flash_backward_cpu.cpp. One kernel makes all five products. A block owns a tile of keys, keeps
 // their dK and dV in its registers, and adds its share of dQ to float32 sums in global memory.
 #pragma once
-#include "gpu/rows.h"
 #include "ops/attention/scores.h"
 
 namespace bt {
 namespace gpu {
-
-struct RowMeansParams {
-  i64 rows, length, heads, width;
-  Operand grad, out;  // [batch, length, heads, width]
-  int remainder;      // whether there is one, laid out as `out` is
-};
-
-// Each row's grad . out, which is the mean of its weights' gradients.
-struct RowMeans {
-  typedef RowMeansParams Params;
-  typedef RowShared Shared;
-  BT_CONST int kThreads = kRowThreads;
-
-  static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* grad,
-                        BT_GLOBAL const void* out, BT_GLOBAL const void* remainder, BT_GLOBAL float* means) {
-    const Row row = row_of(at, p.rows, p.width);
-    i64 b = row.index;
-    const i64 head = pop_index(b, p.heads), token = pop_index(b, p.length);
-    float mean = 0.0f;
-    for (i64 column = row.first; column < row.width; column += row.jump) {
-      const Span from = span(p.out, offset(p.out, b, token, head), column, p.width);
-      const Pack g = load(grad, span(p.grad, offset(p.grad, b, token, head), column, p.width));
-      const Pack result = load(out, from), rest = p.remainder ? load(remainder, from) : splat(0.0f);
-      BT_UNROLL
-      for (int i = 0; i < kPack; ++i) mean += g.v[i] * (result.v[i] + rest.v[i]);
-    }
-    mean = reduce_row<Sum>(at, shared, row, mean);
-    if (row.leader) means[row.index] = mean;
-  }
-};
 
 // Block s of a head's `splits` takes every splits-th tile of keys. Usually it takes one, and all add to the same sums
 // in any order. For the same bits on every run there are fewer, each with sums of its own, these strides apart.
@@ -315,8 +284,8 @@ struct AttendBackward {
     const AttentionInputs in = BT_GATHER_INPUTS;
     u32 b = u32(at.block);
     const int own_slice = pop_index(b, slices(p)), split = pop_index(b, p.splits), index = pop_index(b, p.kv_heads);
-    const Head found = head_of(p, in, b, index);
-    if (!check_bounds(at, p, found)) return;
+    const Head found = head_of<false>(p, in, b, index);
+    if (!check_bounds<false>(at, p, found)) return;
     const Head h = narrowed(found);
     const bool sliced = slices(p) > 1;
     grad_q += split * params.q_split_stride;
@@ -392,7 +361,6 @@ struct AttendBackward {
   }
 };
 
-BT_KERNEL(RowMeans)
 BT_KERNEL(AttendBackward<float, 64, 32, 16>)
 BT_KERNEL_HALVES(AttendBackward, 64, 64, 32)
 BT_KERNEL_HALVES(AttendBackward, 128, 32, 16)

@@ -11,17 +11,19 @@ struct AttentionCall {
   AttentionCall(const Check& check, const Request& r);
 
   // Packed operands get a batch of 1.
-  TensorOperand as_operand(const Tensor& t) const { return with_unit_step(r.packed() ? t.unsqueeze(0) : t); }
+  TensorOperand as_operand(const Tensor& t) const { return with_unit_step(t.dim() == 3 ? t.unsqueeze(0) : t); }
 
   template <typename Kernel, typename Params, typename... Tensors>
   void on_cpu(const Kernel& kernel, const Params& params, const Tensors&... more) const {
     const cpu::FlushSubnormals flush;
-    cpu::launch(kernel, params, q, k, v, query_bounds, key_bounds, r.mask, bias, r.alibi_slopes, rng, more...);
+    cpu::launch(kernel, params, q, k, v, query_bounds, key_bounds, r.block_table, r.mask, bias, r.sinks, r.alibi_slopes,
+                rng, more...);
   }
 
   template <typename Kernel, typename... Tensors>
   void on_gpu(i64 blocks, const typename Kernel::Params& params, const Tensors&... more) const {
-    gpu::launch<Kernel>(blocks, params, q, k, v, query_bounds, key_bounds, r.mask, bias, r.alibi_slopes, rng, more...);
+    gpu::launch<Kernel>(blocks, params, q, k, v, query_bounds, key_bounds, r.block_table, r.mask, bias, r.sinks,
+                        r.alibi_slopes, rng, more...);
   }
 
   const Request& r;
@@ -35,13 +37,13 @@ struct AttentionCall {
 // A tensor that broadcasts to [B, H, Lq, Lk].
 Operand describe_scores(const OptionalTensor& t);
 
-// flash_on_gpu.cpp. A call that `decodes` takes the kernel for few rows, however many heads share its keys.
-void attend_on_gpu(AttentionCall& call, const Results& to, bool decodes);
+// flash_on_gpu.cpp.
+void attend_on_gpu(AttentionCall& call, const Results& to);
 
-// What the forward left, and the gradient of its result, as the kernels take them.
+// What the backward kernels take beside the call.
 struct BackwardInputs {
-  TensorOperand grad, out, remainder;
-  Tensor statistics;
+  TensorOperand grad;
+  Tensor statistics, means;
 };
 
 // Fills the gradients of k and v, adds to `bias_sums` if that is defined, and returns q's gradient in float32.

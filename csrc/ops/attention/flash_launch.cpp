@@ -7,6 +7,8 @@
 
 #include "ops/attention/aten.h"
 #include "ops/attention/flash_call.h"
+#include "ops/attention/means_gpu.h"
+#include "ops/attention/operands.h"
 #include "ops/linear/linear_ops.h"
 
 namespace bt {
@@ -22,34 +24,17 @@ Tensor both_tables(const Request& r) {
   return at::cat({r.rel_pos_h->to(arithmetic_type(r.q)), r.rel_pos_w->to(arithmetic_type(r.q))});
 }
 
-// The offsets of packed sequences, as far as the host can see them. A GPU kernel checks its own.
-struct Extent {
-  i64 longest;
-  bool covers_all = false;
-};
-
-Extent extent_of(const Check& check, const char* side, const Tensor& offsets, i64 maximum, i64 total) {
-  if (!check.on_cpu()) return {min(maximum, total)};
-  const auto at = [&](i64 i) { return read_index(offsets.const_data_ptr(), dtype_of(offsets), i * offsets.stride(0)); };
-  const std::string name = std::string("cu_seqlens_") + side;
-  i64 longest = 0;
-  for (i64 i = 0; i < offsets.size(0); ++i) {
-    check.that(at(i) >= 0 && at(i) <= total, name.c_str(), "must stay within the ", total, " rows of ", side, ", got ",
-               at(i));
-    if (i == 0) continue;
-    check.that(at(i) >= at(i - 1), name.c_str(), "must not decrease, got ", at(i), " after ", at(i - 1));
-    check.that(at(i) - at(i - 1) <= maximum, name.c_str(), "must rise by at most max_seqlen_", side, ", ", maximum,
-               ", got ", at(i), " after ", at(i - 1));
-    longest = max(longest, at(i) - at(i - 1));
+// The entries of the block table that hold keys which a query sees.
+void check_pages(const Check& check, const AttentionCall& call) {
+  AttentionInputs in = {};
+  in.query_bounds = cpu::address<const void>(present(call.query_bounds));
+  in.key_bounds = cpu::address<const void>(present(call.key_bounds));
+  for (i64 b = 0; b < call.p.batch; ++b) {
+    const Head h = head_of(call.p, in, b, 0);
+    if (h.queries == 0 || call.p.group == 0) continue;
+    const Range seen = visible_keys(call.p, h, 0, int(h.queries) * call.p.group - 1);
+    check_entries(check, call.p.pages, *call.r.block_table, b, seen.begin, seen.end);
   }
-  return {longest, at(0) == 0 && at(offsets.size(0) - 1) == total};
-}
-
-// Whether the time goes into reading K and V, not into arithmetic, and the kernels for that can take the call.
-bool suits_split(const AttentionParams& p) {
-  const bool one_mask = p.mask.stride[1] == 0 && p.mask.stride[2] == 0;
-  return (p.queries == 1 || p.queries * p.group < 16) && one_mask && !p.statistics && !p.packed &&
-         p.dropout_bits == 0 && p.grid_w == 0;
 }
 
 // ATen's kernels take no argument for it, and read torch's setting as they are launched.
@@ -80,19 +65,51 @@ Tensor bias_sums(const Check& check, const AttentionCall& call) {
   return allocate(call.r.q, shape, arithmetic_type(call.r.q)).zero_();
 }
 
+Tensor row_means(const Check& check, const AttentionCall& call, const TensorOperand& grad, const Tensor& grad_lse,
+                 const Results& saved) {
+  const TensorOperand out = call.as_operand(saved.out.contiguous());
+  const TensorOperand remainder =
+      saved.remainder.defined() ? call.as_operand(saved.remainder.contiguous()) : TensorOperand{};
+  const Tensor means = allocate(out.tensor, leading_shape(out.tensor), arithmetic_type(out.tensor));
+  RowMeansParams p = {means.numel(), out.tensor.size(1), out.tensor.size(2),     out.tensor.size(3),
+                      grad.operand,  out.operand,        describe_lse(grad_lse), saved.remainder.defined()};
+  if (p.remainder) p.out.vectorizable &= remainder.operand.vectorizable;
+  if (check.on_cpu()) {
+    cpu::launch(cpu::row_means, p, grad, grad_lse, out, remainder, means);
+  } else {
+    gpu::launch<gpu::RowMeans>(gpu::row_blocks(p.rows, p.width), p, grad, grad_lse, out, remainder, means);
+  }
+  return means;
+}
+
+void sink_gradient(const Check& check, const Tensor& sinks, const BackwardInputs& in, const Tensor& to) {
+  const SinkGradientParams p = {in.means.numel() / sinks.numel(), sinks.numel(), describe(sinks)};
+  if (check.on_cpu()) return cpu::launch(cpu::sink_gradient, p, sinks, in.statistics, in.means, to);
+  gpu::launch<gpu::SinkGradient>(p.heads, p, sinks, in.statistics, in.means, to);
+}
+
+// Of a bias that is the same for all of a row's keys. It moves only the log-sum-exp, and the keys' share beside the
+// sink.
+void row_bias_gradient(const Request& r, const BackwardInputs& in, const Tensor& grad_lse, const Tensor& to) {
+  if (to.numel() == 0 || (!given(r.sinks) && !grad_lse.defined())) return void(to.zero_());
+  const Tensor max_score = in.statistics.select(3, 0), inverse_total = in.statistics.select(3, 1);
+  const Tensor rows = allocate(in.means).zero_();
+  if (given(r.sinks)) rows.add_(r.sinks->sub(max_score).exp_().mul_(inverse_total).mul_(in.means));
+  if (grad_lse.defined()) rows.add_(grad_lse.transpose(1, 2));
+  to.copy_(rows.masked_fill_(inverse_total.eq(0), 0).transpose(1, 2).unsqueeze(3).sum_to_size(to.sizes()));
+}
+
 // Returns q's gradient, in the arithmetic type.
 Tensor attend_backward_on_cpu(const AttentionCall& call, const BackwardInputs& in, const Gradients& to,
                               const Tensor& bias_sums) {
   const Tensor grad_q = (to.q.element_size() == 2 ? allocate(to.q, to.q.sym_sizes(), at::kFloat) : to.q).zero_();
-  AttentionGradientParams g = {call.p,
-                               in.grad.operand,
-                               call.as_operand(grad_q).operand,
-                               call.as_operand(to.k).operand,
-                               call.as_operand(to.v).operand,
-                               describe_scores(bias_sums)};
-  g.call.out = in.out.operand;
-  g.call.remainder = in.remainder.tensor.defined();
-  call.on_cpu(cpu::attend_backward, g, in.out, in.statistics, in.remainder, in.grad, grad_q, to.k, to.v, bias_sums);
+  const AttentionGradientParams g = {call.p,
+                                     in.grad.operand,
+                                     call.as_operand(grad_q).operand,
+                                     call.as_operand(to.k).operand,
+                                     call.as_operand(to.v).operand,
+                                     describe_scores(bias_sums)};
+  call.on_cpu(cpu::attend_backward, g, in.statistics, in.grad, in.means, grad_q, to.k, to.v, bias_sums);
   return grad_q;
 }
 
@@ -125,7 +142,8 @@ Operand describe_scores(const OptionalTensor& t) {
 AttentionCall::AttentionCall(const Check& check, const Request& request) : r(request) {
   p.batch = q.tensor.size(0);
   p.queries = q.tensor.size(1);
-  p.keys = k.tensor.size(1);
+  p.pages = describe_pages(r.block_table, k.tensor);
+  p.keys = k.tensor.size(1) * (is_paged(p.pages) ? r.block_table->size(1) : 1);
   p.kv_heads = int(r.k.size(-2));
   p.group = int(r.q.size(-2) / r.k.size(-2));
   p.head_size = int(r.q.size(-1));
@@ -138,6 +156,7 @@ AttentionCall::AttentionCall(const Check& check, const Request& request) : r(req
   p.key_bounds = {p.keys, 0, kAbsent};
   p.dropout_pitch = round_up(p.keys, 4);
   p.splits = 1;
+  p.max_splits = int(r.max_splits > 0 ? min<i64>(r.max_splits, INT32_MAX) : INT32_MAX);
 
   if (!check.on_cpu()) {
     check.that(p.keys < INT32_MAX / 2, given(r.lengths) ? "k_cache" : "k", "must have under 2^30 keys on a GPU, got ",
@@ -154,28 +173,33 @@ AttentionCall::AttentionCall(const Check& check, const Request& request) : r(req
   if (p.dropout_bits > 0) rng = r.rng->contiguous();
   p.mask = given(r.lengths) ? describe(r.mask) : describe_scores(r.mask);
   p.slopes = describe(r.alibi_slopes);
+  p.sinks = describe(r.sinks);
 
+  if (r.packed()) {
+    query_bounds = *r.cu_seqlens_q;
+    p.query_bounds = PerSequenceTensor(query_bounds).counts;
+    p.packed = true;
+    p.packed_queries = p.queries;
+    p.batch = query_bounds.size(0) - 1;
+    const Extent queries = extent_of(check, "cu_seqlens_q", "q", query_bounds, r.max_seqlen_q.expect_int(), p.queries);
+    p.queries = queries.longest;
+    writes_all_queries = queries.covers_all;
+  }
   if (given(r.lengths)) {
     if (const auto bad = check.first_out_of_range(*r.lengths, 0, p.keys))
       check.fail("lengths", "must fit in the cache, got ", *bad, " with a capacity of ", p.keys);
     const PerSequenceTensor lengths(*r.lengths);
     key_bounds = lengths.tensor;
     p.key_bounds = lengths.counts;
+    p.cached = true;
+    if (is_paged(p.pages) && check.on_cpu()) check_pages(check, *this);
   } else if (r.packed()) {
-    query_bounds = *r.cu_seqlens_q;
     key_bounds = *r.cu_seqlens_k;
-    p.query_bounds = PerSequenceTensor(query_bounds).counts;
     p.key_bounds = PerSequenceTensor(key_bounds).counts;
-    p.packed = true;
-    p.packed_queries = p.queries;
     p.packed_keys = p.keys;
-    p.batch = query_bounds.size(0) - 1;
     const i64 max_keys = r.max_seqlen_k.expect_int();
-    const Extent queries = extent_of(check, "q", query_bounds, r.max_seqlen_q.expect_int(), p.queries);
-    const Extent keys = extent_of(check, "k", key_bounds, max_keys, p.keys);
+    const Extent keys = extent_of(check, "cu_seqlens_k", "k", key_bounds, max_keys, p.keys);
     p.dropout_pitch = round_up(min(max_keys, p.keys), 4);
-    p.queries = queries.longest;
-    writes_all_queries = queries.covers_all;
     p.keys = keys.longest;
     writes_all_keys = keys.covers_all;
   } else if (r.on_grid()) {
@@ -192,31 +216,40 @@ void attend(const Check& check, const Request& r, Results& to) {
   AttentionParams& p = call.p;
   if (out.numel() == 0) return zero({statistics, remainder});
   p.out = call.as_operand(out).operand;
+  p.lse = describe_lse(to.lse);
   p.statistics = statistics.defined();
   p.remainder = remainder.defined();
+  const bool one_mask = p.mask.stride[1] == 0 && p.mask.stride[2] == 0;
+  p.decodes = one_mask && !p.statistics && p.dropout_bits == 0 && p.grid_w == 0;
+  const bool all_have_few_rows = p.decodes && has_few_rows(p, p.queries);
 
-  if (suits_split(p)) return check.on_cpu() ? call.on_cpu(cpu::attend_split, p, out) : attend_on_gpu(call, to, true);
-  if (const AtenKernel kernel = choose_aten_kernel(check, r, p, {statistics.defined()}); kernel != AtenKernel::none)
-    return attend_by_aten(kernel, r, p, to);
-  if (!call.writes_all_queries) zero({out, statistics, remainder});
-  if (check.on_cpu()) return call.on_cpu(cpu::attend_tiled, p, out, statistics, remainder);
-  attend_on_gpu(call, to, false);
+  if (p.packed || !all_have_few_rows) {
+    if (const AtenKernel kernel = choose_aten_kernel(check, r, p, {statistics.defined()}); kernel != AtenKernel::none)
+      return attend_by_aten(kernel, r, p, to);
+  }
+  if (!call.writes_all_queries) {
+    zero({out, statistics, remainder});
+    if (to.lse.defined()) to.lse.fill_(-math::infinity());
+  }
+  if (!check.on_cpu()) return attend_on_gpu(call, to);
+  if (all_have_few_rows || (p.decodes && p.packed)) call.on_cpu(cpu::attend_split, p, out, to.lse);
+  if (!all_have_few_rows) call.on_cpu(cpu::attend_tiled, p, out, to.lse, statistics, remainder);
 }
 
-void attend_backward(const Check& check, const Request& r, const Tensor& given_grad, const Results& saved,
-                     Gradients& to) {
+void attend_backward(const Check& check, const Request& r, const Results& grad, const Results& saved, Gradients& to) {
   AttentionCall call(check, r);
-  if (saved.out.numel() == 0) return zero({to.q, to.k, to.v, to.bias, to.rel_pos_h, to.rel_pos_w});
+  if (saved.out.numel() == 0) return zero({to.q, to.k, to.v, to.bias, to.rel_pos_h, to.rel_pos_w, to.sinks});
   std::optional<DeterministicLaunches> deterministic;
   if (r.deterministic && !check.on_cpu()) deterministic.emplace();
   const bool bias_counts = to.bias_varies();
-  if (const AtenKernel kernel = choose_aten_kernel(check, r, call.p, {true, bias_counts}); kernel != AtenKernel::none)
-    return attend_backward_by_aten(kernel, r, call.p, given_grad, saved, to);
+  if (!grad.lse.defined()) {  // which ATen's kernels do not take
+    if (const AtenKernel kernel = choose_aten_kernel(check, r, call.p, {true, bias_counts}); kernel != AtenKernel::none)
+      return attend_backward_by_aten(kernel, r, call.p, grad.out, saved, to);
+  }
 
-  const BackwardInputs in = {
-      call.as_operand(given_grad), call.as_operand(saved.out.contiguous()),
-      saved.remainder.defined() ? call.as_operand(saved.remainder.contiguous()) : TensorOperand{},
-      saved.statistics.contiguous()};
+  BackwardInputs in = {call.as_operand(grad.out), saved.statistics.contiguous(), {}};
+  in.means = row_means(check, call, in.grad, grad.lse, saved);
+  if (to.sinks.defined()) sink_gradient(check, *r.sinks, in, to.sinks);
   if (!call.writes_all_keys) zero({to.k, to.v});
   const Tensor grad_bias = bias_counts || r.on_grid() ? bias_sums(check, call) : Tensor();
   const Tensor grad_q = check.on_cpu() ? attend_backward_on_cpu(call, in, to, grad_bias)
@@ -227,7 +260,7 @@ void attend_backward(const Check& check, const Request& r, const Tensor& given_g
     if (bias_counts) {
       to.bias.copy_(grad_bias.sum_to_size(to.bias.sizes()));
     } else {
-      to.bias.zero_();
+      row_bias_gradient(r, in, grad.lse, to.bias);
     }
   }
 }

@@ -42,7 +42,7 @@ struct SummariseMask {
     const int first_row = int(pop_index(b, s.tiles)) * s.summary.rows;
     const i64 index = pop_index(b, s.heads);
     const Head h = head_of(p, in, b, index);
-    if (h.keys < 0 || h.keys > p.keys) return;  // which the next kernel reports
+    if (h.keys < 0 || h.keys > p.keys || h.queries < 0 || h.queries > p.queries) return;  // the next kernel reports it
 
     // Whole queries, though the tile may have only some heads of its first and last.
     const int begin = first_row / p.group, end = min(ceil_div(first_row + s.summary.rows, p.group), int(h.queries));

@@ -33,7 +33,7 @@ void put_in_chunks(AttentionCall& call) {
 Tensor summarise_mask(const AttentionCall& call, int rows, gpu::MaskSummary& summary) {
   const AttentionParams& p = call.p;
   if (!gpu::has_mask(p) || p.keys == 0) return {};
-  const i64 batch = p.mask.stride[0] == 0 && p.key_bounds.dtype == kAbsent ? 1 : p.batch;
+  const i64 batch = p.mask.stride[0] == 0 && p.key_bounds.dtype == kAbsent && !p.packed ? 1 : p.batch;
   const i64 heads = p.mask.stride[1] == 0 ? 1 : p.kv_heads, tiles = ceil_div(p.queries * p.group, rows);
   // In whole blocks, which also lets a kernel read the entries of up to 128 keys with no check.
   const i64 per_tile = round_up(ceil_div(p.keys, gpu::kSummaryKeys), gpu::SummariseMask::kEntries);
@@ -47,9 +47,10 @@ Tensor summarise_mask(const AttentionCall& call, int rows, gpu::MaskSummary& sum
 template <typename Kernel>
 int splits_for(const AttentionParams& p) {
   constexpr i64 kWarps = 2048, kMinKeys = Kernel::kDecodes ? 128 : 256, kMaxSplits = Kernel::kDecodes ? 256 : 64;
-  if (p.statistics || p.packed || p.queries * p.group > kMaxRowsToSplit) return 1;
-  const i64 warps = Kernel::blocks(p) * Kernel::kThreads / gpu::kWarp, keys = min(p.keys, p.left + p.queries);
-  return int(std::clamp<i64>(min(kWarps / warps, ceil_div(keys, kMinKeys)), 1, kMaxSplits));
+  if (p.statistics || p.queries * p.group > kMaxRowsToSplit) return 1;
+  const i64 warps = max<i64>(Kernel::blocks(p) * Kernel::kThreads / gpu::kWarp, 1),
+            keys = min(p.keys, p.left + p.queries);
+  return int(std::clamp<i64>(min(kWarps / warps, ceil_div(keys, kMinKeys)), 1, min<i64>(kMaxSplits, p.max_splits)));
 }
 
 template <typename Kernel>
@@ -59,9 +60,10 @@ void launch_forward(const AttentionCall& call, const Results& to) {
   p.splits = splits_for<Kernel>(p);
   Kernel::set_rates(params);
   const Tensor summary = summarise_mask(call, Kernel::kRowsOfBlock, params.summary);
-  const Tensor out = p.splits > 1 ? allocate(to.out, {gpu::state_offset(p, p.batch, 0, 0, 0)}, at::kFloat) : to.out;
-  call.on_gpu<Kernel>(Kernel::blocks(p), params, summary, out, to.statistics, to.remainder);
-  if (p.splits > 1) gpu::launch<gpu::MergeSplits>(gpu::MergeSplits::blocks(p), p, out, to.out);
+  const Tensor out =
+      p.splits > 1 ? allocate(to.out, {row_count(to.out) * p.splits * gpu::state_size(p)}, at::kFloat) : to.out;
+  call.on_gpu<Kernel>(Kernel::blocks(p), params, summary, out, to.lse, to.statistics, to.remainder);
+  if (p.splits > 1) call.on_gpu<gpu::MergeSplits>(gpu::MergeSplits::blocks(p), p, out, to.out, to.lse);
 }
 
 template <typename T>
@@ -83,21 +85,6 @@ void attend_in_halves(AttentionCall& call, const Results& to, bool decodes) {
   if (size <= 128 || !gpu::has_room_for<AttendTiled<T, 256, 64, 32>>(to.out))
     return launch_forward<AttendTiled<T, 128, 64, 32>>(call, to);
   launch_forward<AttendTiled<T, 256, 64, 32>>(call, to);
-}
-
-Tensor row_means(const BackwardInputs& in) {
-  const Tensor& out = in.out.tensor;
-  const Tensor means = allocate(out, leading_shape(out), at::kFloat);
-  gpu::RowMeansParams p = {means.numel(),
-                           out.size(1),
-                           out.size(2),
-                           out.size(3),
-                           in.grad.operand,
-                           in.out.operand,
-                           in.remainder.tensor.defined()};
-  if (p.remainder) p.out.vectorizable &= in.remainder.operand.vectorizable;
-  gpu::launch<gpu::RowMeans>(gpu::row_blocks(p.rows, p.width), p, in.grad, in.out, in.remainder, means);
-  return means;
 }
 
 // How many blocks of a head can have sums of their own, of this size: enough to fill a GPU, in at most 256 MB.
@@ -135,7 +122,7 @@ Tensor launch_backward(const AttentionCall& call, const BackwardInputs& in, cons
   g.k = call.as_operand(to.k).operand;
   g.v = call.as_operand(to.v).operand;
   g.bias = describe_scores(bias_sums);
-  call.on_gpu<Kernel>(Kernel::blocks(p), params, summary, in.statistics, in.grad, row_means(in), q_sums, to.k, to.v,
+  call.on_gpu<Kernel>(Kernel::blocks(p), params, summary, in.statistics, in.grad, in.means, q_sums, to.k, to.v,
                       term_sums.defined() ? term_sums : bias_sums);
   if (term_sums.defined()) bias_sums.copy_(term_sums.sum(0).transpose(1, 2));
   return (q_sums.size(0) > 1 ? q_sums.sum(0) : q_sums[0]).narrow(-1, 0, p.head_size);
@@ -143,8 +130,9 @@ Tensor launch_backward(const AttentionCall& call, const BackwardInputs& in, cons
 
 }  // namespace
 
-void attend_on_gpu(AttentionCall& call, const Results& to, bool decodes) {
-  decodes |= call.p.queries * call.p.group <= gpu::kFragment;
+void attend_on_gpu(AttentionCall& call, const Results& to) {
+  const AttentionParams& p = call.p;
+  const bool decodes = (p.decodes && p.queries == 1) || p.queries * p.group <= gpu::kFragment;
   if (const DType type = product_type(call.p); type != kF32)
     return gpu::with_half_type(type, [&]<typename T>(T) { attend_in_halves<T>(call, to, decodes); });
   if (!decodes) return launch_forward<gpu::AttendTiled<float, 64, 64, 32>>(call, to);

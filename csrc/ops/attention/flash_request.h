@@ -17,16 +17,19 @@ struct Request {
   OptionalTensor rng = {}, alibi_slopes = {};
   OptionalTensor rel_pos_h = {}, rel_pos_w = {};
   i64 grid_h = 0, grid_w = 0;
-  bool deterministic = false;   // of the backward
+  bool deterministic = false;  // of the backward
+  OptionalTensor sinks = {};
   OptionalTensor lengths = {};  // k and v are caches, and the mask is [B, Lmax]
+  OptionalTensor block_table = {};
+  i64 max_splits = 0;
 
   bool packed() const { return given(cu_seqlens_q) || given(cu_seqlens_k); }
   bool on_grid() const { return given(rel_pos_h) || given(rel_pos_w); }
 };
 
-// What only the backward needs may be undefined.
+// Those that are not wanted are undefined. Only the backward needs the last two.
 struct Results {
-  Tensor out, statistics = {}, remainder = {};
+  Tensor out, lse = {}, statistics = {}, remainder = {};
 };
 
 // Up to this many rows of a key head, a GPU that decodes splits the keys among its blocks.
@@ -37,12 +40,13 @@ void attend(const Check& check, const Request& r, Results& to);
 
 // Those that are not wanted are undefined.
 struct Gradients {
-  Tensor q, k, v, bias, rel_pos_h, rel_pos_w;
+  Tensor q, k, v, bias, rel_pos_h, rel_pos_w, sinks;
 
-  // The softmax takes no notice of a bias that is the same for every key.
+  // Whether the bias differs between keys. Only then do the kernels sum its gradient.
   bool bias_varies() const { return bias.defined() && bias.dim() > 0 && bias.size(-1) > 1; }
 };
 
-void attend_backward(const Check& check, const Request& r, const Tensor& grad, const Results& saved, Gradients& to);
+// `grad` has the gradient of `out`, and perhaps that of `lse`.
+void attend_backward(const Check& check, const Request& r, const Results& grad, const Results& saved, Gradients& to);
 
 }  // namespace bt

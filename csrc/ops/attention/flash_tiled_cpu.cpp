@@ -11,7 +11,7 @@ constexpr int kMaxBlocks = 4;
 
 template <typename A>
 struct Outputs {
-  void* out;
+  void *out, *lse;
   A* statistics;
   void* remainder;
 };
@@ -61,12 +61,12 @@ struct OnlineSoftmax {
     const AttentionParams& p = rows.p;
     read_block<A>({sums, DTypeOf<A>::value, 1, kRows}, rows.count, p.value_size, staging, pitch);
     for (int i = 0; i < rows.count; ++i) {
-      const A inverse = total[i] == 0 ? 0 : 1 / total[i];
+      const FinishedRow<A> row = finish_row(p, rows.in, rows.h, rows.first + i, max_score[i], total[i], to.lse);
       A* values = staging + i * pitch;
-      if (total[i] == 0) {
+      if (row.factor == 0) {
         fill<A>(values, pitch, 0);
       } else {
-        scale_values(values, pitch, inverse);
+        scale_values(values, pitch, row.factor);
       }
       const i64 at = row_offset(p, p.out, rows.h, rows.first + i);
       write_row(values, p.value_size, advance(to.out, p.out.dtype, at), p.out.dtype);
@@ -79,8 +79,8 @@ struct OnlineSoftmax {
       }
       if (!p.statistics) continue;
       A* pair = to.statistics + 2 * row_number(p, rows.h, rows.first + i);
-      pair[0] = total[i] == 0 ? 0 : max_score[i];
-      pair[1] = inverse;
+      pair[0] = row.max_score;
+      pair[1] = row.total == 0 ? 0 : 1 / row.total;
     }
   }
 };
@@ -108,9 +108,13 @@ void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, 
       seen |= blocks[n]->visible.any << blocks[n]->visible.skipped;
     }
     if (!seen) continue;
-    qk.read_keys(key_block(in.k, p.k, h, tile), size, keys);
-    read_block<A>(key_block(in.v, p.v, h, tile), size, p.value_size, values, v_pitch);
-    zero_unseen<A>(values, v_pitch, size, seen);
+    // Only from the first key that is seen to the last, since the pages of others may not exist.
+    const int skipped = __builtin_ctzll(seen), needed = 64 - __builtin_clzll(seen) - skipped;
+    for_runs(p, in, h, tile + skipped, needed, [&](i64 j, i64 n, Slot slot) BT_INLINE {
+      qk.read_keys(key_block(in.k, p.k, h, slot), n, keys + (skipped + j) * qk.pitch);
+      read_block<A>(key_block(in.v, p.v, h, slot), n, p.value_size, values + (skipped + j) * v_pitch, v_pitch);
+    });
+    zero_unseen<A>(values + skipped * v_pitch, v_pitch, needed, seen >> skipped);
 
     for (int n = 0; n < count; ++n) {
       OnlineSoftmax<A>& block = *blocks[n];
@@ -133,7 +137,8 @@ void attend(const AttentionParams& p, const AttentionInputs& in, const Head& h, 
 
 }  // namespace
 
-void attend_tiled(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* statistics, void* remainder) {
+void attend_tiled(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void* lse, void* statistics,
+                  void* remainder) {
   const AttentionInputs in = BT_GATHER_INPUTS;
   const i64 heads = p.batch * p.kv_heads, blocks = ceil_div(p.queries * p.group, kRows);
   int together = kMaxBlocks;
@@ -145,9 +150,9 @@ void attend_tiled(const AttentionParams& p, BT_ATTENTION_INPUTS, void* out, void
     parallel_tasks(heads * tasks, cost, [&](i64 task) {
       const Head h = head_of(p, in, task / tasks / p.kv_heads, task / tasks % p.kv_heads);
       const i64 first = (tasks - 1 - task % tasks) * together, rest = ceil_div(h.queries * p.group, kRows) - first;
-      if (rest > 0)
+      if (rest > 0 && !(p.decodes && has_few_rows(p, h.queries)))
         attend<A>(p, in, h, first * kRows, int(min<i64>(rest, together)),
-                  {out, static_cast<A*>(statistics), remainder});
+                  {out, lse, static_cast<A*>(statistics), remainder});
     });
   });
 }

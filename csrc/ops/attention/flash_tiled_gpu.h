@@ -2,7 +2,7 @@
 // while one is multiplied. With one stage the values arrive during the keys' product, and the next keys during the
 // values'.
 #pragma once
-#include "ops/attention/flash_merge_gpu.h"
+#include "ops/attention/flash_splits_gpu.h"
 #include "ops/attention/scores.h"
 
 namespace bt {
@@ -37,14 +37,14 @@ BT_FN bool has_row(QueryRows rows, int top, int i) { return rows.first + i + top
 // The lean kernels find tanh from an exponential. That is off by up to 2e-7, which the softcap multiplies.
 BT_CONST float kMaxLeanSoftcap = 256.0f;
 
-// Whether a lean kernel can take the call. They have no registers to spare for biases, dropout or operands that are
-// not in aligned chunks, and scale a row's dot products only after they have found the largest.
+// Whether a lean kernel can take the call. They have no registers to spare for biases, dropout, pages or operands that
+// are not in aligned chunks, and scale a row's dot products only after they have found the largest.
 BT_FN bool is_lean(BT_CONSTANT AttentionParams& p) {
   const bool adds = p.bias.dtype != kAbsent || p.slopes.dtype != kAbsent || p.dropout_bits > 0;
   const bool usual_scale = p.scale.value >= 1e-6f && p.scale.value <= 1e6f;
   const bool usual_softcap = p.softcap.value == 0.0f || (p.softcap.value >= 1.0f && p.softcap.value <= kMaxLeanSoftcap);
   const bool in_chunks = p.q.dtype == p.k.dtype && (p.head_size | p.value_size) % kPack == 0;
-  return in_chunks && !adds && usual_scale && usual_softcap;
+  return in_chunks && !adds && !is_paged(p.pages) && usual_scale && usual_softcap;
 }
 
 // A block owns kRows rows and kHead features of their result, and takes kKeys keys a step. Wider heads are multiplied
@@ -141,16 +141,24 @@ struct AttendTiled {
                                    query_rows(p, p.q, w.h, w.first_row), slice);
   }
 
+  static BT_FN void fill_from_keys(Place at, BT_SHARED Tile<T, kKeys, kHead>& to, BT_CONSTANT AttentionParams& p,
+                                   AttentionInputs in, Head h, KeyTile tile, TileSource from, int first_feature) {
+    static_assert(kLean || kKeys <= kWarp, "a lane looks up each key of a paged cache");
+    if (kLean || !is_paged(p.pages))
+      return fill_tile<kThreads, kInFlight>(at, to, from, key_rows(*from.t, h, tile.first, tile.seen), first_feature);
+    at = afresh(at);
+    fill_tile<kThreads, kInFlight>(at, to, from, paged_rows(at, p, in, *from.t, h, tile.first, u32(tile.seen)),
+                                   first_feature);
+  }
+
   static BT_FN void fill_keys(Place at, BT_SHARED Operands& to, int stage, BT_CONSTANT AttentionParams& p,
                               AttentionInputs in, Work w, KeyTile tile, int slice) {
-    fill_tile<kThreads, kInFlight>(at, to.keys[stage], TileSource{in.k, &p.k, p.head_size},
-                                   key_rows(p.k, w.h, tile.first, tile.seen), slice);
+    fill_from_keys(at, to.keys[stage], p, in, w.h, tile, TileSource{in.k, &p.k, p.head_size}, slice);
   }
 
   static BT_FN void fill_values(Place at, BT_SHARED Operands& to, int stage, BT_CONSTANT AttentionParams& p,
                                 AttentionInputs in, Work w, KeyTile tile) {
-    fill_tile<kThreads, kInFlight>(at, to.values[stage], TileSource{in.v, &p.v, p.value_size},
-                                   key_rows(p.v, w.h, tile.first, tile.seen), w.first_feature);
+    fill_from_keys(at, to.values[stage], p, in, w.h, tile, TileSource{in.v, &p.v, p.value_size}, w.first_feature);
   }
 
   static BT_FN void multiply_keys(Place at, BT_SHARED Operands& in, int stage, BT_LOCAL S& scores) {
@@ -235,17 +243,20 @@ struct AttendTiled {
   }
 
   // Writes each row's statistics, and leaves its result in the tile.
-  static BT_FN void finish_rows(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& params, Work w,
-                                BT_LOCAL State& state, BT_GLOBAL float* states, BT_GLOBAL float* statistics) {
+  static BT_FN void finish_rows(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& params, AttentionInputs in,
+                                Work w, BT_LOCAL State& state, BT_GLOBAL float* states, BT_GLOBAL float* lse,
+                                BT_GLOBAL float* statistics) {
     BT_CONSTANT AttentionParams& p = params.call;
     const Head h = w.h;
     const int top = warp_of(at) * kBands * kFragment;
     BT_UNROLL
     for (int line = 0; line < 2 * kBands; ++line) {
       const int band = line / 2, row = w.first_row + top + 8 * line + fragment_row(at);
-      const float total = state.totals[band].v[in_row(line % 2, 0)], inverse = inverse_of(total);
-      const float max_score = math::rounded_product(state.max_score[line], params.unit);
-      const float factor = (p.splits > 1 && total != 0.0f ? 1.0f : inverse) * p.kept_factor.value;
+      const float total = state.totals[band].v[in_row(line % 2, 0)];
+      const float max_score = total == 0.0f ? kLowestFloat : math::rounded_product(state.max_score[line], params.unit);
+      FinishedRow finished = {max_score, total, total == 0.0f ? 0.0f : 1.0f};
+      if (p.splits == 1) finished = finish_row(p, in, h, row, max_score, total);
+      const float factor = finished.factor * p.kept_factor.value;
       BT_UNROLL
       for (int j = 0; j < 4 * kFeatures; ++j) {
         BT_LOCAL float& sum = state.sums[band][j / 4].v[in_row(line % 2, j % 4)];
@@ -253,13 +264,15 @@ struct AttendTiled {
       }
       if (w.first_feature > 0 || fragment_column(at) > 0 || row >= h.queries * p.group) continue;
       if (p.splits > 1) {
-        BT_GLOBAL float* pair = states + state_offset(p, h.b, h.index, row, w.split) + state_size(p) - kPack;
-        pair[0] = total == 0.0f ? kLowestFloat : max_score;
+        BT_GLOBAL float* pair = states + state_offset(p, h, row, w.split) + state_size(p) - kPack;
+        pair[0] = max_score;
         pair[1] = total;
-      } else if (p.statistics) {
-        statistics[2 * row_number(p, h, row)] = total == 0.0f ? 0.0f : max_score;
-        statistics[2 * row_number(p, h, row) + 1] = inverse;
+        continue;
       }
+      write_lse(p, h, row, finished, lse);
+      if (!p.statistics) continue;
+      statistics[2 * row_number(p, h, row)] = finished.max_score;
+      statistics[2 * row_number(p, h, row) + 1] = inverse_of(finished.total);
     }
     BT_UNROLL
     for (int i = 0; i < kBands * kFeatures; ++i) {
@@ -277,7 +290,7 @@ struct AttendTiled {
       const int row = w.first_row + cell.row, column = w.first_feature + cell.column;
       if (row >= h.queries * p.group || column >= p.value_size) continue;
       Pack pack = take_pack(shared.out, cell.row, cell.column);
-      const Span to = p.splits > 1 ? state_span(state_offset(p, h.b, h.index, row, w.split) + column)
+      const Span to = p.splits > 1 ? state_span(state_offset(p, h, row, w.split) + column)
                                    : span(p.out, row_offset(p, p.out, h, row), column, p.value_size);
       const RawPack result = round_to(to.dtype, pack);
       store_raw(out, to, result);
@@ -290,8 +303,8 @@ struct AttendTiled {
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& params, BT_ATTENTION_INPUTS,
-                        BT_GLOBAL const i64* summary, BT_GLOBAL void* out, BT_GLOBAL float* statistics,
-                        BT_GLOBAL void* remainder) {
+                        BT_GLOBAL const i64* summary, BT_GLOBAL void* out, BT_GLOBAL float* lse,
+                        BT_GLOBAL float* statistics, BT_GLOBAL void* remainder) {
     BT_CONSTANT AttentionParams& p = params.call;
     const AttentionInputs in = BT_GATHER_INPUTS;
 
@@ -307,6 +320,7 @@ struct AttendTiled {
     const int begin = int(reach.begin), start = begin / kKeys * kKeys;
     const int share = round_up(ceil_div(int(reach.end) - start, p.splits), kKeys);
     const int end = reach.begin < reach.end ? min(start + (w.split + 1) * share, int(reach.end)) : 0;
+    if (!kLean && is_paged(p.pages) && !check_pages(at, p, in, h, max(begin, start + w.split * share), end)) return;
     const int warp_row = w.first_row + warp_uniform(warp_of(at)) * kBands * kFragment;
     const Range common = visible_keys(p, h, min(warp_row + kBands * kFragment - 1, last_row), warp_row);
 
@@ -357,7 +371,7 @@ struct AttendTiled {
 
     const Work done = work_of(u32(afresh(int(at.block))), p, in);
     barrier();
-    finish_rows(afresh(at), shared, params, done, state, (BT_GLOBAL float*)out, statistics);
+    finish_rows(afresh(at), shared, params, in, done, state, (BT_GLOBAL float*)out, lse, statistics);
     barrier();
     store_rows(afresh(at), shared, p, done, out, remainder);
   }

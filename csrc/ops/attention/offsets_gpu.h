@@ -31,32 +31,33 @@ struct CheckOffsets {
   }
 };
 
-struct ZeroOutsideParams {
+struct FillOutsideParams {
   i64 rows, width, sequences;
   DType dtype;
+  float value;
 };
 
-// Zeros the rows of a dense [rows, width] that lie before the first of the checked offsets or after the last. There are
+// Fills the rows of a dense [rows, width] that lie before the first of the checked offsets or after the last. There are
 // usually none, so a few blocks take turns.
-struct ZeroOutside {
-  typedef ZeroOutsideParams Params;
+struct FillOutside {
+  typedef FillOutsideParams Params;
   typedef NoShared Shared;
   BT_CONST int kThreads = 256, kBlocks = 64;
 
-  static BT_FN void zero(Place at, BT_CONSTANT Params& p, BT_GLOBAL void* data, i64 begin, i64 end) {
+  static BT_FN void fill(Place at, BT_CONSTANT Params& p, BT_GLOBAL void* data, i64 begin, i64 end) {
     for (i64 i = begin + (at.block * kThreads + at.rank) * kPack; i < end; i += kBlocks * kThreads * kPack)
-      store(data, Span{i, 1, end - i, p.dtype, 1}, splat(0.0f));
+      store(data, Span{i, 1, end - i, p.dtype, 1}, splat(p.value));
   }
 
   static BT_FN void run(Place at, BT_SHARED Shared&, BT_CONSTANT Params& p, BT_GLOBAL const void* offsets,
                         BT_GLOBAL void* data) {
-    zero(at, p, data, 0, read_index(offsets, kI32, 0) * p.width);
-    zero(at, p, data, read_index(offsets, kI32, p.sequences) * p.width, p.rows * p.width);
+    fill(at, p, data, 0, read_index(offsets, kI32, 0) * p.width);
+    fill(at, p, data, read_index(offsets, kI32, p.sequences) * p.width, p.rows * p.width);
   }
 };
 
 BT_KERNEL(CheckOffsets)
-BT_KERNEL(ZeroOutside)
+BT_KERNEL(FillOutside)
 
 }  // namespace gpu
 }  // namespace bt

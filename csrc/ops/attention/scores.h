@@ -35,6 +35,29 @@ BT_FN bool has_row(KeyRows rows, int top, int i) {
   return (u32((top < 64 ? rows.seen : rows.seen_later) >> (top & 32)) >> i & 1u << (top & 31)) != 0;
 }
 
+// Up to 32 keys of a paged cache. Each lane looks one up, and tells the others where it starts.
+struct PagedRows {
+  i64 own_start;
+  u32 seen;
+};
+
+BT_FN PagedRows paged_rows(Place at, BT_CONSTANT AttentionParams& p, AttentionInputs in, BT_CONSTANT Operand& t, Head h,
+                           int first, u32 seen) {
+  if ((seen >> lane_of(at) & 1) == 0) return {0, seen};
+  const Slot slot = slot_of(p.pages, in.block_table, h.b, u32(first + lane_of(at)));
+  return {offset(t, slot.block, slot.row, h.index), seen};
+}
+
+BT_FN i64 row_start(PagedRows rows, int i) {
+  const u32 low = shuffle_bits(u32(rows.own_start), i & (kWarp - 1));
+  return i64(u64(shuffle_bits(u32(u64(rows.own_start) >> 32), i & (kWarp - 1))) << 32 | low);
+}
+BT_FN i64 distance(PagedRows rows, int i, int count) {
+  const i64 from = row_start(rows, i);
+  return row_start(rows, i + count) - from;
+}
+BT_FN bool has_row(PagedRows rows, int top, int i) { return (rows.seen >> i & 1u << top) != 0; }
+
 // Bit i is set where first + i is from `begin` up to `end`.
 BT_FN u64 bits_between(int begin, int end, int first) {
   const int low = max(begin - first, 0), high = min(end - first, 64);

@@ -3,12 +3,62 @@
 #include "cpu/gemm.h"
 #include "cpu/lanes.h"
 #include "ops/attention/flash.h"
+#include "ops/attention/number_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 
-// A head's keys or values, as [keys, size], from some key on.
-BT_FN Block key_block(const void* data, const Operand& t, const Head& h, i64 key) {
-  return {advance(data, t.dtype, key_offset(t, h, key)), t.dtype, t.stride[1], 1};
+BT_FN Slot key_slot(const AttentionParams& p, const AttentionInputs& in, const Head& h, i64 key) {
+  return slot_of(p.pages, in.block_table, h.b, h.first_key + key);
+}
+
+// A head's keys or values, as [keys, size], from some slot on.
+BT_FN Block key_block(const void* data, const Operand& t, const Head& h, Slot slot) {
+  return {advance(data, t.dtype, offset(t, slot.block, slot.row, h.index)), t.dtype, t.stride[1], 1};
+}
+
+// How many of `count` keys, from this slot on, lie in its block.
+BT_FN i64 keys_in_block(const AttentionParams& p, Slot slot, i64 count) {
+  return is_paged(p.pages) ? min(count, p.pages.block_size - slot.row) : count;
+}
+
+// Calls body(j, n, slot) for each run of n keys that lie one after another, from key first + j on.
+template <typename Body>
+BT_FN void for_runs(const AttentionParams& p, const AttentionInputs& in, const Head& h, i64 first, i64 count,
+                    Body&& body) {
+  for (i64 j = 0, n; j < count; j += n) {
+    const Slot slot = key_slot(p, in, h, first + j);
+    n = keys_in_block(p, slot, count - j);
+    body(j, n, slot);
+  }
+}
+
+// A row's softmax, once all its keys are in. A weight is exp(score - max_score) / total.
+template <typename A>
+struct FinishedRow {
+  A max_score, total;
+  A factor;  // takes the weighted values to the result; 0 for a row that saw no key
+};
+
+// Adds the sink, and writes the log-sum-exp.
+template <typename A>
+inline FinishedRow<A> finish_row(const AttentionParams& p, const AttentionInputs& in, const Head& h, int row,
+                                 A max_score, A total, void* lse) {
+  A rescale = total == 0 ? 0 : 1;
+  if (p.sinks.dtype != kAbsent) {
+    const A sink = read_number<A>(in.sinks, p.sinks.dtype, query_head(p, h, row) * p.sinks.step);
+    if (sink > max_score) {
+      rescale *= A(__builtin_exp(max_score - sink));
+      total = total * rescale + 1;
+      max_score = sink;
+    } else if (sink != -kInfinity<A>) {
+      total += A(__builtin_exp(sink - max_score));
+    }
+  }
+  if (p.lse.dtype != kAbsent)
+    static_cast<A*>(lse)[row_offset(p, p.lse, h, row)] =
+        total == 0 ? -kInfinity<A> : A(max_score + __builtin_log(total));
+  if (total == 0) return {0, 0, 0};
+  return {max_score, total, rescale / total};
 }
 
 template <typename A>

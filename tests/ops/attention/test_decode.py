@@ -87,11 +87,61 @@ def test_a_gpu_splits_a_long_cache_and_tiles_a_prefill():
         assert internal.take_launched() == ["AttendTiled<f16, 64, 128, 64>"]
 
 
+@pytest.mark.parametrize("block_size", [1, 7, 16])
+def test_a_server_that_pages_packs_and_shares_gets_each_requests_own_attention(backend, block_size):
+    lengths, shared = [50, 44, 3], 2 * block_size
+    q, k, v = ([torch.randn(n, heads, 16, device=backend.device) for n in lengths] for heads in (4, 2, 2))
+    k[1][:shared], v[1][:shared] = k[0][:shared], v[0][:shared]
+    pools = torch.full((2, 150, block_size, 2, 16), torch.nan, device=backend.device)
+    table = torch.randperm(150).view(3, 50).to(backend.device)
+    table[1, :2] = table[0, :2]
+    # The second request starts after the blocks that the first has filled. The third waits for a step.
+    done = [0, shared, 0]
+    for ends in ([40, shared, 0], [41, 43, 2], lengths):
+        rows = [torch.cat([t[a:b] for t, a, b in zip(each, done, ends, strict=True)]) for each in (q, k, v)]
+        start, end = torch.tensor([done, ends], device=backend.device)
+        offsets = F.pad((end - start).cumsum(0), (1, 0))
+        in_use = table.masked_fill(torch.arange(50, device=backend.device) * block_size >= end[:, None], 2**40)
+        bt.kv_cache_append(*rows[1:], *pools, start, in_use, offsets)
+        out = bt.flash_attention_decode(rows[0], *pools, end, block_table=in_use, cu_seqlens_q=offsets)
+        alone = [
+            bt.flash_attention(q[i][None, a:b], k[i][None, :b], v[i][None, :b], causal=True)[0]
+            for i, (a, b) in enumerate(zip(done, ends, strict=True))
+        ]
+        torch.testing.assert_close(out, torch.cat(alone))
+        done = ends
+
+
+def test_keys_and_values_can_share_one_pool_of_blocks(backend):
+    new, pool = torch.randn(2, 1, 6, 1, 8, device=backend.device), torch.zeros(4, 3, 1, 8, device=backend.device)
+    table = torch.tensor([[2, 0]], device=backend.device)
+    bt.kv_cache_append(*new, pool[:-1], pool[1:], 0, table)
+    assert torch.equal(pool[[2, 0, 3, 1]].view_as(new), new)
+    with pytest.raises(RuntimeError, match="k_cache is written, so it must not share memory with v_cache"):
+        bt.kv_cache_append(*new, pool, pool, 0, table)
+
+
+def test_a_latent_cache_holds_keys_alone(backend):
+    q, k = torch.randn(1, 5, 4, 576, device=backend.device), torch.randn(1, 5, 1, 576, device=backend.device)
+    bt.kv_cache_append(k, None, cache := k.new_empty(1, 9, 1, 576), None, 0)
+    expected = bt.flash_attention(q, k, k[..., :512].clone(), causal=True)
+    torch.testing.assert_close(bt.flash_attention_decode(q, cache, cache[..., :512], 5), expected)
+
+
+def test_with_one_split_a_gpu_gives_a_sequence_the_same_bits_in_any_batch():
+    q, cache = torch.randn(3, 1, 2, 16), torch.randn(3, 900, 1, 16)
+    with EMULATED.active():
+        internal.take_launched()
+        together = bt.flash_attention_decode(q, cache, cache, torch.tensor([500, 900, 2]), max_splits=1)
+        assert "MergeSplits" not in internal.take_launched()
+        assert torch.equal(together[:1], bt.flash_attention_decode(q[:1], *[cache[:1, :500]] * 2, 500, max_splits=1))
+
+
 def test_kv_cache_append_contract():
     assert_expected_inline(
         contract("kv_cache_append"),
         """\
-brotensor::kv_cache_append(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor start) -> ()
+brotensor::kv_cache_append(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor start, Tensor? block_table=None, Tensor? cu_seqlens=None) -> ()
 k must be [B, L, Hk, D], got shape [4, 3, 16]
 k must have shape [2, 4, 3, 16], got [2, 4, 2, 16]
 v must have shape [2, 4, 3, 11], got [2, 3, 3, 11]
@@ -106,7 +156,17 @@ start must be int32 or int64, got float32
 start must leave room in the cache, got 6 with 4 new rows and a capacity of 9
 start must leave room in the cache, got 6 with 4 new rows and a capacity of 9
 start must leave room in the cache, got -1 with 4 new rows and a capacity of 9
-start must leave room in the cache, got 9223372036854775807 with 4 new rows and a capacity of 9""",
+start must leave room in the cache, got 9223372036854775807 with 4 new rows and a capacity of 9
+block_table must be int32 or int64, got float32
+block_table must be [B, blocks of a sequence], got shape [2]
+block_table must have shape [2, 1], got [1, 1]
+block_table must name blocks of the cache, got 2 at [1, 0] for 2 blocks
+block_table must name blocks of the cache, got -1 at [1, 1] for 2 blocks
+start must leave room in the cache, got 6 with 4 new rows and a capacity of 9
+k must be [total, Hk, D] with cu_seqlens, got shape [2, 4, 3, 16]
+cu_seqlens must stay within the 7 rows of k, got 8
+cu_seqlens must not decrease, got 2 after 3
+start must leave room in the cache, got 6 with 4 new rows and a capacity of 9""",
     )
 
 
@@ -114,13 +174,13 @@ def test_flash_attention_decode_contract():
     assert_expected_inline(
         contract("flash_attention_decode"),
         """\
-brotensor::flash_attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? key_mask=None, int window=0, float? scale=None, float softcap=0., int lookahead=0, Tensor? alibi_slopes=None) -> Tensor
+brotensor::flash_attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? key_mask=None, int window=0, float? scale=None, float softcap=0., int lookahead=0, Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? block_table=None, Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None, int max_splits=0) -> Tensor
 q must be [B, Lq, H, D], got shape [2, 4, 24]
-q must have a head size from 1 to 256, got 257
+q must have a head size from 1 to 576, got 577
 k_cache must have a number of heads that divides q's 3, got 2
 k_cache must have shape [2, 23, 2, 24], got [1, 23, 2, 24]
 v_cache must have shape [2, 23, 2, 11], got [2, 22, 2, 11]
-v_cache must have a head size of at most 256, got 257
+v_cache must have a head size of at most 576, got 577
 lengths must have shape [2], got [3]
 lengths must fit in the cache, got 24 with a capacity of 23
 lengths must fit in the cache, got -1 with a capacity of 23
@@ -130,5 +190,15 @@ window must not be negative, got -1
 lookahead must be -1 or more, got -2
 alibi_slopes must have shape [4], got [3]
 scale must be finite, got nan
-softcap must be finite and at least 0, got -1""",
+softcap must be finite and at least 0, got -1
+sinks must have shape [4], got [2, 4]
+block_table must have shape [2, 1], got [1, 1]
+block_table must name blocks of the cache, got 2 at [1, 0] for 2 blocks
+block_table must name blocks of the cache, got -1 at [0, 0] for 2 blocks
+key_mask must have shape [2, 46], got [2, 23]
+q must be [total, H, D] with cu_seqlens_q, got shape [2, 2, 4, 24]
+cu_seqlens_q must stay within the 4 rows of q, got 5
+cu_seqlens_q must rise by at most max_seqlen_q, 2, got 4 after 1
+max_seqlen_q must come with cu_seqlens_q, got 2 without it
+max_splits must not be negative, got -1""",
     )

@@ -1,7 +1,10 @@
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as gpt_oss_attention
 
 import brotensor_torch as bt
 from brotensor_torch._ops.attention import reference as attention
@@ -13,7 +16,7 @@ from tests.support.gradients import assert_same_function, leaves, with_gradients
 from tests.support.processes import python
 
 
-@pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 256])
+@pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 256, 512])
 def test_it_is_sdpa(backend, size):
     inputs = q, k, v, bias = leaves((2, 35, 4, size), *[(2, 50, 2, size)] * 2, (4, 35, 50), device=backend.device)
     mask = (torch.rand(2, 1, 35, 50) < 0.8).to(backend.device)
@@ -91,6 +94,32 @@ def test_keys_with_no_queries_get_zero_gradients(backend):
     offsets = torch.tensor([[0, 0, 4], [0, 70, 90]], device=backend.device)
     for gradient in with_gradients(bt.flash_attention_varlen(*inputs, *offsets, 4, 70), inputs)[2:]:
         assert not gradient[:70].any() and gradient[70:].all()
+
+
+def test_sinks_are_gpt_osss(backend):
+    inputs = q, k, v, sinks = leaves((2, 35, 4, 16), *[(2, 35, 2, 16)] * 2, (4,), device=backend.device)
+    module = types.SimpleNamespace(num_key_value_groups=2, sinks=sinks, training=False)
+    hidden = torch.ones(35, 35, device=backend.device).tril().log()
+    theirs, _ = gpt_oss_attention(module, *(t.transpose(1, 2) for t in (q, k, v)), hidden, scaling=0.25)
+    assert_same_function(bt.flash_attention(q, k, v, causal=True, sinks=sinks), theirs, inputs)
+
+
+def test_the_log_sum_exp_is_that_of_the_scores(backend):
+    inputs = q, k, bias = leaves((2, 35, 3, 16), (2, 50, 3, 16), (3, 35, 1), device=backend.device)
+    lse = bt.flash_attention(q, k, k.detach(), bias=bias, scale=0.3, return_lse=True)[1]
+    assert_same_function(lse, (torch.einsum("bqhd,bkhd->bhqk", q, k) * 0.3 + bias).logsumexp(3), inputs)
+
+
+def test_the_packet_takes_the_default_overload():
+    q = torch.randn(1, 3, 1, 4)
+    assert torch.equal(
+        torch.ops.brotensor.flash_attention(q, q, q), torch.ops.brotensor.flash_attention.lse(q, q, q)[0]
+    )
+
+
+def test_values_may_be_a_view_of_the_keys(backend):
+    inputs = q, k = leaves((1, 20, 4, 576), (1, 30, 1, 576), device=backend.device)
+    assert_same_function(bt.flash_attention(q, k, k[..., :512]), sdpa(q, k, k[..., :512]), inputs)
 
 
 def test_more_heads_than_a_cuda_grid_has_rows(backend):
@@ -184,9 +213,9 @@ def test_flash_attention_contract():
     assert_expected_inline(
         contract("flash_attention"),
         """\
-brotensor::flash_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False) -> Tensor
+brotensor::flash_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False, Tensor? sinks=None) -> Tensor
 q must be [B, Lq, H, D], got shape [9, 4, 8]
-q must have a head size from 1 to 256, got 257
+q must have a head size from 1 to 576, got 577
 k must have shape [2, 11, 2, 8], got [2, 11, 2, 7]
 k must have a number of heads that divides q's 3, got 2
 v must have shape [2, 11, 2, 5], got [2, 10, 2, 5]
@@ -203,7 +232,9 @@ dropout_p must be between 0 and 1, got 1.5
 rng must be given for a dropout_p of 0.25, got None
 rng must have shape [2], got [1]
 alibi_slopes must have shape [2, 4], got [5, 4]
-alibi_slopes must be float32, got float16""",
+alibi_slopes must be float32, got float16
+sinks must have shape [4], got [2]
+sinks must be float32, float16 or bfloat16 beside float32 q, got int64""",
     )
 
 
@@ -211,7 +242,7 @@ def test_flash_attention_varlen_contract():
     assert_expected_inline(
         contract("flash_attention_varlen"),
         """\
-brotensor::flash_attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False) -> Tensor
+brotensor::flash_attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, bool causal=False, int window_left=-1, int window_right=-1, float? scale=None, float softcap=0., float dropout_p=0., Tensor? rng=None, Tensor? alibi_slopes=None, bool deterministic=False, Tensor? sinks=None) -> Tensor
 q must be [total, H, D], got shape [1, 13, 4, 8]
 v must have shape [16, 2, 5], got [15, 2, 5]
 cu_seqlens_q must be int32 or int64, got float32
@@ -233,7 +264,9 @@ dropout_p must be between 0 and 1, got 1.5
 rng must be given for a dropout_p of 0.25, got None
 rng must have shape [2], got [1]
 alibi_slopes must have shape [3, 4], got [5, 4]
-alibi_slopes must be float32, got float16""",
+alibi_slopes must be float32, got float16
+sinks must have shape [4], got [2]
+sinks must be float32, float16 or bfloat16 beside float32 q, got int64""",
     )
 
 

@@ -50,7 +50,7 @@ def test_cross_attention_and_its_map_are_torchs(ours):
 
 
 def test_one_head_may_be_wider_than_the_fused_kernels_take():
-    module, (x,) = randomised(torch.nn.MultiheadAttention(512, 1, bias=False, batch_first=True)), leaves((1, 9, 512))
+    module, (x,) = randomised(torch.nn.MultiheadAttention(584, 1, bias=False, batch_first=True)), leaves((1, 9, 584))
     out = bt.attention(x, *module.in_proj_weight.chunk(3), module.out_proj.weight)
     assert_same_function(out, module(x, x, x)[0], [x, *module.parameters()])
 
@@ -178,7 +178,7 @@ sk must have shape [8], got [7]
 so must have shape [12], got [7]
 wq must have a positive multiple of 3 rows, num_heads, got 16
 wk must give a number of heads that divides 4, got 3
-wq must give heads of at most 256 features, got 257""",
+wq must give heads of at most 576 features, got 577""",
     )
 
 

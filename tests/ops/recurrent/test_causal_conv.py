@@ -100,11 +100,38 @@ def test_the_packages_functions_in_one_graph():
 
 
 @pytest.mark.parametrize("name", ["cache_seqlens", "conv_state_indices", "activation"])
-def test_an_option_that_is_lacking_is_refused_by_name(name):
+def test_a_bad_option_is_refused_by_name(name):
     x, state, weight = torch.ones(1, 5), torch.zeros(1, 5, 3), torch.ones(5, 4)
     with pytest.raises(RuntimeError, match=f"^brotensor::causal_conv1d_update: {name} "):
         compat.causal_conv1d_update(x, state, weight, **{name: "relu" if name == "activation" else torch.zeros(1)})
     assert not state.any()
+
+
+@pytest.mark.parametrize("length", [3, 7])
+@pytest.mark.parametrize("indices", [None, [4, -1, 0], [-1, -1, -1]], ids=str)
+@pytest.mark.parametrize("circular", [False, True])
+def test_the_packages_update_on_circular_and_indexed_states(length, indices, circular):
+    x, weight, states = torch.randn(3, 5, 20), torch.randn(5, 4), torch.zeros(6 if indices else 3, 5, length)
+    rows, starts = torch.tensor(indices or [0, 1, 2], dtype=torch.int32), torch.tensor([0, 5, 100], dtype=torch.int32)
+    is_real, update = rows >= 0, torch.compile(compat.causal_conv1d_update, backend="aot_eager", fullgraph=True)
+    torch.compiler.reset()
+    pieces = []
+    for begin, end in ((0, 1), (1, 11), (11, 13), (13, 20)):
+        options = starts + begin if circular else None, rows if indices else None
+        function = update if begin == 11 else compat.causal_conv1d_update
+        pieces.append(function(x[..., begin:end].squeeze(2), states, weight, None, "silu", *options).view(3, 5, -1))
+    assert_close(torch.cat(pieces, 2), compat.causal_conv1d_fn(x, weight, activation="silu") * is_real[:, None, None])
+    expected = torch.zeros_like(states)
+    for sequence in is_real.nonzero()[:, 0]:
+        expected[rows[sequence]] = x[sequence, :, -length:].roll(int(starts[sequence] + 20) * circular, 1)
+    assert torch.equal(states, expected)
+
+
+def test_an_index_past_the_states_changes_none():
+    states, indices = torch.zeros(2, 5, 3), torch.tensor([0, 2], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="conv_state_indices must name states of conv_state"):
+        compat.causal_conv1d_update(torch.ones(2, 5), states, torch.ones(5, 4), conv_state_indices=indices)
+    assert not states.any()
 
 
 def test_the_packages_update_takes_a_layers_parameters_and_gives_no_gradient():

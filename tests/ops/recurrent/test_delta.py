@@ -151,7 +151,7 @@ def test_without_gates_the_recurrent_function_is_the_plain_delta_rule():
     [
         *((fla.chunk_gated_delta_rule, name, True) for name in ("return_intermediate_states", "disable_recompute")),
         *((fla.chunk_gated_delta_rule, name, torch.ones(1)) for name in ("chunk_indices", "cp_context", "A_log")),
-        (fla.chunk_gated_delta_rule, "chunk_size", 16),
+        (fla.chunk_gated_delta_rule, "chunk_size", 48),
         (fla.chunk_gated_delta_rule, "head_first", True),
         *((fla.fused_recurrent_gated_delta_rule, name, torch.ones(1)) for name in ("gk", "gv", "dt_bias", "misspelt")),
         (fla.fused_recurrent_gated_delta_rule, "allow_neg_eigval", True),
