@@ -58,7 +58,7 @@ def _padding(device: torch.device, rounds: int) -> Result:
     if device.type == "cpu":
         case += "; peak of {:.0f} MB for {:.0f}".format(*(peak_bytes(call) / 1e6 for call in calls.values()))
     times = interleave(calls, device, max(rounds // 3, 2))
-    return summarise("patch", case, "one thin Llama layer", torch.float32, times, 0)
+    return summarise("flash_attention", case, "one thin Llama layer, patched", torch.float32, times, 0)
 
 
 _CACHES = [

@@ -208,7 +208,7 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with k and v stacked as `[total, 2, Hk, D]`."""
     k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, 4)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    options: tuple[Any, ...] = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(q, k, v, *packing, *options, return_attn_probs)
 
 
@@ -228,7 +228,7 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with q, k and v stacked as `[total, 3, H, D]`."""
     q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, 4)
     packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    options: tuple[Any, ...] = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(q, k, v, *packing, *options, return_attn_probs)
 
 

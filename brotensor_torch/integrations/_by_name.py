@@ -28,10 +28,11 @@ def _takes_undeclared_sdpa(kind: type) -> bool:
 
 def _note_masks(model: Any) -> None:
     """A model that has met neither "sdpa" nor FlashAttention may take a mask for a tensor of floats."""
-    kind = type(model)
-    if not (_private.takes_sdpa(kind) or _private.takes_flash(kind) or _takes_undeclared_sdpa(kind)):
-        if any("ALL_ATTENTION_FUNCTIONS" in words_in(layer) for layer in classes_built(kind)):
-            WANT_EAGER_MASKS.add(type(model.config))
+    kind: Any = type(model)
+    if _private.takes_sdpa(kind) or _private.takes_flash(kind) or _takes_undeclared_sdpa(kind):
+        return
+    if any("ALL_ATTENTION_FUNCTIONS" in words_in(layer) for layer in classes_built(kind)):
+        WANT_EAGER_MASKS.add(type(model.config))
 
 
 def _prepare(model: Any) -> None:

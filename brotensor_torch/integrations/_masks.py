@@ -1,4 +1,4 @@
-"""Our mask functions for transformers. A mask whose parts they recognise is lazy, and any other is transformers' own."""
+"""Our mask functions for transformers. A mask whose parts they know is lazy, and any other is transformers' own."""
 
 import sys
 from typing import Any
@@ -80,8 +80,10 @@ def _lazy_mask(dtype: torch.dtype, arguments: dict[str, Any]) -> LazyMask | None
     ):
         return None
 
-    first_key = int(arguments.get("kv_offset", 0))
-    first_query = int(arguments.get("q_offset", 0)) - first_key  # its position among the keys
+    offset, first_key = arguments.get("q_offset", 0), int(arguments.get("kv_offset", 0))
+    if isinstance(offset, Tensor) and offset > 0:
+        return None  # a static cache that is partly filled: a compiled model would need a graph for each offset
+    first_query = int(offset) - first_key  # its position among the keys
     left = parts.left if parts.left < first_query + queries - 1 else -1
     right = parts.right if first_query + parts.right < keys - 1 else -1
     spare = 0 if left == right == -1 else keys - first_query - queries
@@ -144,9 +146,9 @@ def with_our_masks(create_mask: Any) -> Any:
 
     def create(config: Any, *args: Any, **arguments: Any) -> Any:
         name = _private.attention_name(config)
-        if name in _OUR_NAMES and not torch.compiler.is_compiling():
-            if is_defined_in(sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS[name], _MASKING):
-                config = _private.WithAttentionName(config, _OUR_NAMES[name])
+        functions = sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS
+        if not torch.compiler.is_compiling() and name in _OUR_NAMES and is_defined_in(functions[name], _MASKING):
+            config = _private.WithAttentionName(config, _OUR_NAMES[name])
         return create_mask(config, *args, **arguments)
 
     return create

@@ -9,7 +9,7 @@ from ._swap import is_patched
 
 
 def add_missing_separators(base: Any) -> None:
-    """Models on our attention had none, nor had Qwen3.5's patched text model. `base` is transformers' class of models."""
+    """Models on our attention had none, nor had a patched Qwen3.5. `base` is transformers' class of models."""
 
     def set_state(model: Any, state: dict[str, Any]) -> None:
         original(model, state)

@@ -33,6 +33,7 @@ OTHERS = {
     "phi3": {},
     "deepseek_v3": LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2},
     "bert": {},
+    "openai_privacy_filter": {"sliding_window": 3, "num_local_experts": 4},
     "modernbert": {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
 }
 

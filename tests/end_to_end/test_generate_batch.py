@@ -12,7 +12,7 @@ pytest.importorskip("transformers", "5.27")
 
 NEW_TOKENS = 9
 SHARED_START = list(range(40, 57))
-PROMPTS = [[5], SHARED_START + [3, 4], list(range(1, 31)), [7, 8, 9], SHARED_START + [9]]
+PROMPTS = [[5], [*SHARED_START, 3, 4], list(range(1, 31)), [7, 8, 9], [*SHARED_START, 9]]
 
 
 class Calls(torch.overrides.TorchFunctionMode):

@@ -70,7 +70,7 @@ def assert_means_the_same(arguments):
 @pytest.mark.parametrize("kind", KNOWN)
 def test_it_means_what_transformers_mask_means(kind):
     # With no cache, a growing one, a static one, a sliding one, and keys of another sequence.
-    places = (7, 7, 0, 0), (3, 9, 6, 0), (4, 12, 0, 0), (3, 12, torch.tensor(4), 0), (3, 5, 8, 6), (9, 4, 0, 0)
+    places = (7, 7, 0, 0), (3, 9, 6, 0), (4, 12, torch.tensor(0), 0), (3, 12, 4, 0), (3, 5, 8, 6), (9, 4, 0, 0)
     for place, width, skip in itertools.product(places, (None, 0, -2, 3), (False, True)):
         padding = None if width is None else torch.rand(2, place[1] + place[3] + width) < 0.8
         window = {"local_size": 3} if "window" in kind else {}

@@ -12,8 +12,12 @@ from tests.support.models import assert_near
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # One of each kind of trouble, for the default suite: an attention of its own, a table of classes, masks that are also
-# read by a router, sinks, positions that no mask follows, and convolutions.
-SAMPLES = {"CausalLM": "bloom git gpt_oss gpt2 mistral lfm2", "MaskedLM": "mpnet bert", "Seq2SeqLM": "nllb-moe"}
+# read by a router, sinks, masks that must be floats, positions that no mask follows, and convolutions.
+SAMPLES = {
+    "CausalLM": "bloom git gpt_oss deepseek_v4 gpt2 mistral lfm2",
+    "MaskedLM": "mpnet bert",
+    "Seq2SeqLM": "nllb-moe",
+}
 EVERY = [
     pytest.param(task, name, marks=() if name in SAMPLES.get(task, "").split() else pytest.mark.slow)
     for task, names in TASKS.items()
@@ -24,6 +28,8 @@ EVERY = [
 EAGER_IS_ODD = {"recurrent_gemma", "paligemma"}
 # Their code looks like that of models which are refused.
 ACCEPTED = {"longt5", "switch_transformers", "got_ocr2", "granite_speech"}
+# And these have sinks, which "sdpa" cannot take.
+ACCEPTED |= {"gpt_oss", "deepseek_v4", "flint", "granite_swa", "hy_v4", "inkling2_text", "mimo_v2_flash"}
 
 
 def assert_same_results(found, expected):

@@ -49,7 +49,15 @@ def test_what_a_class_declares():
     kinds = transformers.LlamaModel, transformers.GptOssModel, transformers.BloomModel
     declared = [(_private.takes_sdpa(kind), _private.takes_fused_attention(kind)) for kind in kinds]
     assert declared == [(True, True), (False, True), (False, False)]
+    assert [_private.takes_flash(kind) for kind in kinds] == [True, True, False]
     assert _private.INITIALISER in vars(transformers.T5PreTrainedModel)
+
+
+def test_the_parts_of_a_mask():
+    masking = transformers.masking_utils
+    name, ((window, causal),) = _private.mask_part(masking.sliding_window_causal_mask_function(3))
+    assert name == "and_masks" and _private.mask_part(causal) == ("causal_mask_function", ())
+    assert _private.mask_part(window) == ("sliding_window_overlay", (3,)) and _private.mask_part(print) is None
 
 
 def test_an_assigned_loss():

@@ -41,7 +41,8 @@ def test_attentions_argument_fixes_the_order_in_which_blocks_add_to_the_gradient
             return torch.autograd.grad(out.sum(), q)[0]
 
     assert not same_bits(gradient(EMULATED, False), gradient(REVERSED, False))
-    assert same_bits(in_order := gradient(EMULATED, True), gradient(REVERSED, True))
+    in_order = gradient(EMULATED, True)
+    assert same_bits(in_order, gradient(REVERSED, True))
     torch.testing.assert_close(in_order, gradient(CPU, False))
 
 

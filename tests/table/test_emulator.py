@@ -132,7 +132,7 @@ def test_an_unknown_layout_gives_the_references_result_and_never_ours(monkeypatc
     expected = bt.flash_attention(q, q, q)
     with Backend("unknown", emulation="unknown").active():
         internal.take_launched()
-        with pytest.raises(RuntimeError, match="forbids .* lays out its matrices in an unknown way"):
+        with pytest.raises(RuntimeError, match=r"forbids .* lays out its matrices in an unknown way"):
             bt.flash_attention(q, q, q)
         monkeypatch.delenv("BROTENSOR_STRICT")
         with pytest.warns(RuntimeWarning, match="lays out its matrices in an unknown way"):

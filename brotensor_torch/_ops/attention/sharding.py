@@ -36,8 +36,7 @@ def _rules(call: Call, keys: tuple[str, str], forms: dict[str, str], *adjustment
             forms | dict.fromkeys(keys, key_form) | {"sinks": "h"}, results, _CONSTANTS, fits={"h": fits}, local=run
         )
 
-    *batch, queries, heads, _ = forms["q"]
-    lse = "".join([*batch, heads, queries])
+    lse = forms["q"][:-3] + "h" + forms["q"][-3]  # heads come before queries
     results = (forms["q"], lse) if call.op.name().endswith(".lse") else (forms["q"],)
     key_form = forms.get(keys[0], forms["q"].replace("q", "_"))
     yield rule(key_form, multiples_of(1), *adjustments)

@@ -61,11 +61,13 @@ def _timed(shape: tuple[int, ...], backward: bool = False) -> Benchmark:
 
 
 def _size_of_a_long_sum(sample: Sample) -> float:
-    """ATen adds a filter's n terms in turn. If they repeat, so do the roundings, which reach n times 2^-24 of the sum."""
+    """ATen adds a filter's n terms in turn. If they repeat, so do the roundings, up to n times 2^-24 of the sum."""
     terms = math.prod(sample["weight"].shape[1:])
     if terms <= 1024:
         return 0.0
-    exact = {name: value.double().cpu() if isinstance(value, Tensor) else value for name, value in sample.items()}
+    exact: Sample = {
+        name: value.double().cpu() if isinstance(value, Tensor) else value for name, value in sample.items()
+    }
     result = reference.modulated_conv2d(**exact).nan_to_num(0, 0, 0)
     return terms * 2**-24 / ARITHMETIC_ERROR * float(result.abs().max()) if result.numel() else 0.0
 

@@ -34,9 +34,12 @@ def test_a_part_that_saw_no_key_changes_nothing(backend, infinity, dtype):
 
 
 def test_merge_attention_contract():
-    assert_expected_inline(contract("merge_attention"), """\
+    assert_expected_inline(
+        contract("merge_attention"),
+        """\
 brotensor::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)
 out_a must be [B, L, H, D] or [total, H, D], got shape [5, 12]
 out_b must have shape [2, 5, 3, 12], got [2, 5, 3, 11]
 lse_a must have shape [2, 3, 5], got [2, 5, 3]
-lse_b must be float32, got bfloat16""")
+lse_b must be float32, got bfloat16""",
+    )
