@@ -208,8 +208,9 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with k and v stacked as `[total, 2, Hk, D]`."""
     k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, 4)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options: tuple[Any, ...] = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *packing, *options, return_attn_probs)
+    scoring = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    arguments = (*packing, *scoring, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -228,8 +229,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with q, k and v stacked as `[total, 3, H, D]`."""
     q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, 4)
     packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options: tuple[Any, ...] = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *packing, *options, return_attn_probs)
+    scoring = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    arguments = (*packing, *scoring, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, start: Tensor, advance: bool, interleaved: bool) -> Tensor:

@@ -62,6 +62,7 @@ def test_the_report():
         "     1 Qwen3ForCausalLM's attention  flash_attention",
         "     1 Qwen3ForCausalLM's loss       softmax_xent",
         "     1 Qwen3Model's attention        flash_attention",
+        "     1 Qwen3Model                    lazy masks",
         "     2 Qwen3Attention                rope_apply",
         "    14 Linear                        linear",
         "     9 Qwen3RMSNorm                  rms_norm",

@@ -18,7 +18,6 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 
 import brotensor_torch as bt
-from brotensor_torch.integrations import _swap
 from tests.support.encoders import CASES
 from tests.support.models import assert_near, decoder, ops_of, patched, shaken
 
@@ -333,18 +332,16 @@ def test_an_inner_model_keeps_the_configuration_of_the_outer():
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_what_the_first_release_pickled_opens(kind):
-    """It had no separator, the configuration named our attention, and Qwen3.5's text model had a swap."""
+    """It had no separator, the configuration named our attention, and of the stacks only Qwen3.5's had a swap."""
     theirs, positions = decoder(kind), torch.arange(6).repeat(1, 2)
     ours = patched(theirs).model
     for handle in vars(ours).pop("_sequence_separator").handles:
         handle.remove()
     ours._attention_before_patch, ours.config._attn_implementation_internal = "sdpa", "brotensor"
 
-    class Released:
-        def __reduce__(self):
-            return _swap._new_patched, (type(ours),), ours.__getstate__()
-
-    opened = pickle.loads(pickle.dumps(ours if kind == "llama" else Released()))
+    if kind == "llama":
+        ours.__class__ = type(theirs.model)
+    opened = pickle.loads(pickle.dumps(ours))
     assert type(opened) is type(ours)
     assert_near(opened(IDS.view(1, 12), position_ids=positions)[0].view(2, 6, -1), theirs.model(IDS)[0])
     bt.unpatch(opened)
