@@ -15,11 +15,8 @@ FUNCTORS = ("*_pointwise.h", "*_reduction.h")
 # A CPU kernel file that starts with this line is not built for AVX-512.
 NO_AVX512 = "// Memory-bound: no AVX-512 build."
 
-# What those files call, and the integer products, which take their AVX2 build on a processor that lacks VNNI.
-ALSO_AVX2 = (
-    *(f"cpu/{name}_cpu.cpp" for name in ("block", "gemm", "products")),
-    *(f"ops/quant/{name}_cpu.cpp" for name in ("integer", "linear", "dequantize")),
-)
+# What those files call.
+ALSO_AVX2 = tuple(f"cpu/{name}_cpu.cpp" for name in ("block", "gemm", "products"))
 
 # Starts a unit whose code is all inlined into its engine's loops. csrc/common/portable.h says why.
 FLATTENED = "#define BT_FLATTENED\n"

@@ -10,7 +10,6 @@ import re
 import stat
 import struct
 import sys
-import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from io import BufferedReader
@@ -98,20 +97,11 @@ class Header(NamedTuple):
     tensors: dict[str, StoredTensor]
 
 
-def _name_of(code: int) -> str:
-    try:
-        from gguf import GGMLQuantizationType
-
-        return str(GGMLQuantizationType(code).name)
-    except (ImportError, ValueError):
-        return str(code)
-
-
 class _Shard:
-    """One open file. Unless `any_type` is set, a quantised type that has no kernel is refused."""
+    """One open file."""
 
-    def __init__(self, path: Path, file: BufferedReader, any_type: bool) -> None:
-        self.path, self.file, self.any_type = path, file, any_type
+    def __init__(self, path: Path, file: BufferedReader) -> None:
+        self.path, self.file = path, file
         self.status = os.fstat(file.fileno())
         self.at, self.values_seen, self.reading = 0, 0, "the header"
 
@@ -211,32 +201,14 @@ class _Shard:
         self.at = self.file.seek(place)
         return self.values(self.integer(4))[0]
 
-    def block_format(self, code: int) -> tuple[str, int, int]:
-        """A quantised type's name, and the values and the bytes of its blocks."""
-        if qtype := _PACKED.get(code):
-            return qtype, BLOCK_FORMATS[qtype].values, BLOCK_FORMATS[qtype].bytes
-        if not self.any_type:
-            raise self.error(
-                f"{self.reading} has type {_name_of(code)}, which cannot stay packed; "
-                f"use a file whose types are among {', '.join(BLOCK_FORMATS)}, such as Q4_K_M"
-            )
-        try:
-            import gguf
-        except ImportError:
-            raise self.error(
-                f"{self.reading} has type {code}, which has no kernel: `pip install gguf` to expand it"
-            ) from None
-        if code not in set(gguf.GGMLQuantizationType):
-            raise self.error(f"{self.reading} has the unknown type {code}")
-        kind = gguf.GGMLQuantizationType(code)
-        return kind.name, *gguf.GGML_QUANT_SIZES[kind]
-
     def tensor(self, start: int, shape: list[int], code: int) -> StoredTensor:
         if math.prod(max(size, 1) for size in shape) >= 2**60:
             raise self.error(f"{self.reading} has the impossible shape {shape}")
         dtype, qtype, stored_shape = _PLAIN.get(code, torch.uint8), None, shape
         if code not in _PLAIN:
-            qtype, values, size = self.block_format(code)
+            if not (qtype := _PACKED.get(code)):
+                raise self.error(f"{self.reading} has the unknown type {code}")
+            _, values, size = BLOCK_FORMATS[qtype]
             if not shape or shape[-1] % values:
                 raise self.error(
                     f"{self.reading} has the shape {shape}, whose rows are not whole {qtype} blocks of {values}"
@@ -324,13 +296,13 @@ def _join_shards(path: Path, given: Header, header_of: Callable[[Path], Header])
 
 
 @contextlib.contextmanager
-def open_gguf(path: Path, any_type: bool, omit: Container[str] = ()) -> Iterator[Header]:
+def open_gguf(path: Path, omit: Container[str] = ()) -> Iterator[Header]:
     """The header of a file and its shards, whose tensors can be read within the block. It lacks the keys in `omit`."""
     shards: list[_Shard] = []
     with contextlib.ExitStack() as files:
 
         def header_of(path: Path) -> Header:
-            shards.append(_Shard(path, files.enter_context(open(path, "rb")), any_type))
+            shards.append(_Shard(path, files.enter_context(open(path, "rb"))))
             return shards[-1].header(omit)
 
         header = header_of(path)
@@ -348,26 +320,10 @@ def refuse_more_than_memory(path: str | os.PathLike[str], header: Header) -> Non
         raise GGUFError(f"{path}: its tensors take {size} bytes, and this machine has {memory}; pass mmap=True")
 
 
-def _expand(name: str, stored: StoredTensor, mapped: bool) -> Tensor:
-    import gguf
-
-    if not stored.shape.numel():
-        return torch.empty(stored.shape, dtype=torch.float32, device="cpu")
-    try:
-        return torch.from_numpy(
-            gguf.dequantize(stored.read(mapped).numpy(), gguf.GGMLQuantizationType[str(stored.qtype)])
-        )
-    except NotImplementedError:
-        raise stored.shard.error(
-            f"the tensor {name[:80]!r} has type {stored.qtype}, which the gguf package cannot expand"
-        ) from None
-
-
 def read_gguf(path: str | os.PathLike[str], *, mmap: bool = True) -> GGUFFile:
     """Opens a GGUF file, or a split one by any of its shards.
 
-    Float and integer tensors come as tensors, and the eight types that have kernels as `PackedTensor`s. Any other type
-    is expanded to float32 by the `gguf` package, with a warning.
+    Float and integer tensors come as tensors, and quantised ones as `PackedTensor`s.
 
     Args:
         mmap: map the tensors instead of reading them, so that a file of any size opens at once. The file must then not
@@ -377,21 +333,10 @@ def read_gguf(path: str | os.PathLike[str], *, mmap: bool = True) -> GGUFFile:
         GGUFError: for a file that is not GGUF, is truncated or damaged, or lacks a shard.
     """
     tensors: dict[str, Tensor | PackedTensor] = {}
-    expanded: set[str] = set()
-    with open_gguf(Path(path), any_type=True) as header:
+    with open_gguf(Path(path)) as header:
         if not mmap:
             refuse_more_than_memory(path, header)
         for name, stored in header.tensors.items():
-            if stored.qtype is None:
-                tensors[name] = stored.read(mmap)
-            elif stored.qtype in BLOCK_FORMATS:
-                tensors[name] = PackedTensor(stored.read(mmap), stored.qtype)
-            else:
-                tensors[name] = _expand(name, stored, mmap)
-                expanded.add(stored.qtype)
-    if expanded:
-        warnings.warn(
-            f"{path}: there is no kernel for {', '.join(sorted(expanded))}, so those tensors were expanded to float32",
-            stacklevel=2,
-        )
+            t = stored.read(mmap)
+            tensors[name] = PackedTensor(t, stored.qtype) if stored.qtype else t
     return GGUFFile(header.metadata, tensors)

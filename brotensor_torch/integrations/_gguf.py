@@ -183,7 +183,7 @@ def load_gguf(
         raise ImportError(f"brotensor::load_gguf needs transformers 5: {error}") from error
 
     try:
-        with open_gguf(Path(path), any_type=False, omit=_TOKENIZERS_TABLES) as header:
+        with open_gguf(Path(path), omit=_TOKENIZERS_TABLES) as header:
             if not mmap and torch.device(device).type == "cpu":
                 refuse_more_than_memory(path, header)
             if int8_activations and not any(t.qtype for t in header.tensors.values()):

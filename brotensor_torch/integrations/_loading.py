@@ -87,7 +87,7 @@ class PackedCheckpoint:
                 pack_(layer, self.layers[owner]._matrix(), rounds, self.layers[owner]._tie)
             else:
                 rows, columns = as_rows(layer, weight).shape
-                check_options(f"{_CALLER}: {saved}", entry["qtype"], rounds, columns)
+                check_options(f"{_CALLER}: {saved}", entry["qtype"], columns)
                 dtype = torch.float32 if entry.get("float32") else weight.dtype
                 pack_(layer, zeros(rows, columns, entry["qtype"], "meta", dtype), rounds)
         if is_product(layer) and entry.get("bias", False) != (layer.bias is not None):

@@ -23,7 +23,7 @@ class BrotensorConfig:
     def __init__(
         self, qtype: str, int8_activations: bool = False, skip: Iterable[str] = (), *, tables: bool = False
     ) -> None:
-        check_options("BrotensorConfig", qtype, int8_activations)
+        check_options("BrotensorConfig", qtype)
         self.quant_method = Method.BROTENSOR
         self.qtype, self.int8_activations, self.tables = qtype, bool(int8_activations), bool(tables)
         self.skip = [skip] if isinstance(skip, str) else list(skip)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.quant.formats import FORMATS
+from .._ops.quant.formats import FORMATS, WRITABLE
 from .._runtime.library import ops
 
 # Blocks keep their scales in float16. Every type holds a weight whose largest magnitude is in this range.
@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
 
     def linear(self, x: Tensor, bias: Tensor | None, int8_activations: bool) -> Tensor:
         if self.scales is not None:
-            return ops.linear_int8w.default(x, self.packed, self.scales, bias)
+            return ops.linear_int8w.default(x, self.packed, self.scales, bias, int8_activations)
         return ops.gguf_linear.default(x, self.packed, self.qtype, bias, int8_activations)
 
     def embedding(self, indices: Tensor) -> Tensor:
@@ -43,11 +43,10 @@ class Matrix(NamedTuple):
         return ops.gguf_embedding.default(self.packed, self.qtype, indices, self.dtype)
 
 
-def check_options(caller: str, qtype: str, int8_activations: bool = False, columns: int = 0) -> None:
-    if not isinstance(qtype, str) or qtype not in FORMATS:
-        raise ValueError(f"{caller}: qtype must be one of {', '.join(FORMATS)}, got {qtype!r}")
-    if int8_activations and qtype == "int8":
-        raise ValueError(f"{caller}: int8_activations needs a GGUF type, such as Q8_0, got 'int8'")
+def check_options(caller: str, qtype: str, columns: int = 0, from_floats: bool = False) -> None:
+    known = WRITABLE if from_floats else FORMATS
+    if not isinstance(qtype, str) or qtype not in known:
+        raise ValueError(f"{caller}: qtype must be one of {', '.join(known)}, got {qtype!r}")
     if columns % (values := FORMATS[qtype].values):
         raise ValueError(f"{caller}: {qtype} needs rows of a multiple of {values} values, got {columns}")
 
@@ -62,7 +61,7 @@ def zeros(rows: int, columns: int, qtype: str, device: torch.device | str | None
 
 def quantize(caller: str, weight: Tensor, qtype: str) -> Matrix:
     """Raises ValueError for a weight that the type cannot hold."""
-    check_options(caller, qtype, columns=weight.shape[1])
+    check_options(caller, qtype, weight.shape[1], from_floats=True)
     weight = weight.detach()
     if qtype == "int8":
         packed, scales = ops.quantize_int8.default(weight)

@@ -245,7 +245,7 @@ class PackedLinear(_PackedProduct, torch.nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         Module.__init__(self)
-        check_options("PackedLinear", qtype, int8_activations, in_features)
+        check_options("PackedLinear", qtype, in_features)
         self._hold(zeros(out_features, in_features, qtype, device, dtype))
         self.int8_activations = int8_activations
         self.register_parameter(

@@ -46,14 +46,14 @@ def quantize_(
 
     Args:
         qtype: a GGUF type, such as "Q4_K", or "int8".
-        int8_activations: as in `gguf_linear`.
+        int8_activations: as in `gguf_linear` or `linear_int8w`.
         skip: the names of modules to leave alone, with all that they hold and all that is tied to them.
         tables: pack every `torch.nn.Embedding` too.
 
     Raises:
         ValueError: for a weight that the type cannot hold.
     """
-    check_options("quantize_", qtype, int8_activations)
+    check_options("quantize_", qtype, from_floats=True)
     if is_product(model) or isinstance(model, torch.nn.Embedding):
         kind = "Linear" if is_product(model) else "Embedding"
         raise ValueError(

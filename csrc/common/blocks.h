@@ -1,62 +1,72 @@
-// GGUF's block formats. A block is one or eight groups of 32 values, and a value is scale (code - zero) + min, with an
-// unsigned code. d and m are float16.
-//
-//   Q4_0  d, 16 bytes of nibbles: the low ones are values 0 to 15           scale d
-//   Q4_1  d, m, nibbles                                                     scale d, min m
-//   Q5_0  d, 32 fifth bits, nibbles                                         as Q4_0
-//   Q5_1  d, m, 32 fifth bits, nibbles                                      as Q4_1
-//   Q8_0  d, 32 signed bytes                                                scale d
-//   Q4_K  d, m, 12 bytes of six-bit s and t for each group, 128 of nibbles  scale d s, min -m t
-//         (32 bytes hold two groups, the first in the low nibbles)
-//   Q5_K  as Q4_K, with 32 bytes before the nibbles: bit g is group g's fifth
-//   Q6_K  128 bytes of nibbles, 64 of upper bits, a signed s for each 16 values, d    scale d s
-//         (each half has 64 and 32 of those bytes; its group j has nibble j / 2 of bytes 32 (j % 2) on, and bits 2j, 2j
-//         + 1)
+// GGUF's block formats. A block is one, two or eight groups of 32 values, and a value is scale (code - zero) + min,
+// with an unsigned code of one byte. ops/quant/decoder.h says where each type keeps those.
 #pragma once
 #include "common/portable.h"
 
 namespace bt {
 
+// The tuned types have products of their own, and a quantiser. The others share their products.
+#define BT_TUNED_TYPES(X) \
+  X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
+#define BT_OTHER_TYPES(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(TQ1_0) X(TQ2_0) X(NVFP4)
+
 // kInt8 is no GGUF type: plain signed bytes, whose rows have their scales elsewhere.
-enum QType : int { kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K, kInt8 };
+#define BT_ENUMERATOR(name) k##name,
+enum QType : int { BT_TUNED_TYPES(BT_ENUMERATOR) BT_OTHER_TYPES(BT_ENUMERATOR) kInt8 };
+#undef BT_ENUMERATOR
+
+BT_CONST QType kLastTuned = kMXFP4;
+BT_FN constexpr bool is_tuned(QType t) { return t <= kLastTuned; }
 
 BT_CONST int kGroupSize = 32;
 
-BT_FN constexpr int block_groups(QType t) { return t >= kQ4_K ? 8 : 1; }
-BT_FN constexpr int block_values(QType t) { return block_groups(t) * kGroupSize; }
-BT_FN constexpr int code_bits(QType t) {
-  return t == kQ8_0 ? 8 : t == kQ6_K ? 6 : t == kQ5_0 || t == kQ5_1 || t == kQ5_K ? 5 : 4;
-}
-BT_FN constexpr bool has_min(QType t) { return t == kQ4_1 || t == kQ5_1 || t == kQ4_K || t == kQ5_K; }
-BT_FN constexpr int code_zero(QType t) { return has_min(t) ? 0 : 1 << (code_bits(t) - 1); }
-
-// Where the parts of a block start.
-BT_FN constexpr int upper_bits_at(QType t) { return t == kQ6_K ? 128 : t >= kQ4_K ? 16 : has_min(t) ? 4 : 2; }
-BT_FN constexpr int codes_at(QType t) {
-  return t == kQ6_K ? 0 : upper_bits_at(t) + (code_bits(t) == 5 ? 4 * block_groups(t) : 0);
-}
-BT_FN constexpr int scales_at(QType t) { return t == kQ6_K ? 192 : 4; }
-BT_FN constexpr int d_at(QType t) { return t == kQ6_K ? 208 : 0; }
-BT_FN constexpr int block_bytes(QType t) {
-  return t == kQ6_K ? 210 : codes_at(t) + (t == kQ8_0 ? 32 : 16 * block_groups(t));
-}
-
-// The twelve bytes of Q4_K and Q5_K, as three words, to a byte for each group.
-struct SixBitScales {
-  u32 s[2], t[2];
+struct BlockFormat {
+  int bytes, groups;
+  int codes_at;   // the first byte of the codes, or of what is read in the same steps of 16 bytes
+  int top, zero;  // no code is above `top`
+  int scales;     // in a group: 1, or 2 where each half has its own
+  bool has_min;
 };
 
-BT_FN SixBitScales unpack_scales(u32 a, u32 b, u32 c) {
-  return {{a & 0x3f3f3f3fu, (c & 0x0f0f0f0fu) | (a >> 2 & 0x30303030u)},
-          {b & 0x3f3f3f3fu, (c >> 4 & 0x0f0f0f0fu) | (b >> 2 & 0x30303030u)}};
+BT_FN constexpr BlockFormat format_of(QType t) {
+  switch (t) {
+    case kQ4_0: return {18, 1, 2, 15, 8, 1, false};
+    case kQ4_1: return {20, 1, 4, 15, 0, 1, true};
+    case kQ5_0: return {22, 1, 6, 31, 16, 1, false};
+    case kQ5_1: return {24, 1, 8, 31, 0, 1, true};
+    case kQ8_0: return {34, 1, 2, 255, 128, 1, false};
+    case kQ2_K: return {84, 8, 0, 3, 0, 2, true};
+    case kQ3_K: return {110, 8, 0, 7, 4, 2, false};
+    case kQ4_K: return {144, 8, 0, 15, 0, 1, true};
+    case kQ5_K: return {176, 8, 0, 31, 0, 1, true};
+    case kQ6_K: return {210, 8, 0, 63, 32, 2, false};
+    case kIQ4_NL: return {18, 1, 2, 255, 128, 1, false};
+    case kIQ4_XS: return {136, 8, 8, 255, 128, 1, false};
+    case kMXFP4: return {17, 1, 1, 31, 16, 1, false};
+    case kIQ1_S: return {50, 8, 2, 127, 64, 1, false};
+    case kIQ1_M: return {56, 8, 0, 127, 64, 2, false};
+    case kIQ2_XXS: return {66, 8, 2, 127, 64, 1, false};
+    case kIQ2_XS: return {74, 8, 2, 127, 64, 2, false};
+    case kIQ2_S: return {82, 8, 2, 127, 64, 2, false};
+    case kIQ3_XXS: return {98, 8, 2, 127, 64, 1, false};
+    case kIQ3_S: return {110, 8, 2, 127, 64, 1, false};
+    case kTQ1_0: return {54, 8, 0, 3, 1, 1, false};
+    case kTQ2_0: return {66, 8, 0, 3, 1, 1, false};
+    case kNVFP4: return {36, 2, 4, 31, 16, 2, false};
+    default: return {32, 1, 0, 255, 128, 1, false};
+  }
 }
+
+BT_FN constexpr int block_bytes(QType t) { return format_of(t).bytes; }
+BT_FN constexpr int block_groups(QType t) { return format_of(t).groups; }
+BT_FN constexpr int block_values(QType t) { return block_groups(t) * kGroupSize; }
 
 // A matrix of packed rows.
 struct Packed {
   i64 rows, columns;
   i64 stride;  // in bytes
   QType type;
-  int vectorizable;  // every row starts on an 8-byte boundary
+  int alignment;  // every row starts at a multiple of this many bytes, at most 16
 };
 
 }  // namespace bt

@@ -19,6 +19,7 @@
 #define BT_CONSTANT constant
 #define BT_LOCAL thread
 #define BT_CONST static constant constexpr const
+#define BT_TABLE static constant const
 #define BT_UNROLL _Pragma("clang loop unroll(full)")
 #define BT_REAL(literal) literal##f
 #else
@@ -26,6 +27,7 @@
 #if defined(__CUDACC__)
 #define BT_FN __device__ __forceinline__
 #define BT_UNROLL _Pragma("unroll")
+#define BT_TABLE static __device__ const
 #else
 // Always inlined, so that the linker never sees a copy that was built for one instruction set. Two kinds of unit
 // compile much faster without that. x86's baseline has copies that run anywhere. And in a unit that defines
@@ -43,6 +45,7 @@
 #endif
 #define BT_FN inline BT_INLINE
 #define BT_UNROLL
+#define BT_TABLE inline constexpr
 #endif
 #define BT_GLOBAL
 #define BT_SHARED

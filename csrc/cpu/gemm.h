@@ -70,6 +70,10 @@ struct Dots {
 template <typename A>
 void dots(const Dots<A>& job);
 
+// The depth that gemm() packs at a time.
+template <typename A>
+inline constexpr i64 kSlabDepth = (kRegisters >= 32 ? 2048 : 1024) / sizeof(A);
+
 // left[m, depth] times the transpose of right[n, depth].
 template <typename A>
 struct Gemm {
@@ -86,10 +90,9 @@ struct Gemm {
   Finish finish;
   Product product = Product::plain;
 
-  // For loaders of quantised values: the micro-kernel that multiplies what they load, for up to kTileRows rows by one
-  // panel, and the unit in which the depth may be split.
-  void (*multiply)(const Multiply<A>&) = BT_ISA::multiply<A>;
-  i64 granule = 1;
+  // For a right operand that is cheaper to read in wide pieces: one call of load_right fills several panels, which are
+  // kSlabDepth times the pitch apart.
+  bool whole_slabs = false;
 };
 
 template <typename A>

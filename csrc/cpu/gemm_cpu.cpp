@@ -115,7 +115,7 @@ template <typename A>
 void gemm(const Gemm<A>& job) {
   constexpr i64 kPanel = kPanelWidth<A>, kMaxRows = 64 * kTileRows;
   // Packed panels take 512 KB where L2 has a megabyte or more, and 128 KB elsewhere.
-  constexpr i64 kSlab = (kRegisters >= 32 ? 2048 : 1024) / sizeof(A), kMaxColumns = kRegisters >= 32 ? 256 : 128;
+  constexpr i64 kSlab = kSlabDepth<A>, kMaxColumns = kRegisters >= 32 ? 256 : 128;
   // The left operand is loaded in whole tiles that are also whole vectors, for loaders that transpose.
   constexpr i64 kBand = std::lcm(kTileRows, kLanes<A>), kLeftPitch = kSlab + 16;
   if (job.m == 0 || job.n == 0) return;
@@ -133,16 +133,15 @@ void gemm(const Gemm<A>& job) {
     const i64 first = task / row_blocks * width, columns = min(width, job.n - first);
     const Scratch<A> sums(height * width), panels(kSlab * width), left(kBand * kLeftPitch);
     if (job.depth == 0) fill<A>(sums, rows * width, 0);
-    for (i64 k = 0, slab = kSlab / job.granule * job.granule; k < job.depth; k += slab) {
-      const i64 depth = min(slab, job.depth - k);
-      for (i64 j = 0; j < columns; j += kPanel) {
-        job.load_right(first + j, min(kPanel, columns - j), k, depth, panels + j * kSlab, kPanel);
-      }
+    for (i64 k = 0; k < job.depth; k += kSlab) {
+      const i64 depth = min(kSlab, job.depth - k), piece = job.whole_slabs ? columns : kPanel;
+      for (i64 j = 0; j < columns; j += piece)
+        job.load_right(first + j, min(piece, columns - j), k, depth, panels + j * kSlab, kPanel);
       for (i64 i = 0; i < rows; i += kTileRows) {
         const i64 m = min<i64>(kTileRows, rows - i);
         if (i % kBand == 0) job.load_left(top + i, min(kBand, rows - i), k, depth, left, kLeftPitch);
         for (i64 j = 0; j < columns; j += kPanel) {
-          job.multiply({m, min(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
+          multiply<A>({m, min(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
                         panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
         }
       }

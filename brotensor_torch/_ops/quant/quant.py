@@ -39,7 +39,9 @@ def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     return ops.quantize_int8.default(weight.detach())
 
 
-def linear_int8w(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear_int8w(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, int8_activations: bool = False
+) -> Tensor:
     """`linear` with an int8 weight, which is never expanded. x and the bias get gradients.
 
     Args:
@@ -47,8 +49,11 @@ def linear_int8w(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None 
         weight: int8 `[out, in]`.
         scales: `[out]`.
         bias: `[out]`.
+        int8_activations: lets a CPU round each row of x to int8, in steps of its largest magnitude over 127, and sum
+            in integers. It is the fastest product, and loses more than `gguf_linear`'s groups where a row has outliers.
+            The gradient is that of the exact product.
     """
-    return ops.linear_int8w.default(x, weight, scales, bias)
+    return ops.linear_int8w.default(x, weight, scales, bias, int8_activations)
 
 
 def matmul_int8w(weight: Tensor, scales: Tensor, x: Tensor) -> Tensor:
@@ -63,11 +68,14 @@ def matmul_int8w(weight: Tensor, scales: Tensor, x: Tensor) -> Tensor:
 
 
 def gguf_quantize(weight: Tensor, qtype: str) -> Tensor:
-    """Packs rows into GGUF blocks. A block with a value that is not finite reads back as NaN.
+    """Packs rows into GGUF blocks.
+
+    A block with a value that is not finite reads back as NaN, or as infinite in MXFP4, which has no NaN.
 
     Args:
-        weight: `[..., in]`, a multiple of 32 wide, or of 256 for the K types.
-        qtype: "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K" or "Q6_K".
+        weight: `[..., in]`, a multiple of 32 wide, or of 256 for the K types and IQ4_XS.
+        qtype: "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS" or
+            "MXFP4".
 
     Returns:
         uint8 `[..., bytes per row]`.
@@ -80,7 +88,8 @@ def gguf_dequantize(blocks: Tensor, qtype: str, dtype: torch.dtype | None = None
 
     Args:
         blocks: uint8 `[..., bytes per row]`, as a file holds them.
-        qtype: as for `gguf_quantize`.
+        qtype: one of `gguf_quantize`'s, or "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
+            "TQ1_0", "TQ2_0" or "NVFP4".
         dtype: float32 by default, or a half type.
     """
     return ops.gguf_dequantize.default(blocks, qtype, dtype)
@@ -91,7 +100,7 @@ def gguf_embedding(blocks: Tensor, qtype: str, indices: Tensor, dtype: torch.dty
 
     Args:
         blocks: uint8 `[entries, bytes per row]`.
-        qtype: as for `gguf_quantize`.
+        qtype: as for `gguf_dequantize`.
         indices: int32 or int64, of any shape.
         dtype: float32 by default, or a half type.
     """
@@ -106,7 +115,7 @@ def gguf_linear(
     Args:
         x: `[..., in]`.
         blocks: uint8 `[out, bytes per row]`.
-        qtype: as for `gguf_quantize`.
+        qtype: as for `gguf_dequantize`.
         bias: `[out]`.
         int8_activations: lets a CPU round x to int8 in groups of 32 and multiply in integers, which is faster and has a
             relative RMS error under 1%. The gradient is that of the exact product.

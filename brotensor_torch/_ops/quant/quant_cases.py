@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,27 +10,40 @@ from ..._runtime.library import ops
 from ..._runtime.torch_private import weight_int8pack_mm
 from ..._testing.entry import EDGES, SMALL_EDGES, Benchmark, Entry, Make, Sample
 from . import reference
-from .formats import BLOCK_FORMATS
+from .formats import BLOCK_FORMATS, TUNED_FORMATS
+from .reference_encode import half_bytes
+
+
+# Where a type's float16 factors are, if they are not its first two bytes, and the size of its values when they are 1.
+_FACTORS_AT = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,)}
+_FACTORS_AT |= {"Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
+_SPREAD = {"Q8_0": 70, "Q2_K": 20, "Q3_K": 40, "Q4_K": 300, "Q5_K": 600, "Q6_K": 1300, "IQ4_NL": 70, "IQ4_XS": 1300}
+_SPREAD |= {"IQ2_XXS": 50, "IQ2_XS": 50, "IQ2_S": 50, "IQ3_XXS": 150, "IQ3_S": 150, "TQ1_0": 1, "TQ2_0": 1}
 
 
 def _blocks(make: Make, qtype: str, rows: int, count: int) -> Tensor:
-    """Random bytes, with float16 scales that make products with unit activations about 1."""
+    """Random bytes, with scales that make products with unit activations about 1."""
     form = BLOCK_FORMATS[qtype]
     blocks = make.below(256, rows, count, form.bytes, dtype=torch.uint8)
-    spread = {"Q8_0": 70, "Q4_K": 300, "Q5_K": 600, "Q6_K": 1300}.get(qtype, 10) * max(count * form.values, 1) ** 0.5
-    scales = reference._half_bytes(make(rows, count, 2, 1, scale=1 / spread, dtype=torch.float32)).flatten(2)
-    if qtype == "Q6_K":
-        blocks[..., -2:] = scales[..., :2]
+    spread = _SPREAD.get(qtype, 10) * max(count * form.values, 1) ** 0.5
+    factors = half_bytes(make(2, rows, count, 1, scale=1 / spread, dtype=torch.float32))
+    if qtype == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 4 + (127 - round(math.log2(spread)))
+    elif qtype == "NVFP4":
+        blocks[..., :4] %= 16
+    elif qtype == "IQ1_M":
+        nibbles = torch.stack([factors[0] << 4, factors[0] & 0xF0], -1).flatten(-2)
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles
     else:
-        blocks[..., :2] = scales[..., :2]
-        blocks[..., 2:4] = blocks[..., 2:4] if qtype.endswith("0") else scales[..., 2:]
+        for at, factor in zip(_FACTORS_AT.get(qtype, (0,)), factors, strict=False):
+            blocks[..., at : at + 2] = factor
     return blocks.flatten(1)
 
 
 def _weights(make: Make) -> Iterator[Sample]:
     yield {"weight": make(3, 256), "qtype": "Q5_0"}
     yield {"weight": make(2, 2, 256), "qtype": "Q4_K"}
-    for qtype, form in BLOCK_FORMATS.items():
+    for qtype, form in TUNED_FORMATS.items():
         yield {"weight": make(17, 3 * form.values, scale=0.02), "qtype": qtype}
         yield {"weight": make(2, 768).abs() * make.exact([[1], [-1]], make.dtype), "qtype": qtype}
         yield {"weight": make(3, 256) * 0 + make.exact([[0], [0.5], [-2]], make.dtype), "qtype": qtype}
@@ -42,11 +56,12 @@ def _bad_weights(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "weight", {"weight": make(3, 48)}
     yield "weight", {"weight": make(3, 576), "qtype": "Q4_K"}
     yield "qtype", {"qtype": "Q4_K_M"}
+    yield "qtype", {"qtype": "IQ2_XS"}
 
 
 def _as_good_as_the_reference(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
-    """A search may settle a near tie either way, so the K types are held to the error, not to the bytes."""
-    if not sample["qtype"].endswith("K") or ours.numel() == 0:
+    """A search may settle a near tie either way, so the types that have one are held to the error, not to the bytes."""
+    if sample["qtype"].endswith(("_0", "_1")) or ours.numel() == 0:
         return False
     weight = sample["weight"].detach().cpu().float()
     found, wanted = ((reference.gguf_dequantize(b.cpu(), sample["qtype"]) - weight).norm() for b in (ours, theirs))
@@ -56,7 +71,7 @@ def _as_good_as_the_reference(sample: Sample, ours: Tensor, theirs: Tensor) -> b
 
 def _expansions(make: Make) -> Iterator[Sample]:
     dtype = make.dtype if make.dtype != torch.float32 else None
-    for qtype in reversed(BLOCK_FORMATS):
+    for qtype in dict.fromkeys(("Q6_K", *BLOCK_FORMATS)):
         yield {"blocks": _blocks(make, qtype, 4, 3), "qtype": qtype, "dtype": dtype}
     yield {"blocks": _blocks(make, "Q4_K", 40, 5), "qtype": "Q4_K", "dtype": dtype}  # several pieces and threads
     yield {"blocks": _blocks(make, "Q4_0", 2, 0), "qtype": "Q4_0", "dtype": dtype}
@@ -91,12 +106,17 @@ def _product(make: Make, qtype: str, rows: tuple[int, ...], outputs: int, count:
 def _products(make: Make) -> Iterator[Sample]:
     yield _product(make, "Q4_K", (2, 7), 11, 1)
     yield _product(make, "Q5_0", (1,), 40, 3, int8_activations=True, bias=None)
-    for qtype in BLOCK_FORMATS:
-        for rows in (1, 3, 13):
-            for integers in (False, True):
-                yield _product(make, qtype, (rows,), 37, 3, int8_activations=integers)
-        yield _product(make, qtype, (65,), 66, 3)  # a GPU's large tile
-    yield _product(make, "Q4_K", (8,), 16, 10)  # more blocks than a GPU has warps for
+    for qtype in TUNED_FORMATS:
+        for rows, integers in ((1, False), (1, True), (13, True)):
+            yield _product(make, qtype, (rows,), 19, 3, int8_activations=integers)
+        yield _product(make, qtype, (65,), 66, 1)  # a GPU's large tile
+    for i, qtype in enumerate(name for name in BLOCK_FORMATS if name not in TUNED_FORMATS):
+        yield _product(make, qtype, (1 + i % 3,), 19, 2, int8_activations=i % 2 == 0)
+    yield _product(make, "IQ2_XS", (40,), 19, 2)
+    for rows in (3, 7, 17):
+        yield _product(make, "Q5_1", (rows,), 37, 9)
+    yield _product(make, "Q4_K", (8,), 2064, 10)  # more blocks than a GPU has warps for, and too many rows to split
+    yield _product(make, "Q3_K", (2,), 20, 10)  # a GPU splits the depth
     for integers in (False, True):
         for outputs in (1, 15, 17, 65):
             yield _product(make, "Q4_1", (2 if outputs < 16 else 14,), outputs, 1, int8_activations=integers)
@@ -119,11 +139,15 @@ def _bad_products(make: Make) -> Iterator[tuple[str, Sample]]:
 def _within_int8s_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     if not sample.get("int8_activations") or sample["x"].numel() == 0 or ours.numel() == 0:
         return False
+    if "scales" in sample:
+        weight = sample["weight"].cpu() * sample["scales"].detach().cpu().double()[:, None]
+    else:
+        weight = reference.gguf_dequantize(sample["blocks"].cpu(), sample["qtype"])
     # 1% of the size that the product has on average: a few results can be much smaller by chance.
-    x, weight = sample["x"].detach().cpu().double(), reference.gguf_dequantize(sample["blocks"].cpu(), sample["qtype"])
+    x = sample["x"].detach().cpu().double()
     allowed = 0.01 * x.norm() * weight.norm() / x.shape[-1] ** 0.5 + torch.finfo(ours.dtype).eps / 2 * theirs.norm()
     error = (ours.detach().cpu() - theirs).norm()
-    assert error <= allowed, f"{sample['qtype']}: an error of {error}, not at most {allowed}"
+    assert error <= allowed, f"{sample.get('qtype', 'int8')}: an error of {error}, not at most {allowed}"
     return True
 
 
@@ -145,6 +169,8 @@ def _int8_products(make: Make) -> Iterator[Sample]:
     shapes += [(rows, 5, depth) for rows in (1, 13) for depth in (*SMALL_EDGES, 65)]
     for rows, outputs, depth in shapes:
         yield {"x": make(rows, depth), **_int8(make, outputs, depth), "bias": make(outputs) if depth % 2 == 0 else None}
+    for rows, outputs, depth in ((1, 70, 64), (14, 37, 1056), (9, 17, 75), (2, 3, 0)):
+        yield {"x": make(rows, depth), **_int8(make, outputs, depth), "bias": make(outputs), "int8_activations": True}
 
 
 def _int8_matmuls(make: Make) -> Iterator[Sample]:
@@ -162,6 +188,8 @@ def _bad_int8(make: Make) -> Iterator[tuple[str, Sample]]:
 def _backwards(make: Make) -> Iterator[Sample]:
     yield {"grad": make(3, 11), **_int8(make, 11, 24), "qtype": "int8"}
     yield {"grad": make(2, 3, 11), "weight": _blocks(make, "Q6_K", 11, 1), "scales": None, "qtype": "Q6_K"}
+    for qtype, rows in (("MXFP4", 3), ("NVFP4", 49), ("IQ3_S", 3)):
+        yield {"grad": make(rows, 19), "weight": _blocks(make, qtype, 19, 3), "scales": None, "qtype": qtype}
     # Several stretches of the sum, too many rows to take so, and a GPU's large tile with the depth split.
     for rows, outputs in ((2, 270), (49, 11), (65, 520)):
         yield {
@@ -320,7 +348,7 @@ ENTRIES = (
             ),
         ),
     ),
-    Entry("linear_int8w", _int8_products, _bad_int8, (_int8_benchmark(1), _int8_benchmark(32)), **_PRODUCT),
+    Entry("linear_int8w", _int8_products, _bad_int8, (_int8_benchmark(1), _int8_benchmark(32)), judge=_within_int8s_error, **_PRODUCT),
     Entry(
         "matmul_int8w",
         _int8_matmuls,

@@ -23,7 +23,7 @@ struct Dequantize {
       return;
     }
     store(out, span(p.out, offset(p.out, cell.row), cell.column, p.blocks.columns),
-          dequantize_pack(p.blocks.type, blocks + row * p.blocks.stride, cell.column));
+          dequantize_pack_of<true>(p.blocks.type, blocks + row * p.blocks.stride, cell.column));
   }
 };
 
@@ -32,7 +32,7 @@ struct QuantizeBlocks {
   typedef QuantizeParams Params;
   BT_CONST int kThreads = 128;
   struct Shared {
-    float fits[3 * kThreads];
+    Fit<float> fits[kThreads];
     CodedGroup groups[kThreads];
   };
 
@@ -53,18 +53,20 @@ struct QuantizeBlocks {
       for (int i = 0; i < kPack; ++i) x[n + i] = pack.v[i];
     }
     const Fit<float> fit = fit_group(type, x);
-    shared.fits[3 * at.rank] = fit.scale[0];
-    shared.fits[3 * at.rank + 1] = fit.scale[1];
-    shared.fits[3 * at.rank + 2] = fit.min;
+    BT_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      shared.fits[at.rank].scale[h] = fit.scale[h];
+      shared.fits[at.rank].min[h] = fit.min[h];
+    }
     barrier();
     const int g = at.rank % per_block;
-    code_group(type, x, shared.fits + 3 * (at.rank - g), g, shared.groups[at.rank]);
+    code_group(type, x, shared.fits + (at.rank - g), g, shared.groups[at.rank]);
     barrier();
     BT_GLOBAL u8* to = packed + first / per_block * bytes;
     const int total = int(min(groups(p) - first, i64(kThreads))) / per_block * bytes;
     for (int i = at.rank; i < total; i += kThreads) {
       touch(to + i, 1);
-      to[i] = block_byte(type, shared.groups + i / bytes * per_block, i % bytes);
+      to[i] = u8(block_byte(type, shared.groups + i / bytes * per_block, i % bytes));
     }
   }
 };
@@ -92,7 +94,7 @@ struct QuantizeInt8 {
       u64 bytes = 0;
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) bytes |= u64(int(int8_code(pack.v[i], scale)) & 255) << 8 * i;
-      if (p.packed.vectorizable) {
+      if (p.packed.alignment >= 8) {
         touch(to, 8);
         *(BT_GLOBAL u64*)to = bytes;
       } else {

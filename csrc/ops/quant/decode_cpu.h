@@ -1,221 +1,122 @@
-// Reading blocks on the CPU, a group of 32 codes to a register. These are compiler vectors, not at::vec, which has no
-// byte shuffles or integer dot products and no 256-bit type in an AVX-512 build. On Arm a group takes two registers.
+// Reading blocks on the CPU. Each lane has its own row of the weight, so the scales of all lanes are decoded at once,
+// and a product sums nothing across lanes.
 #pragma once
 #include "cpu/gemm.h"
-#include "cpu/lanes.h"
+#include "ops/quant/decoder.h"
 #include "ops/quant/quant.h"
+#include "ops/quant/words_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 
+// Whether a type's decoder is unrolled into its own kernels.
+constexpr bool is_unrolled([[maybe_unused]] QType type) {
 #if defined(BT_X86_VECTORS) || defined(BT_NEON)
-#define BT_UNROLL_GROUPS BT_UNROLLED
+  return is_tuned(type);
 #else
-#define BT_UNROLL_GROUPS _Pragma("GCC unroll 1")
+  return false;
 #endif
-
-// For the bounds of unrolled loops, where GCC takes no call.
-template <QType kType>
-inline constexpr int kGroupsOf = block_groups(kType);
-template <QType kType>
-inline constexpr int kBytesOf = block_bytes(kType);
-
-#if defined(BT_NEON)
-// Compilers take a vector that is wider than a register through memory.
-struct Codes {
-  uint8x16_t low, high;
-};
-BT_FN Codes operator|(Codes a, Codes b) { return {a.low | b.low, a.high | b.high}; }
-BT_FN Codes operator^(Codes a, u8 b) { return {a.low ^ b, a.high ^ b}; }
-BT_FN Codes operator-(Codes a, u8 b) { return {a.low - b, a.high - b}; }
-#else
-typedef u8 Codes __attribute__((vector_size(32)));
-#endif
-typedef u32 Words8 __attribute__((vector_size(32)));
-typedef float Floats8 __attribute__((vector_size(32)));
-
-template <typename V>
-BT_FN V read(const void* from) {
-  V v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
 }
 
-#if defined(BT_NEON)
-template <>
-BT_FN Codes read(const void* from) {
-  return {vld1q_u8(static_cast<const u8*>(from)), vld1q_u8(static_cast<const u8*>(from) + 16)};
-}
-#endif
-
-// Calls body(integral_constant<type>) for a GGUF type.
-template <typename Body>
+// Calls body(integral_constant<type>) for a GGUF type up to kLast.
+template <QType kLast = QType(kInt8 - 1), typename Body>
 BT_FN void with_qtype(QType type, Body&& body) {
-  with_constant<kQ6_K + 1>(type + 1, [&](auto n) { body(std::integral_constant<QType, QType(n.value - 1)>{}); });
+  with_constant<kLast + 1>(type + 1, [&](auto n) { body(std::integral_constant<QType, QType(n.value - 1)>{}); });
 }
 
-// Of each byte, the bits `mask` after a shift to the right, or to the left if it is negative.
-BT_FN Codes bits(Codes bytes, int shift, u8 mask) {
-#if defined(BT_NEON)
-  const auto half = [=](uint8x16_t v) BT_INLINE { return (shift >= 0 ? v >> u8(shift) : v << u8(-shift)) & mask; };
-  return {half(bytes.low), half(bytes.high)};
-#else
-  return Codes(shift >= 0 ? Words8(bytes) >> shift : Words8(bytes) << -shift) & mask;
-#endif
-}
-
-// The low nibbles of 16 bytes, and then the high ones.
-BT_FN Codes nibbles(const u8* from) {
-#if defined(BT_X86_VECTORS)
-  const Words8 twice = Words8(_mm256_broadcastsi128_si256(read<__m128i>(from)));
-  return Codes(twice >> Words8{0, 0, 0, 0, 4, 4, 4, 4}) & 15;
-#elif defined(BT_NEON)
-  const uint8x16_t bytes = vld1q_u8(from);
-  return {bytes & 15, bytes >> 4};
-#else
-  u8 out[32];
-  for (int i = 0; i < 16; ++i) {
-    out[i] = from[i] & 15;
-    out[i + 16] = from[i] >> 4;
-  }
-  return read<Codes>(out);
-#endif
-}
-
-// Adds 16 to code i where bit i is set.
-BT_FN Codes with_fifth_bits(Codes codes, const u8* from) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return Codes(_mm256_mask_add_epi8(__m256i(codes), read<u32>(from), __m256i(codes), _mm256_set1_epi8(16)));
-#elif defined(CPU_CAPABILITY_AVX2)
-  const __m256i byte_of_bit = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
-  const Codes bytes = Codes(_mm256_shuffle_epi8(_mm256_set1_epi32(read<int>(from)), byte_of_bit));
-  const Codes bit = Codes(_mm256_set1_epi64x(0x8040201008040201));
-  return codes | (Codes((bytes & bit) == bit) & 16);
-#elif defined(BT_NEON)
-  const uint8x16_t word = vreinterpretq_u8_u32(vdupq_n_u32(read<u32>(from)));
-  const uint8x16_t byte_of_bit = vcombine_u8(vdup_n_u8(0), vdup_n_u8(1));
-  const uint8x16_t bit = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
-  return codes | Codes{vtstq_u8(vqtbl1q_u8(word, byte_of_bit), bit) & 16,
-                       vtstq_u8(vqtbl1q_u8(word, byte_of_bit + 2), bit) & 16};
-#else
-  Words8 nibble;
-  for (int i = 0; i < 8; ++i) nibble[i] = read<u32>(from) >> 4 * i & 15;
-  return codes | (Codes(nibble * 0x02040810u) & 16);
-#endif
-}
-
+// The decoder's source: a block of each row, transposed.
 template <QType kType>
-BT_FN Codes group_codes(const u8* block, int g) {
-  const u8 *low = block + codes_at(kType), *upper = block + upper_bits_at(kType);
-  if constexpr (kType == kQ8_0) {
-    return read<Codes>(low) ^ 0x80;
-  } else if constexpr (kType == kQ6_K) {
-    return bits(read<Codes>(low + g / 4 * 64 + g % 2 * 32), g % 4 / 2 * 4, 15) |
-           bits(read<Codes>(upper + g / 4 * 32), g % 4 * 2 - 4, 0x30);
-  } else if constexpr (kType >= kQ4_K) {
-    const Codes codes = bits(read<Codes>(low + g / 2 * 32), g % 2 * 4, 15);
-    return kType == kQ5_K ? codes | bits(read<Codes>(upper), g - 4, 16) : codes;
-  } else {
-    return code_bits(kType) == 5 ? with_fifth_bits(nibbles(low), upper) : nibbles(low);
+class LaneBlocks {
+ public:
+  using Word = Words;
+  using Real = Floats;
+
+  BT_FN LaneBlocks(const LaneRows& rows, i64 start) {
+    constexpr int kFirst = (kFormat.codes_at + kPadding) / 4, kQuads = (kFormat.bytes - kFormat.codes_at) / 16;
+    unrolled<kWords>([&](auto i) BT_INLINE {
+      constexpr int kAt = 4 * i - kPadding, kExcess = kAt + 4 - kFormat.bytes;
+      if constexpr (i >= kFirst && i < kFirst + 4 * kQuads) {
+        if constexpr ((i - kFirst) % 4 == 0) gather_four_words(rows, start + kAt, words_ + i);
+      } else if constexpr (kAt < 0) {
+        words_[i] = gather_words(rows, start) << -8 * kAt;
+      } else if constexpr (kExcess > 0) {
+        words_[i] = gather_words(rows, start + kAt - kExcess) >> 8 * kExcess;
+      } else {
+        words_[i] = gather_words(rows, start + kAt);
+      }
+    });
   }
-}
 
-#if defined(BT_NEON)
-// Four lanes to a vector.
-BT_FN float32x4x2_t widen_bytes(int8x8_t bytes) {
-  const int16x8_t shorts = vmovl_s8(bytes);
-  return {{vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))}};
-}
-#endif
+  // Shifted down, for an `at` within a word.
+  static BT_FN Words word(const LaneBlocks& s, int at) { return s.words_[(at + kPadding) / 4] >> (at + kPadding) % 4 * 8; }
+  static BT_FN Words half(const LaneBlocks& s, int at) { return word(s, at) & 0xffffu; }
+  static BT_FN Words byte(const LaneBlocks& s, int at) { return word(s, at) & 0xffu; }
+  static BT_FN Floats from_int(Words v) { return to_floats(Ints(v)); }
+  static BT_FN Floats from_half(Words v) { return halves_to_floats(v); }
+  static BT_FN Floats from_bits(Words v) { return Floats(v); }
+  static BT_FN Words look_up(Levels levels, Words v) { return look_up_bytes(levels.word, v); }
 
-BT_FN Floats8 splat_half(const u8* from) {
-#if defined(BT_X86_VECTORS)
-  return _mm256_cvtph_ps(_mm_set1_epi16(read<short>(from)));
-#elif defined(BT_NEON)
-  return float(read<float16_t>(from)) - Floats8{};
-#else
-  return widen(read<f16>(from)) - Floats8{};
-#endif
-}
+  static BT_FN Words entry(const u16* book, Words indices) {
+    return words_from([&](int i) BT_INLINE { return book[indices[i]]; });
+  }
 
-BT_FN Floats8 signed_bytes(u64 bytes) {
-#if defined(BT_X86_VECTORS)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
-#elif defined(BT_NEON)
-  return __builtin_bit_cast(Floats8, widen_bytes(vcreate_s8(bytes)));
-#else
-  Floats8 out;
-  for (int i = 0; i < 8; ++i) out[i] = int8_t(bytes >> 8 * i);
-  return out;
-#endif
-}
+ private:
+  // The block starts this many bytes into words_, so that its codes start a word.
+  static constexpr BlockFormat kFormat = format_of(kType);
+  static constexpr int kPadding = -kFormat.codes_at & 3, kWords = ceil_div(kPadding + kFormat.bytes, 4);
 
-// A K block has a lane for each group, or Q6_K for each half of one. The others have their one value in all lanes.
-struct BlockScales {
-  Floats8 scale[2], min;
+  Words words_[kWords];
 };
 
-template <QType kType>
-BT_FN BlockScales block_scales(const u8* block) {
-  const Floats8 d = splat_half(block + d_at(kType));
-  const u8* s = block + scales_at(kType);
-  if constexpr (kType == kQ6_K) {
-    return {{d * signed_bytes(read<u64>(s)), d * signed_bytes(read<u64>(s + 8))}, Floats8{}};
-  } else if constexpr (kType >= kQ4_K) {
-    const SixBitScales six = unpack_scales(read<u32>(s), read<u32>(s + 4), read<u32>(s + 8));
-    return {{d * signed_bytes(read<u64>(six.s))}, -splat_half(block + 2) * signed_bytes(read<u64>(six.t))};
-  } else {
-    return {{d}, has_min(kType) ? splat_half(block + 2) : Floats8{}};
-  }
-}
+// A group of each row. The scale and the min are those of each half.
+struct LaneGroup {
+  Words codes[8];
+  Floats scale[2], min[2];
+};
 
-// For kernels that stream a row.
-template <QType kType>
-BT_FN void prefetch_block(const u8* block) {
-  BT_UNROLLED
-  for (int byte = 0; byte < kBytesOf<kType>; byte += 64) __builtin_prefetch(block + kPrefetchBytes + byte);
-}
-
-template <QType kType>
-BT_FN float scale_of(const BlockScales& scales, int g, int half) {
-  return kType == kQ6_K ? scales.scale[g / 4][g % 4 * 2 + half] : scales.scale[0][g];
-}
-
-// Calls use(i, values) for each vector of a group.
+// Calls use(group) for each group of the blocks at byte `start`.
 template <QType kType, typename Use>
-BT_FN void for_group_values(const u8* block, const BlockScales& scales, int g, Use&& use) {
-  const Codes centred = group_codes<kType>(block, g) - u8(code_zero(kType));
-#if defined(BT_NEON)
-  const auto codes_from = [&](int i) BT_INLINE -> Vec<float> {
-    const int8x16_t half = vreinterpretq_s8_u8(i < 16 ? centred.low : centred.high);
-    return widen_bytes(i % 16 < 8 ? vget_low_s8(half) : vget_high_s8(half)).val[i / 4 % 2];
+BT_FN void for_groups(const LaneRows& rows, i64 start, Use&& use) {
+  using D = Decoder<kType, LaneBlocks<kType>>;
+  const LaneBlocks<kType> blocks(rows, start);
+  const auto decode = [&](int g) BT_INLINE {
+    LaneGroup group;
+    unrolled<8>([&](int i) BT_INLINE { group.codes[i] = D::codes(blocks, g, i); });
+    unrolled<2>([&](int h) BT_INLINE {
+      group.scale[h] = h < format_of(kType).scales ? D::scale(blocks, g, h) : group.scale[0];
+      group.min[h] = h < format_of(kType).scales ? D::min(blocks, g, h) : group.min[0];
+    });
+    use(group);
   };
-#else
-  alignas(32) int8_t unpacked[kGroupSize];
-  std::memcpy(unpacked, &centred, kGroupSize);
-  const int8_t* codes = kType == kQ8_0 ? reinterpret_cast<const int8_t*>(block + codes_at(kType)) : unpacked;
-  const auto codes_from = [&](int i) BT_INLINE { return load(codes + i); };
-#endif
-  BT_UNROLLED
-  for (int i = 0; i < kGroupSize; i += kLanes<float>) {
-    const Vec<float> scale(scale_of<kType>(scales, g, i / 16));
-    use(i, has_min(kType) ? math::fma(codes_from(i), scale, Vec<float>(scales.min[g])) : codes_from(i) * scale);
+  constexpr int kGroups = block_groups(kType);
+  if constexpr (is_unrolled(kType)) {
+    unrolled<kGroups>(decode);
+  } else {
+    BT_NOT_UNROLLED
+ for (int g = 0; g < kGroups; ++g) decode(g);
   }
 }
 
-// `count` values of a packed row, from `first` on. Both are whole vectors.
-void dequantize_row(QType type, const u8* row, i64 first, i64 count, float* to);
-
-// Fills a panel, to[k * pitch + i], from make_row(i, words), which gives row i of `count` along the depth.
-template <typename MakeRow>
-BT_FN void load_transposed(i64 count, i64 depth, float* to, i64 pitch, MakeRow&& make_row) {
-  const i64 row_pitch = round_up(depth, kLanes<float>) + kLanes<float>;
-  const Scratch<float> rows(kLanes<float> * row_pitch);
-  for (i64 first = 0; first < count; first += kLanes<float>) {
-    const i64 n = min<i64>(kLanes<float>, count - first);
-    for (i64 i = 0; i < n; ++i) make_row(first + i, rows + i * row_pitch);
-    read_block<float>({rows, kF32, 1, row_pitch}, depth, n, to + first, pitch);
-  }
+// A kernel that goes through kWidth rows side by side calls this for each stretch of kBytes, to prefetch as much of the
+// rows after them, which begin at `next`, in the order of memory.
+template <int kBytes>
+BT_FN void prefetch_rows_after(const u8* next, i64 start) {
+  unrolled<ceil_div(kWidth * kBytes, 64)>([&](int i) BT_INLINE { __builtin_prefetch(next + kWidth * start + 64 * i, 0, 2); });
 }
+
+// So many groups are whole blocks of every type.
+inline constexpr int kSlabGroups = 8, kSlabValues = kSlabGroups * kGroupSize;
+
+// Groups first to first + count - 1, which are whole blocks. `next` is as for prefetch_rows_after, or null.
+void decode_groups(QType type, const LaneRows& rows, const u8* next, i64 first, i64 count, LaneGroup* to);
+
+// Where expanded values go: panels of `width` columns, a multiple of kWidth, that start `spacing` apart.
+struct Panels {
+  float* data;
+  i64 pitch, width, spacing;
+};
+
+// `count` values, from value `first` on, of the first n rows. Both are whole groups.
+void dequantize_rows(QType type, const LaneRows& rows, i64 n, i64 first, i64 count, const Panels& to);
 
 // What is left after a product: an int8 weight's scales, the bias, and the rounding.
 struct PackedEpilogue {
@@ -225,5 +126,11 @@ struct PackedEpilogue {
 
   void operator()(i64 row, i64 column, i64 n, float* sums) const;
 };
+
+// Shares a product among the threads, in blocks of `height` rows of x. compute(top, rows, column, n, sums, pitch) fills
+// the sums of n columns, rounded up to kPanelColumns.
+inline constexpr i64 kPanelColumns = 2 * kWidth;
+void for_row_blocks(i64 height, c10::function_ref<void(i64, i64, i64, i64, float*, i64)> compute,
+                    const PackedEpilogue& finish);
 
 }  // namespace bt::cpu::BT_ISA

@@ -45,10 +45,10 @@ struct PackedOnFragments {
 
   static BT_FN Block load_block(BT_GLOBAL const u8* from, int first) {
     Block block = {{eight_bytes(from), eight_bytes(from + 8)}, 0, {}};
-    if (kType == kQ5_K) block.fifth_bits = eight_bytes(from + upper_bits_at(kType) + first);
+    if (kType == kQ5_K) block.fifth_bits = eight_bytes(from + 16 + first);
     BT_UNROLL
     for (int i = 0; i < kGroups / 2; ++i)
-      block.nibbles[i] = eight_bytes(from + codes_at(kType) + i * kGroupSize + first);
+      block.nibbles[i] = eight_bytes(from + block_bytes(kType) - 128 + i * kGroupSize + first);
     return block;
   }
 
@@ -61,9 +61,9 @@ struct PackedOnFragments {
     return permute_bytes(kFragments == kBF16 ? codes : codes << 3, c.exponents, order);
   }
 
-  // factor times byte g of eight, by way of the float 2^23 + byte.
-  static BT_FN float times_byte(Constants c, float factor, BT_LOCAL const u32* bytes, int g) {
-    return math::fma(math::from_bits(permute_bytes(bytes[g / 4], c.exponents, 0x7550 + g % 4)), factor,
+  // factor times byte i of a word, by way of the float 2^23 + byte.
+  static BT_FN float times_byte(Constants c, float factor, u32 bytes, int i) {
+    return math::fma(math::from_bits(permute_bytes(bytes, c.exponents, 0x7550 + i)), factor,
                      -8388608.0f * factor);
   }
 
@@ -90,9 +90,10 @@ struct PackedOnFragments {
       BT_UNROLL
       for (int e = 0; e < 4; ++e) {
         BT_LOCAL const u64* header = blocks[e / 2].header;
-        const SixBitScales six = unpack_scales(u32(header[0] >> 32), u32(header[1]), u32(header[1] >> 32));
-        const float scale = times_byte(c, widen(f16(u16(header[0]))), six.s, g);
-        const float shift = times_byte(c, widen(f16(u16(header[0] >> 16))) * (1.0f / 128), six.t, g);
+        const u32 late = u32(header[1] >> 32);
+        const u32 s = six_bit_scales(u32(header[0] >> 32), late, false, g / 4), t = six_bit_scales(u32(header[1]), late, true, g / 4);
+        const float scale = times_byte(c, widen(f16(u16(header[0]))), s, g % 4);
+        const float shift = times_byte(c, widen(f16(u16(header[0] >> 16))) * (1.0f / 128), t, g % 4);
         sums[e] = math::fma(scale, of_codes.v[e], math::fma(shift, of_offset.v[e], sums[e]));
       }
     }
@@ -127,8 +128,8 @@ struct PackedOnFragments {
       BT_UNROLL
       for (int i = 0; i < kPack; ++i) totals.v[i] += shared.sums[warp][output + i][token];
     }
-    const PackedProblem<false> problem = {&p, x, weight, scales, bias, y, kType};
-    PackedProblem<false>::finish(problem, token, top + output, totals);
+    const PackedProblem<false, kType> problem = {&p, x, weight, scales, bias, y};
+    PackedProblem<false, kType>::finish(problem, token, top + output, totals);
   }
 };
 

@@ -4,72 +4,109 @@
 namespace bt::cpu::BT_ISA {
 namespace {
 
-// One row of x against n rows of the weight, which go from their blocks straight into the sums.
-template <QType kType>
-void fused_dots(const float* x, const u8* weight, const Packed& w, i64 n, float* out) {
-  for_four_streams(weight, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
-    Vec<float> sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
-    for (i64 b = 0; b < w.columns / block_values(kType); ++b) {
-      BlockScales scales[4];
-      BT_UNROLL_GROUPS
-      for (int j = 0; j < 4; ++j) {
-        prefetch_block<kType>(rows[j] + b * block_bytes(kType));
-        scales[j] = block_scales<kType>(rows[j] + b * block_bytes(kType));
-      }
-      // A lane is broadcast from memory for free, and from a register by a shuffle.
-      if constexpr (kType >= kQ4_K) asm("" : "+m"(scales));
-      _Pragma("GCC unroll 2") for (int g = 0; g < kGroupsOf<kType>; ++g) {
-        const float* group = x + b * block_values(kType) + g * kGroupSize;
-        BT_UNROLL_GROUPS
-        for (int j = 0; j < 4; ++j) {
-          for_group_values<kType>(rows[j] + b * block_bytes(kType), scales[j], g,
-                                  [&](int i, Vec<float> values)
-                                      BT_INLINE { sums[j] = math::fma(values, load(group + i), sums[j]); });
-        }
-      }
-    }
-    for (int j = 0; j < 4; ++j) out[column + j * spacing] = sum_lanes(sums[j]);
+// Calls use(k, values) for each column k of a half group. zero times a scale is exact, and so are the values.
+template <typename Use>
+BT_FN void for_values(const LaneGroup& group, int h, float zero, Use&& use) {
+  const Floats scale = group.scale[h], shift = multiply_add(scale, splat(-zero), group.min[h]);
+  unrolled<16>([&](auto k) BT_INLINE {
+    use(k, multiply_add(to_floats(byte_of_words<k % 4>(group.codes[4 * h + k / 4])), scale, shift));
+  });
+}
+
+// The rows of x whose sums stay in registers while a value is expanded once for all of them.
+constexpr int kFusedRows = kRegisters >= 32 ? 16 : kRegisters >= 16 ? 8 : 2;
+
+// Beyond this many rows, expanding a panel for the GEMM costs less than expanding each value several times.
+constexpr i64 kFewRows = 2 * kFusedRows;
+
+// Adds the products of a slab. x has its rows' halves of a group side by side.
+template <int kRows>
+void add_slab(const LaneGroup* groups, i64 count, float zero, const float* x, i64 x_rows, float* sums, i64 pitch) {
+  constexpr int kChains = kRows <= 2 ? 4 : kRows <= 4 ? 2 : 1;  // independent sums hide an instruction's latency
+  Floats chains[kRows][kChains] = {};
+  for (i64 half = 0; half < 2 * count; ++half, x += 16 * x_rows) {
+    for_values(groups[half / 2], half % 2, zero, [&](int k, Floats values) BT_INLINE {
+      BT_UNROLLED
+      for (int r = 0; r < kRows; ++r)
+        chains[r][k % kChains] = multiply_add(values, splat(x[16 * r + k]), chains[r][k % kChains]);
+    });
+  }
+  unrolled<kRows>([&](int r) BT_INLINE {
+    unrolled<kChains - 1>([&](int i) BT_INLINE { chains[r][0] += chains[r][i + 1]; });
+    write(sums + r * pitch, read<Floats>(sums + r * pitch) + chains[r][0]);
   });
 }
 
 void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
   const Packed& w = p.weight;
-  const Scratch<float> rows(p.rows * w.columns);
-  read_block<float>(x, p.rows, w.columns, rows, w.columns);
-  const auto compute = [&](i64 column, i64 n, float* sums, i64 pitch) {
-    const u8* first = weight + column * w.stride;
-    if (p.rows == 1) return with_qtype(w.type, [&](auto type) { fused_dots<type.value>(rows, first, w, n, sums); });
-    const Scratch<float> four(4 * w.columns);
-    for (i64 j = 0; j < n; j += 4) {
-      const i64 count = min<i64>(4, n - j);
-      for (i64 i = 0; i < count; ++i)
-        dequantize_row(w.type, first + (j + i) * w.stride, 0, w.columns, four + i * w.columns);
-      dots<float>({p.rows, count, w.columns, rows, w.columns, {four, kF32, w.columns, 1}, sums + j, pitch, 0});
+  const i64 count = w.columns / kGroupSize, height = ceil_div(p.rows, ceil_div(p.rows, kFusedRows));
+  const float zero = float(format_of(w.type).zero);
+  const Scratch<float> halves(p.rows * w.columns);
+  for (i64 row = 0; row < p.rows; ++row)
+    read_block<float>({x.at(row, 0).data, x.dtype, 16 * x.step, x.step}, 2 * count, 16, halves + 16 * row, 16 * p.rows);
+
+  const auto compute = [&](i64, i64, i64 column, i64 n, float* sums, i64 pitch) {
+    for (i64 j = 0; j < n; j += kWidth) {
+      const u8* first = weight + (column + j) * w.stride;
+      const LaneRows rows = lane_rows(first, w.stride, n - j);
+      for (i64 row = 0; row < p.rows; ++row) write(sums + row * pitch + j, Floats{});
+      for (i64 g = 0; g < count; g += kSlabGroups) {
+        const i64 slab = min<i64>(kSlabGroups, count - g);
+        LaneGroup groups[kSlabGroups];
+        decode_groups(w.type, rows, first + kWidth * w.stride, g, slab, groups);
+        for (i64 row = 0; row < p.rows; row += height) {
+          with_constant<kFusedRows>(min(height, p.rows - row), [&](auto m) {
+            add_slab<m>(groups, slab, zero, halves + g * kGroupSize * p.rows + 16 * row, p.rows, sums + row * pitch + j, pitch);
+          });
+        }
+      }
     }
   };
-  stream_columns<float>(p.rows, w.rows, w.columns, compute, finish);
+  for_row_blocks(p.rows, compute, finish);
+}
+
+// Fills a panel of the GEMM, to[k * pitch + i], from n rows of the weight.
+void expand_panel(const Packed& w, const u8* first, i64 n, i64 k, i64 depth, float* to, i64 pitch) {
+  const float zero = float(format_of(w.type).zero);
+  for (i64 j = 0; j < n; j += kWidth) {
+    const LaneRows rows = lane_rows(first + j * w.stride, w.stride, n - j);
+    for (i64 done = 0; done < depth; done += kSlabValues) {
+      const i64 slab = min<i64>(kSlabValues, depth - done) / kGroupSize;
+      LaneGroup groups[kSlabGroups];
+      decode_groups(w.type, rows, nullptr, (k + done) / kGroupSize, slab, groups);
+      for (i64 half = 0; half < 2 * slab; ++half) {
+        float* corner = to + (done + 16 * half) * pitch + j;
+        for_values(groups[half / 2], half % 2, zero, [&](int i, Floats values) BT_INLINE { write(corner + i * pitch, values); });
+      }
+    }
+  }
+}
+
+// `count` values from `first` on, of n rows of the weight.
+void expand_rows(const Packed& w, const u8* top, i64 n, i64 first, i64 count, Panels to) {
+  for (i64 i = 0; i < n; i += kWidth, to.data += kWidth * to.pitch)
+    dequantize_rows(w.type, lane_rows(top + i * w.stride, w.stride, n - i), min<i64>(kWidth, n - i), first, count, to);
 }
 
 // Up to this many rows of a gradient, unpacking outweighs multiplying, and a panel is too narrow to hold a block.
 constexpr i64 kFewGradientRows = 48;
 
 void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
-  constexpr i64 kWidth = 256, kDepth = 16;
+  constexpr i64 kDepth = 16;
   const Packed& w = p.weight;
   const i64 pitch = round_up(w.rows, kLanes<float>);
   const Scratch<float> rows(p.rows * pitch);
   read_block<float>(x, p.rows, w.rows, rows, pitch);
-  parallel_for(ceil_div(w.columns, kWidth), kWidth * w.rows, [&](i64 begin, i64 end) {
-    const i64 first = begin * kWidth, n = min(end * kWidth, w.columns) - first;
-    const Scratch<float> values(kDepth * kWidth), sums(p.rows * n), stretch(p.rows * n);
+  parallel_for(ceil_div(w.columns, kSlabValues), kSlabValues * w.rows, [&](i64 begin, i64 end) {
+    const i64 first = begin * kSlabValues, n = min(end * kSlabValues, w.columns) - first;
+    const Scratch<float> values(kDepth * kSlabValues), sums(p.rows * n), stretch(p.rows * n);
     fill<float>(sums, p.rows * n, 0);
     for (i64 k = 0; k < w.rows; k += kDepth) {
       const i64 depth = min(kDepth, w.rows - k);
-      for (i64 j = 0; j < n; j += kWidth) {
-        const i64 count = min(kWidth, n - j);
-        for (i64 i = 0; i < depth; ++i)
-          dequantize_row(w.type, weight + (k + i) * w.stride, first + j, count, values + i * kWidth);
-        multiply<float>({p.rows, count, depth, rows + k, pitch, 1, values, kWidth, stretch + j, n, k % 256 > 0});
+      for (i64 j = 0; j < n; j += kSlabValues) {
+        const i64 count = min<i64>(kSlabValues, n - j);
+        expand_rows(w, weight + k * w.stride, depth, first + j, count, {values, kSlabValues, kSlabValues, 0});
+        multiply<float>({p.rows, count, depth, rows + k, pitch, 1, values, kSlabValues, stretch + j, n, k % 256 > 0});
       }
       // A long sum of short ones stays accurate.
       if ((k + depth) % 256 > 0 && k + depth < w.rows) continue;
@@ -83,20 +120,37 @@ void few_rows_backward(const PackedLinearParams& p, const Block& x, const u8* we
 
 void PackedEpilogue::operator()(i64 row, i64 column, i64 n, float* sums) const {
   constexpr i64 kPiece = 256;
-  alignas(64) float staging[kPiece];
-  const auto combine = [&](const void* data, const Operand& t, auto operation) {
-    for (i64 first = 0; data && first < n; first += kPiece) {
-      const i64 length = min(kPiece, n - first);
-      const float* values =
-          read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, staging);
-      for_lanes<float>(length, [&](i64 i, auto count) BT_INLINE {
-        store(sums + first + i, operation(load(sums + first + i, count), load(values + i, count)), count);
-      });
-    }
-  };
-  combine(scales, p.scales, [](Vec<float> a, Vec<float> b) { return a * b; });
-  combine(bias, p.bias, [](Vec<float> a, Vec<float> b) { return a + b; });
+  alignas(64) float staging[2][kPiece];
+  for (i64 first = 0; (scales || bias) && first < n; first += kPiece) {
+    const i64 length = min(kPiece, n - first);
+    const auto piece_of = [&](const void* data, const Operand& t, float* room) -> const float* {
+      return data ? read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, room) : nullptr;
+    };
+    const float *factors = piece_of(scales, p.scales, staging[0]), *addends = piece_of(bias, p.bias, staging[1]);
+    for_lanes<float>(length, [=](i64 i, auto count) BT_INLINE {
+      Vec<float> v = load(sums + first + i, count);
+      if (factors) v = v * load(factors + i, count);
+      store(sums + first + i, addends ? v + load(addends + i, count) : v, count);
+    });
+  }
   write_row(sums, n, advance(y, p.y.dtype, offset(p.y, row) + column * p.y.step), p.y.dtype, p.y.step);
+}
+
+void for_row_blocks(i64 height, c10::function_ref<void(i64, i64, i64, i64, float*, i64)> compute,
+                    const PackedEpilogue& finish) {
+  constexpr i64 kPitch = 256 + 16;
+  const i64 m = finish.p.rows, n = finish.p.weight.rows, panels = ceil_div(n, kPanelColumns);
+  const i64 cost = (1 + height / 4) * kPanelColumns * finish.p.weight.columns / 2;
+  parallel_for(ceil_div(m, height) * panels, cost, [&](i64 begin, i64 end) {
+    const Scratch<float> sums(height * kPitch);
+    for (i64 task = begin; task < end;) {
+      const i64 top = task / panels * height, rows = min(height, m - top), column = task % panels * kPanelColumns;
+      const i64 count = min(min(kPitch / kPanelColumns, end - task) * kPanelColumns, n - column);
+      compute(top, rows, column, count, sums, kPitch);
+      for (i64 row = 0; row < rows; ++row) finish(top + row, column, count, sums + row * kPitch);
+      task += ceil_div(count, kPanelColumns);
+    }
+  });
 }
 
 void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight, const void* scales, const void* bias,
@@ -105,15 +159,13 @@ void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight,
   const Block left = matrix(x, p.x);
   const PackedEpilogue finish = {p, scales, bias, y};
   if (w.type == kInt8) return gemm<float>(p.rows, w.rows, w.columns, left, {weight, kI8, w.stride, 1}, finish);
-  if (p.rows <= 2 * kDotRows) return few_rows(p, left, weight, finish);
+  if (p.rows <= kFewRows) return few_rows(p, left, weight, finish);
 
   const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
     read_block(left.at(row, k), count, depth, to, pitch);
   };
   const auto load_right = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
-    load_transposed(count, depth, to, pitch, [&](i64 i, float* values) {
-      dequantize_row(w.type, weight + (row + i) * w.stride, k, depth, values);
-    });
+    expand_panel(w, weight + row * w.stride, count, k, depth, to, pitch);
   };
   gemm<float>({p.rows, w.rows, w.columns, load_left, load_right, finish});
 }
@@ -136,9 +188,9 @@ void packed_backward(const PackedLinearParams& p, const void* x, const u8* weigh
   };
   const auto load_right = [&](i64 column, i64 count, i64 k, i64 depth, float* to, i64 pitch) {
     if (w.type == kInt8) return read_block(Block{weight, kI8, w.stride, 1}.at(k, column), depth, count, to, pitch);
-    for (i64 i = 0; i < depth; ++i) dequantize_row(w.type, weight + (k + i) * w.stride, column, count, to + i * pitch);
+    expand_rows(w, weight + k * w.stride, depth, column, count, {to, pitch, pitch, kSlabDepth<float> * pitch});
   };
-  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, finish});
+  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, finish, Product::plain, /*whole_slabs=*/w.type != kInt8});
 }
 
 }  // namespace bt::cpu::BT_ISA

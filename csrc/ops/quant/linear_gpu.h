@@ -15,7 +15,8 @@ BT_FN Pack scaled_by_row(BT_CONSTANT PackedLinearParams& p, BT_GLOBAL const void
   return pack;
 }
 
-template <bool kBackward>
+// kKnown is as for load_packed.
+template <bool kBackward, int kKnown>
 struct PackedProblem {
   BT_CONSTANT PackedLinearParams* p;
   BT_GLOBAL const void* x;
@@ -23,8 +24,8 @@ struct PackedProblem {
   BT_GLOBAL const void* scales;
   BT_GLOBAL const void* bias;
   BT_GLOBAL void* y;
-  QType type;  // a constant, where a kernel makes it one
 
+  static BT_FN bool is_int8(BT_LOCAL const PackedProblem& q) { return (kKnown < 0 ? int(q.p->weight.type) : kKnown) == kInt8; }
   static BT_FN DType left_dtype(BT_LOCAL const PackedProblem& q) { return q.p->x.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const PackedProblem&) { return kF32; }
 
@@ -35,8 +36,8 @@ struct PackedProblem {
 
   // Forward, an int8 weight enters a half tile exactly, and its scales wait for the sums.
   static BT_FN Pack weights_at(BT_LOCAL const PackedProblem& q, i64 row, i64 column) {
-    const Pack pack = load_packed(q.type, q.p->weight, q.weight, row, column);
-    if (kBackward && q.type == kInt8) return scaled_by_row(*q.p, q.scales, row, pack);
+    const Pack pack = load_packed<kKnown>(q.p->weight, q.weight, row, column);
+    if (kBackward && is_int8(q)) return scaled_by_row(*q.p, q.scales, row, pack);
     return pack;
   }
 
@@ -54,7 +55,14 @@ struct PackedProblem {
   static BT_FN void decode_group(BT_TILE tile, TileCell to, BT_GLOBAL const u8* row, i64 column) {
     BT_UNROLL
     for (int i = 0; i < kGroupSize; i += kPack)
-      put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, dequantize_pack(kType, row, column + i)));
+      put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, dequantize_pack<kType>(row, column + i)));
+  }
+
+  template <typename T, int kRows, int kColumns>
+  static BT_FN void decode_packs(BT_LOCAL const PackedProblem& q, BT_TILE tile, TileCell to, i64 row, i64 column) {
+    BT_ROLLED
+    for (int i = 0; i < kGroupSize; i += kPack)
+      put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, weights_at(q, row, column + i)));
   }
 
   // Each thread decodes a group. The large tile has code for each type, so that a group's scales are read once.
@@ -64,23 +72,22 @@ struct PackedProblem {
     const TileCell to = {int(group * kGroupSize / kColumns), int(group * kGroupSize % kColumns)};
     const i64 row = (kBackward ? k : first) + to.row, column = ((kBackward ? first : k) + to.column) & -kGroupSize;
     if (to.row >= kRows) return;
-    if (kThreads < 256 || q.type == kInt8 || row >= q.p->weight.rows || column >= q.p->weight.columns) {
-      BT_ROLLED
-      for (int i = 0; i < kGroupSize; i += kPack)
-        put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, weights_at(q, row, column + i)));
+    if (kThreads < 256) return decode_packs(q, tile, to, row, column);
+    if (is_int8(q) || row >= q.p->weight.rows || column >= q.p->weight.columns) {
+      const PackedProblem<kBackward, kInt8> as_int8 = {q.p, q.x, q.weight, q.scales, q.bias, q.y};
+      if (is_int8(q)) return PackedProblem<kBackward, kInt8>::decode_packs(as_int8, tile, to, row, column);
+      BT_UNROLL
+      for (int i = 0; i < kGroupSize; i += kPack) put_pack(tile, to.row, to.column + i, RawPack{});
       return;
     }
     BT_GLOBAL const u8* blocks = q.weight + row * q.p->weight.stride;
-    switch (q.type) {
-      case kQ4_0: return decode_group<kQ4_0>(tile, to, blocks, column);
-      case kQ4_1: return decode_group<kQ4_1>(tile, to, blocks, column);
-      case kQ5_0: return decode_group<kQ5_0>(tile, to, blocks, column);
-      case kQ5_1: return decode_group<kQ5_1>(tile, to, blocks, column);
-      case kQ8_0: return decode_group<kQ8_0>(tile, to, blocks, column);
-      case kQ4_K: return decode_group<kQ4_K>(tile, to, blocks, column);
-      case kQ5_K: return decode_group<kQ5_K>(tile, to, blocks, column);
-      default: return decode_group<kQ6_K>(tile, to, blocks, column);
+#define BT_CASE(name) \
+  case k##name: return decode_group<k##name>(tile, to, blocks, column);
+    switch (q.p->weight.type) {
+      BT_TUNED_TYPES(BT_CASE)
+      default: return;
     }
+#undef BT_CASE
   }
 
   static BT_FN void finish(BT_LOCAL const PackedProblem& q, i64 row, i64 column, Pack sums) {
@@ -88,7 +95,7 @@ struct PackedProblem {
     if (row >= p.rows) return;
     const i64 width = kBackward ? p.weight.columns : p.weight.rows;
     Pack scale = splat(1.0f), shift = splat(0.0f);
-    if (!kBackward && q.type == kInt8) scale = load(q.scales, span(p.scales, 0, column, width));
+    if (!kBackward && is_int8(q)) scale = load(q.scales, span(p.scales, 0, column, width));
     if (p.bias.dtype != kAbsent) shift = load(q.bias, span(p.bias, 0, column, width));
     BT_UNROLL
     for (int i = 0; i < kPack; ++i) sums.v[i] = sums.v[i] * scale.v[i] + shift.v[i];
@@ -96,7 +103,7 @@ struct PackedProblem {
   }
 };
 
-// A lane decodes a whole group, so that its scales are read once.
+// For what few_rows_gpu.h does not take. A lane decodes a whole group, so that its scales are read once.
 template <QType kType, int kRows>
 struct PackedFewRows {
   typedef PackedLinearParams Params;
@@ -106,7 +113,7 @@ struct PackedFewRows {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const u8* weight, BT_GLOBAL const void* scales, BT_GLOBAL const void* bias,
                         BT_GLOBAL void* y) {
-    const PackedProblem<false> problem = {&p, x, weight, scales, bias, y, kType};
+    const PackedProblem<false, kType> problem = {&p, x, weight, scales, bias, y};
     gemv<kRows, kType == kInt8 ? 1 : kGroupSize / kPack>(at, shared, problem, p.rows, p.weight.columns);
   }
 };
@@ -116,7 +123,7 @@ struct PackedTiledParams {
   GemmShape shape;
 };
 
-// The tiles hold x's type, T, and the weight is rounded to it.
+// For int8 and the tuned types. The tiles hold x's type, T, and the weight is rounded to it.
 template <typename T, int kSide, bool kBackward>
 struct PackedTiled {
   typedef PackedTiledParams Params;
@@ -126,7 +133,7 @@ struct PackedTiled {
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_CONSTANT Params& p, BT_GLOBAL const void* x,
                         BT_GLOBAL const u8* weight, BT_GLOBAL const void* scales, BT_GLOBAL const void* bias,
                         BT_GLOBAL void* y, BT_GLOBAL float* partials) {
-    const PackedProblem<kBackward> problem = {&p.base, x, weight, scales, bias, y, p.base.weight.type};
+    const PackedProblem<kBackward, kTunedOrInt8> problem = {&p.base, x, weight, scales, bias, y};
     Core::run(at, shared, problem, p.shape, partials);
   }
 };
@@ -141,24 +148,19 @@ struct ExpandWeight {
                         BT_GLOBAL const void* scales, BT_GLOBAL void* y) {
     const Cell cell = flat_cell(at, p.weight.columns);
     if (cell.row >= p.weight.rows) return;
-    Pack pack = load_packed(p.weight.type, p.weight, weight, cell.row, cell.column);
+    Pack pack = load_packed<kAnyQType>(p.weight, weight, cell.row, cell.column);
     if (p.scales.dtype != kAbsent) pack = scaled_by_row(p, scales, cell.row, pack);
     store(y, span(p.y, offset(p.y, cell.row), cell.column, p.weight.columns), pack);
   }
 };
 
-#define BT_PACKED_KERNELS(kType)     \
-  BT_KERNEL(PackedFewRows<kType, 1>) \
-  BT_KERNEL(PackedFewRows<kType, 4>)
-BT_PACKED_KERNELS(kQ4_0)
-BT_PACKED_KERNELS(kQ4_1)
-BT_PACKED_KERNELS(kQ5_0)
-BT_PACKED_KERNELS(kQ5_1)
-BT_PACKED_KERNELS(kQ8_0)
-BT_PACKED_KERNELS(kQ4_K)
-BT_PACKED_KERNELS(kQ5_K)
-BT_PACKED_KERNELS(kQ6_K)
-BT_PACKED_KERNELS(kInt8)
+#define BT_FOR_ONE_ROW(name) BT_KERNEL(PackedFewRows<k##name, 1>)
+#define BT_FOR_FOUR_ROWS(name) BT_KERNEL(PackedFewRows<k##name, 4>)
+BT_TUNED_TYPES(BT_FOR_ONE_ROW)
+BT_TUNED_TYPES(BT_FOR_FOUR_ROWS)
+BT_OTHER_TYPES(BT_FOR_FOUR_ROWS)
+BT_FOR_ONE_ROW(Int8)
+BT_FOR_FOUR_ROWS(Int8)
 BT_KERNEL_FLOATS(PackedTiled, 64, false)
 BT_KERNEL_FLOATS(PackedTiled, 64, true)
 BT_KERNEL_HALVES(PackedTiled, 128, false)

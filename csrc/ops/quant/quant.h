@@ -17,11 +17,13 @@ BT_CPU_KERNEL(packed_linear, const PackedLinearParams& p, const void* x, const u
               const void* bias, void* y)
 BT_CPU_KERNEL(packed_backward, const PackedLinearParams& p, const void* x, const u8* weight, const void* scales,
               const void* bias, void* y)
-// Quantises x in groups, and multiplies in integers. Its AVX-512 build needs Processor::int8_dot.
+// These quantise x and multiply in integers: in groups by a GGUF weight, and in whole rows by an int8 one.
+BT_CPU_KERNEL(int8_linear, const PackedLinearParams& p, const void* x, const u8* weight, const void* scales,
+              const void* bias, void* y)
 BT_CPU_KERNEL(integer_linear, const PackedLinearParams& p, const void* x, const u8* weight, const void* scales,
               const void* bias, void* y)
 
-// Row i of the result is row indices[i], or row i if there are no indices.
+// Row i of the result, which is contiguous, is row indices[i], or row i if there are no indices.
 struct DequantizeParams {
   i64 count;
   Packed blocks;

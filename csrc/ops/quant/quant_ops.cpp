@@ -1,18 +1,34 @@
+#include <bit>
+
 #include "host/gemm.h"
 #include "host/library.h"
 #include "host/settings.h"
 #include "ops/quant/convert_gpu.h"
 #include "ops/quant/few_rows_gpu.h"
+#include "ops/quant/staged_gpu.h"
 
 namespace bt {
 namespace {
 
-QType parse_qtype(const Check& check, std::string_view name) {
-  constexpr std::string_view kNames[] = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"};
-  for (int type = kQ4_0; type <= kQ6_K; ++type) {
-    if (name == kNames[type]) return QType(type);
+#define BT_NAME(name) #name,
+constexpr std::string_view kTypeNames[] = {BT_TUNED_TYPES(BT_NAME) BT_OTHER_TYPES(BT_NAME)};
+#undef BT_NAME
+
+// One of the types up to `last`.
+QType parse_qtype(const Check& check, std::string_view name, QType last = QType(kInt8 - 1)) {
+  for (int type = 0; type <= last; ++type) {
+    if (name == kTypeNames[type]) return QType(type);
   }
-  check.fail("qtype", "must be Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K, got '", name, "'");
+  std::string names;
+  for (int type = 0; type < last; ++type) names.append(kTypeNames[type]).append(type + 1 < last ? ", " : " or ");
+  check.fail("qtype", "must be ", names.c_str(), kTypeNames[last], ", got '", name, "'");
+}
+
+// Calls body(integral_constant<type>).
+void with_qtype(QType type, const auto& body) {
+  [&]<int... kTypes>(std::integer_sequence<int, kTypes...>) {
+    ((type == kTypes ? body(std::integral_constant<QType, QType(kTypes)>{}) : void()), ...);
+  }(std::make_integer_sequence<int, kInt8 + 1>{});
 }
 
 // Returns how many values a row holds.
@@ -32,15 +48,15 @@ void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) 
   check.shape("scales", scales, {weight.sym_size(0)});
 }
 
-// A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks at even addresses.
+// A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks of an even size at even addresses.
 struct PackedRows {
   PackedRows(const Check& check, const Tensor& t, QType type) : described(as_rows(t)) {
     const bool odd =
-        !check.on_cpu() && type != kInt8 && (misalignment(described.tensor) | described.operand.stride[0]) % 2;
+        !check.on_cpu() && type != kInt8 && block_bytes(type) % 2 == 0 && (misalignment(described.tensor) | described.operand.stride[0]) % 2;
     if (odd) described = as_rows(t.clone(at::MemoryFormat::Contiguous));
     const i64 bytes = t.size(-1), stride = described.operand.stride[0];
     packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
-              (misalignment(described.tensor) | stride) % 8 == 0};
+              1 << std::countr_zero(u64(misalignment(described.tensor) | stride | 16))};
   }
 
   TensorOperand described;
@@ -49,19 +65,9 @@ struct PackedRows {
 
 enum class Method { exact, integer, backward };
 
-// Without VNNI, integer products are AVX2's, which AVX-512's floats overtake once decoding is shared by enough rows.
-bool integers_pay(const PackedLinearParams& p) {
-  const cpu::Processor& processor = cpu::processor();
-  return processor.isa != cpu::Isa::avx512 || processor.int8_dot || p.rows <= (p.weight.type == kQ8_0 ? 3 : 32);
-}
-
 void launch_on_cpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
-  if (method == Method::integer && !integers_pay(p)) method = Method::exact;
-  auto kernel = method == Method::exact     ? cpu::packed_linear
-                : method == Method::integer ? cpu::integer_linear
-                                            : cpu::packed_backward;
-  if (method == Method::integer && !cpu::processor().int8_dot) kernel.avx512 = nullptr;
-  cpu::launch(kernel, p, tensors...);
+  const auto& integer = p.weight.type == kInt8 ? cpu::int8_linear : cpu::integer_linear;
+  cpu::launch(method == Method::exact ? cpu::packed_linear : method == Method::integer ? integer : cpu::packed_backward, p, tensors...);
 }
 
 template <bool kBackward>
@@ -75,29 +81,47 @@ void launch_tiled(const PackedLinearParams& p, const TensorOperand& x, const Ten
                   });
 }
 
+constexpr bool has_own_tiles(QType type) { return is_tuned(type) || type == kInt8; }
+
+bool suits_fragments(const PackedLinearParams& p) {
+  return p.rows <= gpu::kFragment && has_own_tiles(p.weight.type) && p.x.dtype != kF32 &&
+         p.weight.columns % kGroupSize == 0 && gpu::is_dense(p.x, p.weight.columns);
+}
+
+void launch_on_fragments(const PackedLinearParams& p, const TensorOperand& x, const TensorOperand& weight,
+                         const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
+  // The depth is split until a large GPU has two blocks for each multiprocessor.
+  constexpr i64 kBlocks = 256;
+  const QType type = p.weight.type;
+  const i64 blocks = ceil_div(p.weight.rows, gpu::kFragment);
+  const i64 slabs = ceil_div(p.weight.columns / kGroupSize, gpu::staged_groups(type));
+  const int splits = int(max<i64>(min(kBlocks / blocks, slabs), 1));
+  const Tensor partials = splits > 1 ? allocate(y, {splits, p.rows, p.weight.rows}, at::kFloat) : Tensor();
+  gpu::with_half_type(p.x.dtype, [&]<typename T>(T) {
+    with_qtype(type, [&](auto constant) {
+      constexpr QType kType = constant.value;
+      if constexpr (kType == kQ4_K || kType == kQ5_K) {
+        if (splits == 1 && p.rows <= gpu::kGemvMostRows && p.weight.alignment >= 8)
+          return gpu::launch<gpu::PackedOnFragments<T, kType>>(blocks, p, x, weight, scales, bias, y);
+      }
+      if constexpr (has_own_tiles(kType))
+        gpu::launch<gpu::PackedStaged<T, kType>>(blocks * splits, {p, splits}, x, weight, scales, bias, y, partials);
+    });
+  });
+  if (splits > 1) finish_product(partials, {scales, bias}, y.view({p.rows, p.weight.rows}));
+}
+
 void launch_on_gpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
   if (method == Method::backward) return launch_tiled<true>(p, tensors...);
+  if (suits_fragments(p)) return launch_on_fragments(p, tensors...);
   if (p.rows > gpu::kGemvMostRows) return launch_tiled<false>(p, tensors...);
-  const QType type = p.weight.type;
-  if ((type == kQ4_K || type == kQ5_K) && p.x.dtype != kF32 && p.weight.vectorizable &&
-      gpu::is_dense(p.x, p.weight.columns)) {
-    return gpu::with_half_type(p.x.dtype, [&]<typename T>(T) {
-      const i64 blocks = ceil_div(p.weight.rows, gpu::kFragment);
-      if (type == kQ4_K) return gpu::launch<gpu::PackedOnFragments<T, kQ4_K>>(blocks, p, tensors...);
-      gpu::launch<gpu::PackedOnFragments<T, kQ5_K>>(blocks, p, tensors...);
-    });
-  }
   const i64 blocks = gpu::gemv_blocks(p.rows, p.weight.rows);
-  const auto launch = [&]<QType kType>() {
-    if (p.rows == 1) {
-      gpu::launch<gpu::PackedFewRows<kType, 1>>(blocks, p, tensors...);
-    } else {
-      gpu::launch<gpu::PackedFewRows<kType, 4>>(blocks, p, tensors...);
+  with_qtype(p.weight.type, [&](auto type) {
+    if constexpr (has_own_tiles(type.value)) {
+      if (p.rows == 1) return gpu::launch<gpu::PackedFewRows<type.value, 1>>(blocks, p, tensors...);
     }
-  };
-  [&]<int... kTypes>(std::integer_sequence<int, kTypes...>) {
-    ((p.weight.type == kTypes ? launch.template operator()<QType(kTypes)>() : void()), ...);
-  }(std::make_integer_sequence<int, kInt8 + 1>{});
+    gpu::launch<gpu::PackedFewRows<type.value, 4>>(blocks, p, tensors...);
+  });
 }
 
 // In x's dtype.
@@ -138,17 +162,17 @@ void multiply_by_panels(const Check& check, Method method, const Tensor& x, cons
 void multiply(const Check& check, Method method, const Tensor& x, const Tensor& weight, QType type,
               const OptionalTensor& scales, const OptionalTensor& bias, const Tensor& y) {
   if (check.fake() || y.numel() == 0) return;
-  if (!check.on_cpu() && x.size(-1) > 0 && use_aten(method == Method::backward || row_count(x) > gpu::kGemvMostRows))
-    return multiply_by_panels(check, method, x, weight, type, scales, bias, y);
   const TensorOperand rows = as_rows(x, /*any_step=*/check.on_cpu());
   const PackedRows w(check, weight, type);
   const PackedLinearParams p = {row_count(x),     w.packed,       rows.operand,
                                 describe(scales), describe(bias), as_rows(y, /*any_step=*/true).operand};
   if (check.on_cpu()) {
-    launch_on_cpu(method, p, rows, w.described, scales, bias, y);
-  } else {
-    launch_on_gpu(method, p, rows, w.described, scales, bias, y);
+    return launch_on_cpu(method, p, rows, w.described, scales, bias, y);
   }
+  const bool needs_tiles = method == Method::backward || (p.rows > gpu::kGemvMostRows && !suits_fragments(p));
+  if (x.size(-1) > 0 && (use_aten(needs_tiles) || (needs_tiles && !has_own_tiles(type))))
+    return multiply_by_panels(check, method, rows.tensor, weight, type, scales, bias, y);
+  launch_on_gpu(method, p, rows, w.described, scales, bias, y);
 }
 
 Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype, const OptionalTensor& bias,
@@ -167,7 +191,7 @@ Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype
   return y;
 }
 
-Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias) {
+Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias, bool int8_activations) {
   const Check check("linear_int8w", "x", x);
   check.float32_or_half("x", x.scalar_type());
   check.has_last_dim("x", x);
@@ -175,7 +199,7 @@ Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales,
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
   check.floating("bias", bias, {weight.sym_size(0)});
   const Tensor y = allocate(x, with_last(x, weight.sym_size(0)));
-  multiply(check, Method::exact, x, weight, kInt8, scales, bias, y);
+  multiply(check, int8_activations ? Method::integer : Method::exact, x, weight, kInt8, scales, bias, y);
   return y;
 }
 
@@ -245,7 +269,7 @@ Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
   const Check check("gguf_quantize", "weight", weight);
   check.float32_or_half("weight", weight.scalar_type());
   check.has_last_dim("weight", weight);
-  const QType type = parse_qtype(check, qtype);
+  const QType type = parse_qtype(check, qtype, kLastTuned);
   check.that((weight.sym_size(-1) % block_values(type)).sym_eq(0), "weight", "must have rows of whole ", qtype,
              " blocks, ", block_values(type), " values each, got shape ", weight.sym_sizes());
   const Tensor blocks =
@@ -273,7 +297,7 @@ std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
 
   const TensorOperand rows = as_rows(weight.flatten(1));
   const i64 width = rows.tensor.size(1);
-  const QuantizeParams p = {rows.operand, {weight.size(0), width, width, kInt8, width % 8 == 0}};
+  const QuantizeParams p = {rows.operand, {weight.size(0), width, width, kInt8, width % 8 == 0 ? 8 : 1}};
   if (check.on_cpu()) {
     cpu::launch(cpu::quantize_int8, p, rows, codes, scales);
   } else {
@@ -286,7 +310,7 @@ std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "quantize_int8(Tensor weight) -> (Tensor, Tensor)", quantize_int8);
-  define(m, "linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None) -> Tensor", linear_int8w);
+  define(m, "linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, bool int8_activations=False) -> Tensor", linear_int8w);
   define(m, "matmul_int8w(Tensor weight, Tensor scales, Tensor x) -> Tensor", matmul_int8w);
   define(m, "gguf_quantize(Tensor weight, str qtype) -> Tensor", gguf_quantize);
   define(m, "gguf_dequantize(Tensor blocks, str qtype, ScalarType? dtype=None) -> Tensor", gguf_dequantize);

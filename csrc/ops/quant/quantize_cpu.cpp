@@ -1,6 +1,6 @@
 #include "cpu/rows.h"
 #include "ops/quant/encode.h"
-#include "ops/quant/integer_cpu.h"
+#include "ops/quant/decode_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
@@ -8,12 +8,12 @@ namespace {
 using V = Vec<float>;
 constexpr int kBatch = 16;  // groups at a time: whole vectors, and whole blocks
 
-typedef int8_t Bytes __attribute__((vector_size(kLanes<float>)));
+typedef int8_t Codes __attribute__((vector_size(kLanes<float>)));
 
 // The lanes hold integers from -127 to 127.
 template <typename Count>
 BT_FN void store_int8(u8* to, V codes, Count count) {
-  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(read<Floats>(&codes), Ints), Bytes);
+  const Codes bytes = __builtin_convertvector(__builtin_convertvector(read<Floats>(&codes), Ints), Codes);
   if constexpr (std::is_same_v<Count, Full>) {
     std::memcpy(to, &bytes, sizeof bytes);
   } else {
@@ -22,26 +22,26 @@ BT_FN void store_int8(u8* to, V codes, Count count) {
 }
 
 // Searches a vector of groups at a time, one to a lane.
-void fit_groups(QType type, const float* values, int count, float* fits) {
+void fit_groups(QType type, const float* values, int count, Fit<float>* fits) {
   for (int first = 0; first < count; first += kLanes<float>) {
     const int n = min(kLanes<float>, count - first);
     V x[kGroupSize];
     read_block<float>({values + first * kGroupSize, kF32, 1, kGroupSize}, kGroupSize, n, reinterpret_cast<float*>(x),
                       kLanes<float>);
     const Fit<V> fit = fit_group(type, x);
-    const V parts[3] = {fit.scale[0], fit.scale[1], fit.min};
-    for (int i = 0; i < 3; ++i) write_row(reinterpret_cast<const float*>(parts + i), n, fits + 3 * first + i, kF32, 3);
+    for (int i = 0; i < 4; ++i)
+      write_row(reinterpret_cast<const float*>(&fit) + i * kLanes<float>, n, reinterpret_cast<float*>(fits + first) + i, kF32, 4);
   }
 }
 
 template <QType kType>
-void lay_out(const float* values, const float* fits, int count, u8* to) {
-  constexpr int kGroups = block_groups(kType);
+void lay_out(const float* values, const Fit<float>* fits, int count, u8* to) {
+  constexpr int kGroups = block_groups(kType), kBytes = block_bytes(kType);
   for (int first = 0; first < count; first += kGroups, to += block_bytes(kType)) {
     CodedGroup groups[kGroups] = {};
     for (int g = 0; g < kGroups; ++g)
-      code_group(kType, values + (first + g) * kGroupSize, fits + 3 * first, g, groups[g]);
-    _Pragma("GCC unroll 34") for (int i = 0; i < kBytesOf<kType>; ++i) to[i] = block_byte(kType, groups, i);
+      code_group(kType, values + (first + g) * kGroupSize, fits + first, g, groups[g]);
+    _Pragma("GCC unroll 34") for (int i = 0; i < kBytes; ++i) to[i] = u8(block_byte(kType, groups, i));
   }
 }
 
@@ -50,7 +50,8 @@ void lay_out(const float* values, const float* fits, int count, u8* to) {
 void quantize_blocks(const QuantizeParams& p, const void* weight, u8* packed) {
   const Packed& w = p.packed;
   parallel_for(w.rows, 8 * w.columns, [&](i64 begin, i64 end) {
-    alignas(64) float staging[kBatch * kGroupSize], fits[kBatch * 3];
+    alignas(64) float staging[kBatch * kGroupSize];
+    Fit<float> fits[kBatch];
     for (i64 row = begin; row < end; ++row) {
       for (i64 first = 0; first < w.columns; first += kBatch * kGroupSize) {
         const int count = int(min<i64>(kBatch, (w.columns - first) / kGroupSize));
@@ -58,7 +59,7 @@ void quantize_blocks(const QuantizeParams& p, const void* weight, u8* packed) {
             read_row(matrix(weight, p.weight).at(row, first).data, p.weight.dtype, 1, count * kGroupSize, staging);
         fit_groups(w.type, values, count, fits);
         u8* to = packed + row * w.stride + first / block_values(w.type) * block_bytes(w.type);
-        with_qtype(w.type, [&](auto type) { lay_out<type.value>(values, fits, count, to); });
+        with_qtype<kLastTuned>(w.type, [&](auto type) { lay_out<type.value>(values, fits, count, to); });
       }
     }
   });
