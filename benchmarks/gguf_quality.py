@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import brotensor_torch as bt
+from brotensor_torch._ops.quant.formats import TUNED_FORMATS
 
 from . import models  # noqa: F401  (puts examples/ on the path)
 from .resident import resident_bytes
@@ -30,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf_quality", description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--source", type=Path, help="the file that it was quantised from, to compare quantisers")
+    parser.add_argument("--peer", action="store_true", help="also give llama.cpp's perplexity; needs llama-cpp-python")
     args = parser.parse_args()
 
     began = time.perf_counter()
@@ -64,9 +66,19 @@ def main() -> None:
         logits = model.project(model.hidden(ids, torch.tensor([0]), model.new_cache(len(tokens))), model.head)
         print(f"perplexity of {len(tokens)} tokens, {name}: {F.cross_entropy(logits[0, :-1], ids[0, 1:]).exp():.4f}")
 
+    if args.peer:
+        import llama_cpp
+
+        peer = llama_cpp.Llama(str(args.file), n_ctx=512, n_threads=torch.get_num_threads(), logits_all=True, verbose=False)
+        peer.eval(tokens)
+        logits = torch.from_numpy(peer.scores[: len(tokens) - 1])
+        print(f"perplexity of {len(tokens)} tokens, llama.cpp: {F.cross_entropy(logits, ids[0, 1:]).exp():.4f}")
+
     if args.source:
         originals, sums = bt.read_gguf(args.source).tensors, defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
         for name, t in packed.items():
+            if t.qtype not in TUNED_FORMATS:
+                continue
             weight = originals[name].float()
             ours = bt.gguf_dequantize(bt.gguf_quantize(weight, t.qtype), t.qtype)
             sums[t.qtype] += torch.stack(

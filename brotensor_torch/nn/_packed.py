@@ -213,7 +213,7 @@ class _PackedProduct(_Packed):
     def forward(self, x: Tensor) -> Tensor:
         buffers = self._buffers
         if self.qtype == "int8":
-            return ops.linear_int8w.default(x, buffers["packed"], buffers["scales"], self.bias)
+            return ops.linear_int8w.default(x, buffers["packed"], buffers["scales"], self.bias, self.int8_activations)
         return ops.gguf_linear.default(x, buffers["packed"], self.qtype, self.bias, self.int8_activations)
 
     def extra_repr(self) -> str:
@@ -228,7 +228,7 @@ class PackedLinear(_PackedProduct, torch.nn.Linear):
 
     Args:
         qtype: a GGUF type, such as "Q4_K", or "int8".
-        int8_activations: as in `gguf_linear`, for the GGUF types. It is not part of the state.
+        int8_activations: as in `gguf_linear` or `linear_int8w`. It is not part of the state.
     """
 
     _float_class = torch.nn.Linear
@@ -410,5 +410,5 @@ def _pack_for_loading(int8_activations: bool, layer: Any, state: dict[str, Any],
     if qtype:
         matrix = zeros(layer.out_features, layer.in_features, qtype, weight.device, weight.dtype)
         if state[prefix + "packed"].shape == matrix.packed.shape and state[prefix + "format"][0] == STATE_VERSION:
-            pack_(layer, matrix, int8_activations and qtype != "int8")
+            pack_(layer, matrix, int8_activations)
             del state[prefix + "format"]  # the float layer's loading is under way, and knows only buffers

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 
 import brotensor_torch as bt
-from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
+from brotensor_torch._ops.quant.formats import TUNED_FORMATS
 from tests.support.example_decoder import CPU, LLAMA3, PROMPT, greedy, random_checkpoint, report, their_greedy
 from tests.support.gguf_files import write_model
 from tests.support.processes import ROOT
@@ -24,7 +24,7 @@ from tests.support.processes import ROOT
 )
 def test_a_file_of_mixed_types_gives_transformers_tokens(tmp_path, options):
     theirs = random_checkpoint(tmp_path, hidden_size=256, intermediate_size=512, initializer_range=0.08, **options)
-    types = itertools.cycle([*BLOCK_FORMATS, None])
+    types = itertools.cycle([*TUNED_FORMATS, None])
     write_model(tmp_path / "m.gguf", theirs, lambda name: next(types))
     model = llama_gguf.load(bt.read_gguf(tmp_path / "m.gguf"), torch.float32, CPU, int8_activations=False)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=False)

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 import brotensor_torch as bt
 from brotensor_torch._gguf.reader import open_gguf
 from brotensor_torch._ops.quant import reference as quant
-from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
+from brotensor_torch._ops.quant.formats import BLOCK_FORMATS, TUNED_FORMATS
 from tests.support.backends import ALL
 from tests.support.gguf_files import Type, finish
 from tests.support.processes import python
 
 
 def oracle(blocks, qtype):
-    with numpy.errstate(invalid="ignore"):
+    with numpy.errstate(invalid="ignore", over="ignore"):
         return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), Type[qtype]))
 
 
@@ -30,12 +30,24 @@ def oracle(blocks, qtype):
 @pytest.mark.parametrize("on", ALL, ids=str)
 def test_dequantize_equals_the_package_on_random_and_real_blocks(on, qtype):
     assert BLOCK_FORMATS[qtype] == (Type[qtype], *gguf.GGML_QUANT_SIZES[Type[qtype]])
-    random = torch.randint(256, (100, 3 * BLOCK_FORMATS[qtype].bytes), dtype=torch.uint8)
-    for blocks in (random, bt.gguf_quantize(torch.randn(8, 768), qtype)):
+    random = torch.randint(256, (333, 3 * BLOCK_FORMATS[qtype].bytes), dtype=torch.uint8)  # meets every code book entry
+    real = [bt.gguf_quantize(torch.randn(8, 768), qtype)] if qtype in TUNED_FORMATS else []
+    for blocks in (random, *real):
         with on.active():
             ours = bt.gguf_dequantize(blocks.to(on.device), qtype).cpu()
         for found in (ours, quant.gguf_dequantize(blocks, qtype)):
             torch.testing.assert_close(found, oracle(blocks, qtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_type_that_the_package_expands_stays_packed():
+    def expands(kind):
+        try:
+            return gguf.dequantize(numpy.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), numpy.uint8), kind).size > 1
+        except NotImplementedError:
+            return False
+
+    assert {kind.name for kind in Type if expands(kind)} >= set(BLOCK_FORMATS)
+    assert all(kind.name in BLOCK_FORMATS for kind in Type if expands(kind) and kind <= Type.NVFP4)
 
 
 @pytest.mark.parametrize("qtype", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
@@ -51,6 +63,14 @@ def test_the_small_blocks_are_the_packages_byte_for_byte(backend, qtype):
 def test_the_k_types_are_as_accurate_as_llama_quantize(qtype, theirs):
     weight = torch.randn(256, 2048) * 0.02
     assert (oracle(bt.gguf_quantize(weight, qtype), qtype) - weight).norm() / weight.norm() < 1.02 * theirs
+
+
+@pytest.mark.parametrize(
+    ("qtype", "theirs"), [("Q2_K", 0.2969), ("Q3_K", 0.1507), ("IQ4_NL", 0.0761), ("IQ4_XS", 0.0767), ("MXFP4", 0.1141)]
+)
+def test_the_other_searches_are_more_accurate_than_llama_quantize(qtype, theirs):
+    weight = torch.randn(256, 2048) * 0.02
+    assert (oracle(bt.gguf_quantize(weight, qtype), qtype) - weight).norm() / weight.norm() < theirs
 
 
 METADATA = {
@@ -117,7 +137,7 @@ def test_tensors_that_are_not_mapped_outlive_their_file(tmp_path):
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, cut):
     path = write(tmp_path / "m.gguf", extra=(numpy.zeros(99999, numpy.float32), None))
     os.utime(path, (0, 0))
-    with pytest.raises(bt.GGUFError, match="it changed while it was being read"), open_gguf(path, False) as header:
+    with pytest.raises(bt.GGUFError, match="it changed while it was being read"), open_gguf(path) as header:
         path.write_bytes(b"" if cut else path.read_bytes())
         header.tensors["extra"].read(mapped=False)
 
@@ -147,14 +167,11 @@ def test_a_split_file_opens_by_any_shard_and_names_a_missing_one(tmp_path, small
         bt.read_gguf(shards[0].rename(tmp_path / "renamed.gguf"))
 
 
-def test_a_type_with_no_kernel_is_expanded_with_a_warning(tmp_path, monkeypatch):
-    blocks = torch.randint(60, (2, 110), dtype=torch.uint8)
-    path = write(tmp_path / "m.gguf", extra=(blocks.numpy(), Type.Q3_K))
-    with pytest.warns(UserWarning, match="no kernel for Q3_K"):
-        assert torch.equal(bt.read_gguf(path).tensors["extra"], oracle(blocks, "Q3_K"))
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(bt.GGUFError, match="pip install gguf"):
-        bt.read_gguf(path)
+@pytest.mark.parametrize("qtype", ["Q3_K", "IQ1_M", "NVFP4"])
+def test_a_quantised_tensor_is_read_as_its_blocks(tmp_path, qtype):
+    blocks = torch.randint(256, (2, BLOCK_FORMATS[qtype].bytes), dtype=torch.uint8)
+    read = bt.read_gguf(write(tmp_path / "m.gguf", extra=(blocks.numpy(), Type[qtype]))).tensors["extra"]
+    assert read.qtype == qtype and torch.equal(read.blocks, blocks) and read.shape == oracle(blocks, qtype).shape
 
 
 def header(tensors, keys, version=3):

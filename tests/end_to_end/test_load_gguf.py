@@ -13,7 +13,7 @@ import transformers
 
 import brotensor_torch as bt
 from brotensor_torch._gguf.reader import open_gguf
-from brotensor_torch._ops.quant.formats import BLOCK_FORMATS
+from brotensor_torch._ops.quant.formats import BLOCK_FORMATS, TUNED_FORMATS
 from brotensor_torch.integrations._gguf_config import Unsuitable, configuration
 from tests.support.gguf_files import Type, edited, finish, write_model
 from tests.support.models import assert_near, decoder, graph_breaks, greedy, ops_of, padded_batch
@@ -36,7 +36,7 @@ FILES = {
 }
 
 
-def written(path, kind="llama", options=(), types=(*BLOCK_FORMATS, None)):
+def written(path, kind="llama", options=(), types=(*TUNED_FORMATS, None)):
     theirs, types = decoder(kind, **WIDE | dict(options)), itertools.cycle(types)
     write_model(path, theirs, lambda name: next(types))
     return theirs
@@ -249,7 +249,7 @@ def test_every_key_of_the_gguf_package_changes_the_model_or_is_refused_or_is_lis
             elif isinstance(value, str) and value.startswith("{arch}."):
                 yield value.format(arch="llama", dense="dense_2")
 
-    with open_gguf(floats[0], any_type=False) as header:
+    with open_gguf(floats[0]) as header:
         header.metadata.update({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 2.0})
         plain, ignored = configuration(header), set()
         for key in keys_of(gguf.Keys):
@@ -313,11 +313,21 @@ def test_a_file_that_cannot_be_run_is_refused_with_its_cause(small, tmp_path, ch
     assert str(error.value).startswith(f"{path}: ") and reason in str(error.value)
 
 
-def test_a_type_without_a_kernel_is_refused_rather_than_expanded(tmp_path):
+def test_a_file_of_types_that_we_cannot_write_stays_packed_and_saves(tmp_path):
+    types = [name for name in BLOCK_FORMATS if name not in TUNED_FORMATS]
+    theirs, ids = written(tmp_path / "m.gguf", types=types), torch.arange(40)[None]
+    ours = bt.load_gguf(tmp_path / "m.gguf")
+    assert {layer.qtype for layer in ours.modules() if hasattr(layer, "qtype")} == set(types)
+    assert_near(logits := ours(ids).logits, theirs(ids).logits)
+    ours.save_pretrained(tmp_path / "saved")
+    assert_near(type(ours).from_pretrained(tmp_path / "saved")(ids).logits, logits)
+
+
+def test_an_unknown_type_is_refused(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
-    writer.add_tensor("output.weight", torch.zeros(1, 110, dtype=torch.uint8).numpy(), raw_dtype=Type.Q3_K)
+    writer.add_tensor("output.weight", torch.zeros(1, 292, dtype=torch.uint8).numpy(), raw_dtype=Type.Q8_K)
     finish(writer)
-    with pytest.raises(bt.GGUFError, match=r"'output.weight' has type Q3_K, which cannot stay packed; use a file"):
+    with pytest.raises(bt.GGUFError, match=r"'output.weight' has the unknown type 15"):
         bt.load_gguf(tmp_path / "m.gguf")
     with pytest.raises(ValueError, match=r"load_gguf: dtype must be float32, float16 or bfloat16, got torch.float64"):
         bt.load_gguf(tmp_path / "m.gguf", dtype=torch.float64)

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import brotensor_torch as bt
-from brotensor_torch._ops.quant.formats import BLOCK_FORMATS, FORMATS
+from brotensor_torch._ops.quant.formats import TUNED_FORMATS, WRITABLE
 from brotensor_torch.nn import PackedEmbedding, PackedLinear, _quantize
 
 
@@ -23,7 +23,7 @@ def filled_model(qtype):
     return nn.Sequential(embedding, PackedLinear.from_float(nn.Linear(256, 5), qtype))
 
 
-@pytest.mark.parametrize("qtype", FORMATS)
+@pytest.mark.parametrize("qtype", WRITABLE)
 def test_a_state_dict_round_trips(qtype):
     model, tokens, stream = filled_model(qtype), torch.arange(9), io.BytesIO()
     torch.save(model.state_dict(), stream)
@@ -124,7 +124,7 @@ def test_an_adapter_trains_through_a_packed_base_in_one_graph():
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("qtype", BLOCK_FORMATS)
+@pytest.mark.parametrize("qtype", [name for name in TUNED_FORMATS if name != "MXFP4"])
 @pytest.mark.parametrize("magnitude", [1e10, 1e-10])
 def test_a_weight_beyond_the_range_of_the_scales_is_refused_and_fits_int8(qtype, magnitude):
     model = nn.Sequential(nn.Linear(256, 4), nn.Linear(256, 4))
@@ -135,12 +135,26 @@ def test_a_weight_beyond_the_range_of_the_scales_is_refused_and_fits_int8(qtype,
     assert ((bt.quantize_(model, "int8")[1].weight - weight) / magnitude).abs().max() < 0.02
 
 
-@pytest.mark.parametrize("qtype", FORMATS)
+@pytest.mark.parametrize("qtype", WRITABLE)
 @pytest.mark.parametrize("largest", [0, 1e-3, 1e4, 3e4])
 def test_every_type_holds_the_weights_that_are_not_read_back(qtype, largest):
     layer = nn.Linear(256, 4)
     weight = layer.weight.detach().uniform_(-largest, largest)
-    assert (PackedLinear.from_float(layer, qtype).weight - weight).norm() <= 0.1 * weight.norm()
+    allowed = {"Q2_K": 0.25, "Q3_K": 0.14, "MXFP4": 0.14}.get(qtype, 0.1)
+    assert (PackedLinear.from_float(layer, qtype).weight - weight).norm() <= allowed * weight.norm()
+
+
+@pytest.mark.parametrize("magnitude", [1e36, 1e-36])
+def test_mxfp4_has_the_range_of_float32(magnitude):
+    weight = (layer := nn.Linear(256, 4)).weight.detach().normal_(std=magnitude)
+    assert ((PackedLinear.from_float(layer, "MXFP4").weight - weight) / magnitude).std() < 0.13
+
+
+def test_int8_weights_take_int8_activations():
+    model, x = nn.Sequential(nn.Linear(70, 9)), torch.randn(3, 70)
+    layer = bt.quantize_(model, "int8", int8_activations=True)[0]
+    exact, rounded = (bt.linear_int8w(x, layer.packed, layer.scales, layer.bias, flag) for flag in (False, True))
+    assert torch.equal(model(x), rounded) and 0 < (rounded - exact).norm() < 0.02 * exact.norm()
 
 
 def test_large_weights_that_stay_float_are_named_and_tables_are_packed_on_request():
@@ -199,7 +213,7 @@ def test_layers_that_cannot_be_packed_are_named_and_shared_ones_stay_shared():
     ("options", "complaint"),
     [
         ({"qtype": "Q4_K_M"}, "qtype must be one of"),
-        ({"qtype": "int8", "int8_activations": True}, "int8_activations needs a GGUF type"),
+        ({"qtype": "IQ2_XS"}, "qtype must be one of .*MXFP4, int8, got 'IQ2_XS'"),
         ({"qtype": "int8", "skip": ["2"]}, "skip must name modules of the model, got '2'"),
         ({"qtype": "int8"}, "quantize_: 1: .*must be finite, got inf"),
     ],

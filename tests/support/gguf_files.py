@@ -6,6 +6,9 @@ import gguf
 import torch
 
 import brotensor_torch as bt
+from brotensor_torch._ops.quant.formats import BLOCK_FORMATS, TUNED_FORMATS
+from brotensor_torch._ops.quant.quant_cases import random_blocks
+from brotensor_torch._testing.entry import Make
 
 Type = gguf.GGMLQuantizationType
 
@@ -66,7 +69,11 @@ def write_model(path, model, qtype_of, tokenizer_folder=None):
         if qtype is None:
             add_floats(writer, stored, parameter[rows])
             continue
-        blocks = bt.gguf_quantize(parameter, qtype)
+        if qtype in TUNED_FORMATS:
+            blocks = bt.gguf_quantize(parameter, qtype)
+        else:
+            count = parameter.shape[1] // BLOCK_FORMATS[qtype].values
+            blocks = random_blocks(Make(torch.float32, parameter.device), qtype, len(parameter), count)
         parameter.copy_(torch.from_numpy(gguf.dequantize(blocks.numpy(), Type[qtype])))
         writer.add_tensor(stored, blocks[rows].numpy(), raw_dtype=Type[qtype])
     finish(writer)

@@ -194,7 +194,7 @@ def test_a_float32_weights_gradient_comes_from_half_operands():
     assert_close(weight.grad, grad.double().T @ x.double(), "the gradient")
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(8, "PackedOnFragments"), (9, "ExpandWeight")])
+@pytest.mark.parametrize(("rows", "kernel"), [(8, "PackedOnFragments"), (16, "PackedStaged"), (17, "ExpandWeight")])
 def test_many_rows_expand_a_packed_weight(rows, kernel):
     blocks = bt.gguf_quantize(torch.randn(8, 256), "Q4_K")
     with watching(SM90) as ran:
@@ -206,7 +206,7 @@ def test_a_large_packed_weight_is_expanded_in_several_panels():
     """A panel has about 2^24 values: here 4096 rows going forward, and 4096 columns going backward."""
     entry, make = table()["gguf_linear"], Make(torch.float32)
     blocks = bt.gguf_quantize(make(4104, 4352, scale=0.02), "Q8_0")
-    sample = {"x": make(9, 4352), "blocks": blocks, "qtype": "Q8_0", "bias": make(4104)}
+    sample = {"x": make(17, 4352), "blocks": blocks, "qtype": "Q8_0", "bias": make(4104)}
     with SM90.active(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         Expected(entry, sample, torch.float32).check_gradients(sample, on_gpu=True)
     assert [event.name for event in profile.events()].count("aten::addmm") == 2

@@ -21,7 +21,7 @@ _SPREAD = {"Q8_0": 70, "Q2_K": 20, "Q3_K": 40, "Q4_K": 300, "Q5_K": 600, "Q6_K":
 _SPREAD |= {"IQ2_XXS": 50, "IQ2_XS": 50, "IQ2_S": 50, "IQ3_XXS": 150, "IQ3_S": 150, "TQ1_0": 1, "TQ2_0": 1}
 
 
-def _blocks(make: Make, qtype: str, rows: int, count: int) -> Tensor:
+def random_blocks(make: Make, qtype: str, rows: int, count: int) -> Tensor:
     """Random bytes, with scales that make products with unit activations about 1."""
     form = BLOCK_FORMATS[qtype]
     blocks = make.below(256, rows, count, form.bytes, dtype=torch.uint8)
@@ -72,9 +72,9 @@ def _as_good_as_the_reference(sample: Sample, ours: Tensor, theirs: Tensor) -> b
 def _expansions(make: Make) -> Iterator[Sample]:
     dtype = make.dtype if make.dtype != torch.float32 else None
     for qtype in dict.fromkeys(("Q6_K", *BLOCK_FORMATS)):
-        yield {"blocks": _blocks(make, qtype, 4, 3), "qtype": qtype, "dtype": dtype}
-    yield {"blocks": _blocks(make, "Q4_K", 40, 5), "qtype": "Q4_K", "dtype": dtype}  # several pieces and threads
-    yield {"blocks": _blocks(make, "Q4_0", 2, 0), "qtype": "Q4_0", "dtype": dtype}
+        yield {"blocks": random_blocks(make, qtype, 4, 3), "qtype": qtype, "dtype": dtype}
+    yield {"blocks": random_blocks(make, "Q4_K", 40, 5), "qtype": "Q4_K", "dtype": dtype}  # several pieces and threads
+    yield {"blocks": random_blocks(make, "Q4_0", 2, 0), "qtype": "Q4_0", "dtype": dtype}
 
 
 def _bad_expansions(make: Make) -> Iterator[tuple[str, Sample]]:
@@ -87,8 +87,8 @@ def _bad_expansions(make: Make) -> Iterator[tuple[str, Sample]]:
 def _lookups(make: Make) -> Iterator[Sample]:
     for i, sample in enumerate(_expansions(make)):
         yield sample | {"indices": make.below(2, 2, 3, dtype=torch.int32 if i % 2 else torch.int64)}
-    yield {"blocks": _blocks(make, "Q8_0", 9, 2), "qtype": "Q8_0", "indices": make.exact(8)}
-    yield {"blocks": _blocks(make, "Q8_0", 9, 2), "qtype": "Q8_0", "indices": make.below(9, 0)}
+    yield {"blocks": random_blocks(make, "Q8_0", 9, 2), "qtype": "Q8_0", "indices": make.exact(8)}
+    yield {"blocks": random_blocks(make, "Q8_0", 9, 2), "qtype": "Q8_0", "indices": make.below(9, 0)}
 
 
 def _bad_lookups(make: Make) -> Iterator[tuple[str, Sample]]:
@@ -100,15 +100,15 @@ def _bad_lookups(make: Make) -> Iterator[tuple[str, Sample]]:
 
 def _product(make: Make, qtype: str, rows: tuple[int, ...], outputs: int, count: int, **rest: Any) -> Sample:
     x = make(*rows, count * BLOCK_FORMATS[qtype].values)
-    return {"x": x, "blocks": _blocks(make, qtype, outputs, count), "qtype": qtype, "bias": make(outputs), **rest}
+    return {"x": x, "blocks": random_blocks(make, qtype, outputs, count), "qtype": qtype, "bias": make(outputs), **rest}
 
 
 def _products(make: Make) -> Iterator[Sample]:
     yield _product(make, "Q4_K", (2, 7), 11, 1)
     yield _product(make, "Q5_0", (1,), 40, 3, int8_activations=True, bias=None)
     for qtype in TUNED_FORMATS:
-        for rows, integers in ((1, False), (1, True), (13, True)):
-            yield _product(make, qtype, (rows,), 19, 3, int8_activations=integers)
+        for rows, integers in ((1, False), (3, True), (13, True)):
+            yield _product(make, qtype, (rows,), 37, 3, int8_activations=integers)
         yield _product(make, qtype, (65,), 66, 1)  # a GPU's large tile
     for i, qtype in enumerate(name for name in BLOCK_FORMATS if name not in TUNED_FORMATS):
         yield _product(make, qtype, (1 + i % 3,), 19, 2, int8_activations=i % 2 == 0)
@@ -131,7 +131,7 @@ def _bad_products(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "x", {"x": make()}
     yield "blocks", {"x": make(2, 512)}
     yield "blocks", {"qtype": "Q5_K"}
-    yield "blocks", {"blocks": _blocks(make, "Q4_K", 1, 1)[0]}
+    yield "blocks", {"blocks": random_blocks(make, "Q4_K", 1, 1)[0]}
     yield "qtype", {"qtype": "int8"}
     yield "bias", {"bias": make(12)}
 
@@ -187,14 +187,14 @@ def _bad_int8(make: Make) -> Iterator[tuple[str, Sample]]:
 
 def _backwards(make: Make) -> Iterator[Sample]:
     yield {"grad": make(3, 11), **_int8(make, 11, 24), "qtype": "int8"}
-    yield {"grad": make(2, 3, 11), "weight": _blocks(make, "Q6_K", 11, 1), "scales": None, "qtype": "Q6_K"}
+    yield {"grad": make(2, 3, 11), "weight": random_blocks(make, "Q6_K", 11, 1), "scales": None, "qtype": "Q6_K"}
     for qtype, rows in (("MXFP4", 3), ("NVFP4", 49), ("IQ3_S", 3)):
-        yield {"grad": make(rows, 19), "weight": _blocks(make, qtype, 19, 3), "scales": None, "qtype": qtype}
+        yield {"grad": make(rows, 19), "weight": random_blocks(make, qtype, 19, 3), "scales": None, "qtype": qtype}
     # Several stretches of the sum, too many rows to take so, and a GPU's large tile with the depth split.
     for rows, outputs in ((2, 270), (49, 11), (65, 520)):
         yield {
             "grad": make(rows, outputs),
-            "weight": _blocks(make, "Q4_K", outputs, 2),
+            "weight": random_blocks(make, "Q4_K", outputs, 2),
             "scales": None,
             "qtype": "Q4_K",
         }

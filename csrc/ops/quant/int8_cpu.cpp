@@ -68,7 +68,7 @@ void pack_panel(const u8* first, i64 stride, i64 n, i64 depth, PanelWord* to) {
 }
 
 // The register tile is this many rows by a panel.
-constexpr int kRowsAtOnce = kRegisters >= 32 ? 8 : kRegisters >= 16 ? 5 : 1;
+constexpr int kRowsAtOnce = kRegisters >= 32 ? 8 : kRegisters >= 16 ? 4 : 1;
 
 template <bool kExtended, int kRows>
 __attribute__((noinline)) void multiply_tile(const PanelWord* panel, i64 words, const u8* x, i64 x_pitch, const Row* rows, float* sums, i64 pitch, bool accumulate) {

@@ -1,4 +1,5 @@
 // Products with a packed weight that equal dequantising it first, to rounding. No more than a panel is ever expanded.
+#include "cpu/lanes.h"
 #include "ops/quant/decode_cpu.h"
 
 namespace bt::cpu::BT_ISA {
@@ -63,6 +64,32 @@ void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, con
     }
   };
   for_row_blocks(p.rows, compute, finish);
+}
+
+// Q8_0's codes need no decoding, so for one row of x it is cheaper to read them in place, with lanes along the depth.
+void one_row_by_q8_0(const PackedLinearParams& p, const Block& x, const u8* weight, const PackedEpilogue& finish) {
+  constexpr BlockFormat kFormat = format_of(kQ8_0);
+  const Packed& w = p.weight;
+  const Scratch<float> values(w.columns);
+  read_block<float>(x, 1, w.columns, values, w.columns);
+  const auto compute = [&](i64 first, i64 n, float* out, i64) {
+    for_four_streams(weight + first * w.stride, w.stride, n, [&](const u8* const* rows, i64 column, i64 spacing) {
+      Vec<float> sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+      for (i64 k = 0, at = 0; k < w.columns; k += kGroupSize, at += kFormat.bytes) {
+        BT_UNROLLED
+        for (int j = 0; j < 4; ++j) {
+          __builtin_prefetch(rows[j] + at + kPrefetchBytes);
+          const int8_t* codes = reinterpret_cast<const int8_t*>(rows[j] + at + kFormat.codes_at);
+          Vec<float> dot = load(codes) * load(values + k);
+          BT_UNROLLED
+          for (int i = kWidth; i < kGroupSize; i += kWidth) dot = math::fma(load(codes + i), load(values + k + i), dot);
+          sums[j] = math::fma(dot, Vec<float>(read_half(rows[j] + at)), sums[j]);
+        }
+      }
+      for (int j = 0; j < 4; ++j) out[column + j * spacing] = sum_lanes(sums[j]);
+    });
+  };
+  stream_columns<float>(1, w.rows, w.columns, compute, finish);
 }
 
 // Fills a panel of the GEMM, to[k * pitch + i], from n rows of the weight.
@@ -159,6 +186,7 @@ void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight,
   const Block left = matrix(x, p.x);
   const PackedEpilogue finish = {p, scales, bias, y};
   if (w.type == kInt8) return gemm<float>(p.rows, w.rows, w.columns, left, {weight, kI8, w.stride, 1}, finish);
+  if (p.rows == 1 && w.type == kQ8_0) return one_row_by_q8_0(p, left, weight, finish);
   if (p.rows <= kFewRows) return few_rows(p, left, weight, finish);
 
   const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {

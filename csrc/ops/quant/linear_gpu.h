@@ -53,9 +53,16 @@ struct PackedProblem {
 
   template <QType kType, typename T, int kRows, int kColumns>
   static BT_FN void decode_group(BT_TILE tile, TileCell to, BT_GLOBAL const u8* row, i64 column) {
-    BT_UNROLL
-    for (int i = 0; i < kGroupSize; i += kPack)
-      put_pack(tile, to.row, to.column + i, round_to(DTypeOf<T>::value, dequantize_pack<kType>(row, column + i)));
+    // Half a group at a time where the halves share no scale, or where levels take the registers.
+    const int kAtOnce = format_of(kType).scales == 2 || kType >= kIQ4_NL ? kGroupSize / 2 : kGroupSize;
+    BT_ROLLED
+    for (int first = 0; first < kGroupSize; first += kAtOnce) {
+      BT_UNROLL
+      for (int i = 0; i < kAtOnce; i += kPack) {
+        const Pack pack = dequantize_pack<kType>(row, column + first + i);
+        put_pack(tile, to.row, to.column + first + i, round_to(DTypeOf<T>::value, pack));
+      }
+    }
   }
 
   template <typename T, int kRows, int kColumns>

@@ -73,6 +73,16 @@ BT_FN Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+BT_FN float read_half(const u8* from) {
+#if defined(BT_X86_VECTORS)
+  return _mm_cvtss_f32(_mm_cvtph_ps(_mm_set1_epi16(read<short>(from))));
+#elif defined(BT_NEON)
+  return read<float16_t>(from);
+#else
+  return widen(read<f16>(from));
+#endif
+}
+
 // Of words below 2^16.
 BT_FN Floats halves_to_floats(Words v) {
 #if defined(CPU_CAPABILITY_AVX512)
