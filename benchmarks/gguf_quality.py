@@ -69,7 +69,9 @@ def main() -> None:
     if args.peer:
         import llama_cpp
 
-        peer = llama_cpp.Llama(str(args.file), n_ctx=512, n_threads=torch.get_num_threads(), logits_all=True, verbose=False)
+        peer = llama_cpp.Llama(
+            str(args.file), n_ctx=512, n_threads=torch.get_num_threads(), logits_all=True, verbose=False
+        )
         peer.eval(tokens)
         logits = torch.from_numpy(peer.scores[: len(tokens) - 1])
         print(f"perplexity of {len(tokens)} tokens, llama.cpp: {F.cross_entropy(logits, ids[0, 1:]).exp():.4f}")

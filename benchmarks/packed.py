@@ -54,7 +54,10 @@ def _four_bits(qtype: str, rows: int, device: torch.device, rounds: int) -> Resu
     packed = [first.roll(i, 0) for i in range(WEIGHTS)]
     blocks = bt.gguf_quantize(weight, "Q4_0").view(SIZE, -1, 18)
     codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
-    parts = {"codes": codes[..., ::2] | codes[..., 1::2] << 4, "scales": blocks[..., :2].view(torch.half)[..., 0].float()}
+    parts = {
+        "codes": codes[..., ::2] | codes[..., 1::2] << 4,
+        "scales": blocks[..., :2].view(torch.half)[..., 0].float(),
+    }
     facts = {"domain": "com.microsoft", "K": SIZE, "N": SIZE, "bits": 4, "block_size": 32, "accuracy_level": 4}
     theirs = _session(
         [helper.make_node("MatMulNBits", ["x", f"codes{i}", f"scales{i}"], [f"y{i}"], **facts) for i in range(WEIGHTS)],

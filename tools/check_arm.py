@@ -50,7 +50,7 @@ def fetch_torch() -> None:
     version = (SYSTEM / "usr/bin/python3").resolve().name.removeprefix("python")
     platforms = [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", *(f"_2_{n}" for n in range(17, 37)))]
     options = ["--quiet", "--only-binary=:all:", "--upgrade", f"--python-version={version}", f"--target={SITE}"]
-    packages = [f"torch=={torch.__version__.partition('+')[0]}", "numpy"]
+    packages = [f"torch=={torch.__version__.partition('+')[0]}", "numpy", "tqdm"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *platforms, *packages], check=True)
 
 

@@ -172,7 +172,7 @@ def load_gguf(
             file must then not change while the model lives: that changes the model, or kills the process.
 
     Raises:
-        GGUFError: for a damaged file, another architecture, a quantised type that has no kernel, or a key that the
+        GGUFError: for a damaged file, another architecture, an unknown type, or a key that the
             model cannot honour.
     """
     if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):

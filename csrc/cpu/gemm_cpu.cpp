@@ -142,7 +142,7 @@ void gemm(const Gemm<A>& job) {
         if (i % kBand == 0) job.load_left(top + i, min(kBand, rows - i), k, depth, left, kLeftPitch);
         for (i64 j = 0; j < columns; j += kPanel) {
           multiply<A>({m, min(kPanel, columns - j), depth, left + i % kBand * kLeftPitch, kLeftPitch, 1,
-                        panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
+                       panels + j * kSlab, kPanel, sums + i * width + j, width, k > 0, job.product});
         }
       }
     }

@@ -13,7 +13,6 @@ from . import reference
 from .formats import BLOCK_FORMATS, TUNED_FORMATS
 from .reference_encode import half_bytes
 
-
 # Where a type's float16 factors are, if they are not its first two bytes, and the size of its values when they are 1.
 _FACTORS_AT = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,)}
 _FACTORS_AT |= {"Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
@@ -348,7 +347,14 @@ ENTRIES = (
             ),
         ),
     ),
-    Entry("linear_int8w", _int8_products, _bad_int8, (_int8_benchmark(1), _int8_benchmark(32)), judge=_within_int8s_error, **_PRODUCT),
+    Entry(
+        "linear_int8w",
+        _int8_products,
+        _bad_int8,
+        (_int8_benchmark(1), _int8_benchmark(32)),
+        judge=_within_int8s_error,
+        **_PRODUCT,
+    ),
     Entry(
         "matmul_int8w",
         _int8_matmuls,

@@ -38,7 +38,9 @@ def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     return _ratio(rows, scales[:, None]).round().clamp(-127, 127).to(torch.int8).reshape(weight.shape), scales
 
 
-def linear_int8w(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, int8_activations: bool = False) -> Tensor:
+def linear_int8w(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, int8_activations: bool = False
+) -> Tensor:
     return wide(x) @ (weight * wide(scales)[:, None]).T + (0 if bias is None else wide(bias))
 
 

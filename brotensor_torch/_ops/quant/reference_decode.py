@@ -22,7 +22,9 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 def _integers(data: Tensor, size: int) -> Tensor:
     """Unsigned ones of `size` bytes."""
-    return (data.long().unflatten(-1, (data.shape[-1] // size, size)) << 8 * torch.arange(size, device=data.device)).sum(-1)
+    return (
+        data.long().unflatten(-1, (data.shape[-1] // size, size)) << 8 * torch.arange(size, device=data.device)
+    ).sum(-1)
 
 
 def _split(integers: Tensor, bits: int, count: int) -> Tensor:
@@ -67,7 +69,9 @@ def _levelled_type(b: Tensor, qtype: str) -> Tensor:
         s = _fields(b[..., 4:8], 4, 1) | _fields(b[..., 2:4], 2, 1) << 4
         return _spread(_half(b) * (s - 32)) * _pick(IQ4_LEVELS, _fields(b[..., 8:], 4, 16))
     if qtype == "MXFP4":
-        return _pick([2.0 ** (e - 128) for e in range(256)], b[..., :1].long()) * (2 * _pick(E2M1, _fields(b[..., 1:], 4, 16)))
+        return _pick([2.0 ** (e - 128) for e in range(256)], b[..., :1].long()) * (
+            2 * _pick(E2M1, _fields(b[..., 1:], 4, 16))
+        )
     e4m3 = [(i % 8 + 8 * (i > 7)) * 2.0 ** (max(i // 8, 1) - 10) for i in range(128)]
     scales = _pick([*e4m3[:127], 0, *e4m3], b[..., :4].long())
     return scales.repeat_interleave(16, -1) * _pick(E2M1, _fields(b[..., 4:], 4, 8))
@@ -115,7 +119,11 @@ def _iq1_type(b: Tensor, qtype: str) -> Tensor:
 def _signed_book_type(b: Tensor, qtype: str) -> Tensor:
     if qtype == "IQ2_XXS":
         words = _integers(b[..., 2:], 4)
-        indices, s, signs = _split(words[..., ::2], 8, 4), words[..., 1::2] >> 28, _even_signs(_split(words[..., 1::2], 7, 4))
+        indices, s, signs = (
+            _split(words[..., ::2], 8, 4),
+            words[..., 1::2] >> 28,
+            _even_signs(_split(words[..., 1::2], 7, 4)),
+        )
     elif qtype == "IQ2_XS":
         halves = _integers(b[..., 2:66], 2)
         indices, s, signs = halves & 511, _fields(b[..., 66:], 4, 1), _even_signs(halves >> 9)

@@ -96,7 +96,13 @@ def _k_type(x: Tensor, qtype: str) -> list[Tensor]:
     if qtype == "Q2_K":
         return [(s | t << 4).to(torch.uint8), _bytes(codes, 2, 32), half_bytes(d), half_bytes(m)]
     if qtype == "Q3_K":
-        return [_bytes(codes >> 2, 1, 32), _bytes(codes, 2, 32), _bytes(s + 32, 4, 8), _bytes(s + 32 >> 4, 2, 4), half_bytes(d)]
+        return [
+            _bytes(codes >> 2, 1, 32),
+            _bytes(codes, 2, 32),
+            _bytes(s + 32, 4, 8),
+            _bytes(s + 32 >> 4, 2, 4),
+            half_bytes(d),
+        ]
     if qtype == "Q6_K":
         return [_bytes(codes, 4, 64), _bytes(codes >> 4, 2, 32), s.to(torch.uint8), half_bytes(d)]
     early, late = (torch.cat([s[..., part], t[..., part]], -1) for part in (slice(4), slice(4, 8)))

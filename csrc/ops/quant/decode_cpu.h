@@ -47,7 +47,9 @@ class LaneBlocks {
   }
 
   // Shifted down, for an `at` within a word.
-  static BT_FN Words word(const LaneBlocks& s, int at) { return s.words_[(at + kPadding) / 4] >> (at + kPadding) % 4 * 8; }
+  static BT_FN Words word(const LaneBlocks& s, int at) {
+    return s.words_[(at + kPadding) / 4] >> (at + kPadding) % 4 * 8;
+  }
   static BT_FN Words half(const LaneBlocks& s, int at) { return word(s, at) & 0xffffu; }
   static BT_FN Words byte(const LaneBlocks& s, int at) { return word(s, at) & 0xffu; }
   static BT_FN Floats from_int(Words v) { return to_floats(Ints(v)); }
@@ -92,7 +94,7 @@ BT_FN void for_groups(const LaneRows& rows, i64 start, Use&& use) {
     unrolled<kGroups>(decode);
   } else {
     BT_NOT_UNROLLED
- for (int g = 0; g < kGroups; ++g) decode(g);
+    for (int g = 0; g < kGroups; ++g) decode(g);
   }
 }
 
@@ -100,7 +102,8 @@ BT_FN void for_groups(const LaneRows& rows, i64 start, Use&& use) {
 // rows after them, which begin at `next`, in the order of memory.
 template <int kBytes>
 BT_FN void prefetch_rows_after(const u8* next, i64 start) {
-  unrolled<ceil_div(kWidth * kBytes, 64)>([&](int i) BT_INLINE { __builtin_prefetch(next + kWidth * start + 64 * i, 0, 2); });
+  unrolled<ceil_div(kWidth * kBytes, 64)>([&](int i)
+                                              BT_INLINE { __builtin_prefetch(next + kWidth * start + 64 * i, 0, 2); });
 }
 
 // So many groups are whole blocks of every type.

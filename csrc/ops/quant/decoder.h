@@ -101,8 +101,8 @@ struct Decoder {
     switch (kType) {
       case kQ2_K: return half_at(s, 80) * S::from_int(S::byte(s, j) & 15u);
       case kQ3_K: {
-        const W six = byte_fields(S::word(s, 96 + j / 4 % 2 * 4), j / 8 * 4, 4) |
-                      byte_fields(S::word(s, 104), j / 4 * 2, 2, 4);
+        const W six =
+            byte_fields(S::word(s, 96 + j / 4 % 2 * 4), j / 8 * 4, 4) | byte_fields(S::word(s, 104), j / 4 * 2, 2, 4);
         return half_at(s, 108) * S::from_int(byte_of(six, j % 4) - 32u);
       }
       case kQ4_K:
@@ -210,8 +210,7 @@ struct Decoder {
   static BT_FN W book_entry(BT_LOCAL const S& s, int g, int i) {
     const int eight = 4 * g + i / 2, four = 8 * g + i;  // which of the block's runs of so many values this is
     switch (kType) {
-      case kIQ1_S:
-        return S::entry(kBookIQ1, S::byte(s, 2 + eight) | (S::half(s, 34 + 2 * g) >> i / 2 * 3 & 7u) << 8);
+      case kIQ1_S: return S::entry(kBookIQ1, S::byte(s, 2 + eight) | (S::half(s, 34 + 2 * g) >> i / 2 * 3 & 7u) << 8);
       case kIQ1_M:
         return S::entry(kBookIQ1, S::byte(s, eight) | (S::byte(s, 32 + eight / 2) >> eight % 2 * 4 & 7u) << 8);
       case kIQ2_XXS: return S::entry(kBookIQ2_XXS, S::byte(s, 2 + 8 * g + i / 2));

@@ -4,7 +4,8 @@ namespace bt::cpu::BT_ISA {
 namespace {
 
 template <QType kType>
-__attribute__((noinline)) void decode_blocks(const LaneRows& given, const u8* next, i64 first, i64 count, LaneGroup* to) {
+__attribute__((noinline)) void decode_blocks(const LaneRows& given, const u8* next, i64 first, i64 count,
+                                             LaneGroup* to) {
   constexpr BlockFormat kFormat = format_of(kType);
   const LaneRows rows = given;
   for (i64 block = first / kFormat.groups; block < (first + count) / kFormat.groups; ++block) {
@@ -82,7 +83,8 @@ void dequantize(const DequantizeParams& p, const u8* blocks, const void* indices
         const i64 count = min<i64>(kSlabValues, width - first);
         dequantize_rows(p.blocks.type, rows, n, first, count, {staging, kSlabValues, kSlabValues, 0});
         for (i64 i = 0; i < n; ++i)
-          write_row(staging + i * kSlabValues, count, advance(out, p.out.dtype, offset(p.out, top + i) + first), p.out.dtype);
+          write_row(staging + i * kSlabValues, count, advance(out, p.out.dtype, offset(p.out, top + i) + first),
+                    p.out.dtype);
       }
     }
   });

@@ -275,8 +275,8 @@ BT_FN void code_group(QType type, BT_LOCAL const float* x, BT_SHARED const Fit<f
   for (int i = 0; i < kGroupSize; ++i) out.code[i] = u8(codes[i]);
 }
 
-// Byte i of a part in which each 32 bytes hold a field of `bits` bits, from bit `from` on, of the codes of as many groups
-// as fit.
+// Byte i of a part in which each 32 bytes hold a field of `bits` bits, from bit `from` on, of the codes of as many
+// groups as fit.
 BT_FN int fields_of_groups(BT_SHARED const CodedGroup* groups, int i, int from, int bits) {
   int byte = 0;
   for (int j = 0; j < 8 / bits; ++j)
@@ -301,7 +301,8 @@ BT_FN int block_byte(QType type, BT_SHARED const CodedGroup* groups, int i) {
   int byte = 0;
   switch (type) {
     case kQ8_0: return groups[0].code[i - 2] ^ 0x80;
-    case kQ2_K: return i < 16 ? s_of_half(groups, i) | groups[i / 2].t[i % 2] << 4 : fields_of_groups(groups, i - 16, 0, 2);
+    case kQ2_K:
+      return i < 16 ? s_of_half(groups, i) | groups[i / 2].t[i % 2] << 4 : fields_of_groups(groups, i - 16, 0, 2);
     case kQ3_K:
       if (i < 96) return i < 32 ? fields_of_groups(groups, i, 2, 1) : fields_of_groups(groups, i - 32, 0, 2);
       if (i < 104) return (s_of_half(groups, i - 96) & 15) | s_of_half(groups, i - 88) << 4;
@@ -317,7 +318,8 @@ BT_FN int block_byte(QType type, BT_SHARED const CodedGroup* groups, int i) {
     }
     case kQ6_K:
       if (i >= 128) return i < 192 ? fields_of_groups(groups, i - 128, 4, 2) : s_of_half(groups, i - 192);
-      return (groups[i / 64 * 4 + i / 32 % 2].code[i % 32] & 15) | groups[i / 64 * 4 + i / 32 % 2 + 2].code[i % 32] << 4;
+      return (groups[i / 64 * 4 + i / 32 % 2].code[i % 32] & 15) | groups[i / 64 * 4 + i / 32 % 2 + 2].code[i % 32]
+                                                                       << 4;
     case kIQ4_XS:
       if (i >= 8) return nibbles_of_group(groups, i - 8);
       if (i >= 4) return (groups[2 * (i - 4)].s[0] & 15) | groups[2 * (i - 4) + 1].s[0] << 4;

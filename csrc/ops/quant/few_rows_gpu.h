@@ -63,8 +63,7 @@ struct PackedOnFragments {
 
   // factor times byte i of a word, by way of the float 2^23 + byte.
   static BT_FN float times_byte(Constants c, float factor, u32 bytes, int i) {
-    return math::fma(math::from_bits(permute_bytes(bytes, c.exponents, 0x7550 + i)), factor,
-                     -8388608.0f * factor);
+    return math::fma(math::from_bits(permute_bytes(bytes, c.exponents, 0x7550 + i)), factor, -8388608.0f * factor);
   }
 
   // `sums` has the lane's two rows of the weight by its two rows of x.
@@ -91,7 +90,8 @@ struct PackedOnFragments {
       for (int e = 0; e < 4; ++e) {
         BT_LOCAL const u64* header = blocks[e / 2].header;
         const u32 late = u32(header[1] >> 32);
-        const u32 s = six_bit_scales(u32(header[0] >> 32), late, false, g / 4), t = six_bit_scales(u32(header[1]), late, true, g / 4);
+        const u32 s = six_bit_scales(u32(header[0] >> 32), late, false, g / 4),
+                  t = six_bit_scales(u32(header[1]), late, true, g / 4);
         const float scale = times_byte(c, widen(f16(u16(header[0]))), s, g % 4);
         const float shift = times_byte(c, widen(f16(u16(header[0] >> 16))) * (1.0f / 128), t, g % 4);
         sums[e] = math::fma(scale, of_codes.v[e], math::fma(shift, of_offset.v[e], sums[e]));

@@ -68,15 +68,16 @@ void pack_panel(const u8* first, i64 stride, i64 n, i64 depth, PanelWord* to) {
 }
 
 // The register tile is this many rows by a panel.
-constexpr int kRowsAtOnce = kRegisters >= 32 ? 8 : kRegisters >= 16 ? 4 : 1;
+constexpr int kRowsAtOnce = kRegisters >= 32 ? 8 : kRegisters >= 16 ? 5 : 1;
 
 template <bool kExtended, int kRows>
-__attribute__((noinline)) void multiply_tile(const PanelWord* panel, i64 words, const u8* x, i64 x_pitch, const Row* rows, float* sums, i64 pitch, bool accumulate) {
+__attribute__((noinline)) void multiply_tile(const PanelWord* panel, i64 words, const u8* x, i64 x_pitch,
+                                             const Row* rows, float* sums, i64 pitch, bool accumulate) {
   constexpr int kSteps = kSignedDots ? 4 : 1;
   Ints dots[kRows][2];
   unrolled<2 * kRows>([&](auto i) BT_INLINE { dots[i / 2][i % 2] = Ints{} + rows[i / 2].start; });
   BT_NOT_UNROLLED
- for (i64 k = 0; k < words; k += kSteps) add_dots<kExtended, kSteps, 1>(dots, panel + k, x + 4 * k, x_pitch);
+  for (i64 k = 0; k < words; k += kSteps) add_dots<kExtended, kSteps, 1>(dots, panel + k, x + 4 * k, x_pitch);
   unrolled<kRows>([&](auto r) BT_INLINE {
     Ints two[1][2] = {{dots[r][0], dots[r][1]}};
     for (const Remainder* rest = rows[r].remainders; kShortSums<kExtended> && rest < rows[r].end; ++rest)
@@ -127,8 +128,9 @@ void run(const PackedLinearParams& p, const Block& x, const u8* weight, const Pa
         pack_panel(weight + (column + j) * w.stride + first, w.stride, n - j, depth, panel);
         for (i64 i = 0; i < m; i += height) {
           with_constant<kRowsAtOnce>(min(height, m - i), [&](auto count) {
-            multiply_tile<kExtended, count>(panel, round_up(depth, 16) / 4, codes + (top + i) * x_pitch + first, x_pitch,
-                                            rows + slab * p.rows + top + i, sums + i * pitch + j, pitch, slab > 0);
+            multiply_tile<kExtended, count>(panel, round_up(depth, 16) / 4, codes + (top + i) * x_pitch + first,
+                                            x_pitch, rows + slab * p.rows + top + i, sums + i * pitch + j, pitch,
+                                            slab > 0);
           });
         }
       }

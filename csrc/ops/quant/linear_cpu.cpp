@@ -57,7 +57,8 @@ void few_rows(const PackedLinearParams& p, const Block& x, const u8* weight, con
         decode_groups(w.type, rows, first + kWidth * w.stride, g, slab, groups);
         for (i64 row = 0; row < p.rows; row += height) {
           with_constant<kFusedRows>(min(height, p.rows - row), [&](auto m) {
-            add_slab<m>(groups, slab, zero, halves + g * kGroupSize * p.rows + 16 * row, p.rows, sums + row * pitch + j, pitch);
+            add_slab<m>(groups, slab, zero, halves + g * kGroupSize * p.rows + 16 * row, p.rows, sums + row * pitch + j,
+                        pitch);
           });
         }
       }
@@ -103,7 +104,8 @@ void expand_panel(const Packed& w, const u8* first, i64 n, i64 k, i64 depth, flo
       decode_groups(w.type, rows, nullptr, (k + done) / kGroupSize, slab, groups);
       for (i64 half = 0; half < 2 * slab; ++half) {
         float* corner = to + (done + 16 * half) * pitch + j;
-        for_values(groups[half / 2], half % 2, zero, [&](int i, Floats values) BT_INLINE { write(corner + i * pitch, values); });
+        for_values(groups[half / 2], half % 2, zero,
+                   [&](int i, Floats values) BT_INLINE { write(corner + i * pitch, values); });
       }
     }
   }
@@ -151,7 +153,8 @@ void PackedEpilogue::operator()(i64 row, i64 column, i64 n, float* sums) const {
   for (i64 first = 0; (scales || bias) && first < n; first += kPiece) {
     const i64 length = min(kPiece, n - first);
     const auto piece_of = [&](const void* data, const Operand& t, float* room) -> const float* {
-      return data ? read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, room) : nullptr;
+      return data ? read_row(advance(data, t.dtype, (column + first) * t.step), t.dtype, t.step, length, room)
+                  : nullptr;
     };
     const float *factors = piece_of(scales, p.scales, staging[0]), *addends = piece_of(bias, p.bias, staging[1]);
     for_lanes<float>(length, [=](i64 i, auto count) BT_INLINE {
@@ -218,7 +221,8 @@ void packed_backward(const PackedLinearParams& p, const void* x, const u8* weigh
     if (w.type == kInt8) return read_block(Block{weight, kI8, w.stride, 1}.at(k, column), depth, count, to, pitch);
     expand_rows(w, weight + k * w.stride, depth, column, count, {to, pitch, pitch, kSlabDepth<float> * pitch});
   };
-  gemm<float>({p.rows, w.columns, w.rows, load_left, load_right, finish, Product::plain, /*whole_slabs=*/w.type != kInt8});
+  gemm<float>(
+      {p.rows, w.columns, w.rows, load_left, load_right, finish, Product::plain, /*whole_slabs=*/w.type != kInt8});
 }
 
 }  // namespace bt::cpu::BT_ISA

@@ -25,7 +25,9 @@ struct PackedProblem {
   BT_GLOBAL const void* bias;
   BT_GLOBAL void* y;
 
-  static BT_FN bool is_int8(BT_LOCAL const PackedProblem& q) { return (kKnown < 0 ? int(q.p->weight.type) : kKnown) == kInt8; }
+  static BT_FN bool is_int8(BT_LOCAL const PackedProblem& q) {
+    return (kKnown < 0 ? int(q.p->weight.type) : kKnown) == kInt8;
+  }
   static BT_FN DType left_dtype(BT_LOCAL const PackedProblem& q) { return q.p->x.dtype; }
   static BT_FN DType right_dtype(BT_LOCAL const PackedProblem&) { return kF32; }
 

@@ -51,8 +51,8 @@ void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) 
 // A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks of an even size at even addresses.
 struct PackedRows {
   PackedRows(const Check& check, const Tensor& t, QType type) : described(as_rows(t)) {
-    const bool odd =
-        !check.on_cpu() && type != kInt8 && block_bytes(type) % 2 == 0 && (misalignment(described.tensor) | described.operand.stride[0]) % 2;
+    const bool odd = !check.on_cpu() && type != kInt8 && block_bytes(type) % 2 == 0 &&
+                     (misalignment(described.tensor) | described.operand.stride[0]) % 2;
     if (odd) described = as_rows(t.clone(at::MemoryFormat::Contiguous));
     const i64 bytes = t.size(-1), stride = described.operand.stride[0];
     packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
@@ -67,7 +67,10 @@ enum class Method { exact, integer, backward };
 
 void launch_on_cpu(Method method, const PackedLinearParams& p, const auto&... tensors) {
   const auto& integer = p.weight.type == kInt8 ? cpu::int8_linear : cpu::integer_linear;
-  cpu::launch(method == Method::exact ? cpu::packed_linear : method == Method::integer ? integer : cpu::packed_backward, p, tensors...);
+  cpu::launch(method == Method::exact     ? cpu::packed_linear
+              : method == Method::integer ? integer
+                                          : cpu::packed_backward,
+              p, tensors...);
 }
 
 template <bool kBackward>
@@ -191,7 +194,8 @@ Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype
   return y;
 }
 
-Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias, bool int8_activations) {
+Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales, const OptionalTensor& bias,
+                    bool int8_activations) {
   const Check check("linear_int8w", "x", x);
   check.float32_or_half("x", x.scalar_type());
   check.has_last_dim("x", x);
@@ -310,7 +314,10 @@ std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "quantize_int8(Tensor weight) -> (Tensor, Tensor)", quantize_int8);
-  define(m, "linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, bool int8_activations=False) -> Tensor", linear_int8w);
+  define(
+      m,
+      "linear_int8w(Tensor x, Tensor weight, Tensor scales, Tensor? bias=None, bool int8_activations=False) -> Tensor",
+      linear_int8w);
   define(m, "matmul_int8w(Tensor weight, Tensor scales, Tensor x) -> Tensor", matmul_int8w);
   define(m, "gguf_quantize(Tensor weight, str qtype) -> Tensor", gguf_quantize);
   define(m, "gguf_dequantize(Tensor blocks, str qtype, ScalarType? dtype=None) -> Tensor", gguf_dequantize);

@@ -1,6 +1,6 @@
 #include "cpu/rows.h"
-#include "ops/quant/encode.h"
 #include "ops/quant/decode_cpu.h"
+#include "ops/quant/encode.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
@@ -30,7 +30,8 @@ void fit_groups(QType type, const float* values, int count, Fit<float>* fits) {
                       kLanes<float>);
     const Fit<V> fit = fit_group(type, x);
     for (int i = 0; i < 4; ++i)
-      write_row(reinterpret_cast<const float*>(&fit) + i * kLanes<float>, n, reinterpret_cast<float*>(fits + first) + i, kF32, 4);
+      write_row(reinterpret_cast<const float*>(&fit) + i * kLanes<float>, n, reinterpret_cast<float*>(fits + first) + i,
+                kF32, 4);
   }
 }
 
@@ -39,8 +40,7 @@ void lay_out(const float* values, const Fit<float>* fits, int count, u8* to) {
   constexpr int kGroups = block_groups(kType), kBytes = block_bytes(kType);
   for (int first = 0; first < count; first += kGroups, to += block_bytes(kType)) {
     CodedGroup groups[kGroups] = {};
-    for (int g = 0; g < kGroups; ++g)
-      code_group(kType, values + (first + g) * kGroupSize, fits + first, g, groups[g]);
+    for (int g = 0; g < kGroups; ++g) code_group(kType, values + (first + g) * kGroupSize, fits + first, g, groups[g]);
     _Pragma("GCC unroll 34") for (int i = 0; i < kBytes; ++i) to[i] = u8(block_byte(kType, groups, i));
   }
 }

@@ -122,12 +122,14 @@ struct PackedStaged {
           mma(at, of_codes, left_operand(byte_fields(upper, 0, 4), byte_fields(lower, 0, 4), 0x43), right[h]);
           mma(at, of_codes, left_operand(byte_fields(upper, 4, 4), byte_fields(lower, 4, 4), 0x45), right[h]);
         } else {
-          mma(at, of_codes, left_operand(upper << kShift, lower << kShift, kFragments == kBF16 ? 0x43 : 0x64 - 4 * kShift), right[h]);
+          mma(at, of_codes,
+              left_operand(upper << kShift, lower << kShift, kFragments == kBF16 ? 0x43 : 0x64 - 4 * kShift), right[h]);
         }
       }
       BT_UNROLL
       for (int lower = 0; lower < 2; ++lower) {
-        const float scale = D::scale(blocks[lower], g, part), shift = D::min(blocks[lower], g, part) * (-1.0f / kCentre);
+        const float scale = D::scale(blocks[lower], g, part),
+                    shift = D::min(blocks[lower], g, part) * (-1.0f / kCentre);
         BT_UNROLL
         for (int j = 0; j < (kSixteen ? 4 : 2); ++j) {
           const int e = in_row(lower, j);
@@ -150,7 +152,8 @@ struct PackedStaged {
       BT_UNROLL
       for (int lower = 0; lower < 2; ++lower) {
         blocks[lower].data = shared.bytes;
-        blocks[lower].start = (fragment_row(at) + 8 * lower) * kPitch + warp_of(at) * (kSlabBytes / kWarps) + g / kGroups * block_bytes(kType);
+        blocks[lower].start = (fragment_row(at) + 8 * lower) * kPitch + warp_of(at) * (kSlabBytes / kWarps) +
+                              g / kGroups * block_bytes(kType);
       }
       add_group<kSixteen>(at, blocks, g % kGroups, x + g * kGroupSize, more_x + g * kGroupSize, centre, sums);
     }

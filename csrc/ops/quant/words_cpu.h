@@ -52,7 +52,7 @@ BT_FN Words words_from(Word&& word) {
              BT_INLINE { return Words{u32(word(kIs))...}; }(std::make_integer_sequence<int, kWidth>{});
 }
 
-// Stops the compiler from regrouping a sum of integers, for which it would run out of registers.
+// Stops the compiler from reading a value anew for each use, and from regrouping a sum until it runs out of registers.
 template <typename V>
 BT_FN void keep_in_register([[maybe_unused]] V& v) {
 #if defined(BT_X86_VECTORS)
@@ -88,7 +88,8 @@ BT_FN Floats halves_to_floats(Words v) {
 #if defined(CPU_CAPABILITY_AVX512)
   return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(Register(v)));
 #elif defined(CPU_CAPABILITY_AVX2)
-  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(Register(v)), _mm256_extracti128_si256(Register(v), 1)));
+  return _mm256_cvtph_ps(
+      _mm_packus_epi32(_mm256_castsi256_si128(Register(v)), _mm256_extracti128_si256(Register(v), 1)));
 #elif defined(BT_NEON)
   return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v)));
 #else
@@ -140,37 +141,43 @@ BT_FN LaneRows lane_rows(const u8* first, i64 stride, i64 count) {
 
 // The word at byte `at` of each row.
 BT_FN Words gather_words(const LaneRows& rows, i64 at) {
-  Words v = Words{} + read<u32>(rows.row[0] + at);
-  unrolled<kWidth - 1>([&](auto before) BT_INLINE {
-    constexpr int kLane = before + 1;
-    const int word = read<int>(rows.row[kLane] + at);
+  const auto word = [&](int lane) BT_INLINE { return read<int>(rows.row[lane] + at); };
 #if defined(CPU_CAPABILITY_AVX512)
-    v = Words(_mm512_mask_set1_epi32(Register(v), 1 << kLane, word));
-#elif defined(CPU_CAPABILITY_AVX2)
-    v = Words(_mm256_blend_epi32(Register(v), _mm256_set1_epi32(word), 1 << kLane));
-#else
-    v[kLane] = word;
-#endif
+  // By quarters, whose masks are few enough to stay in registers.
+  Register all = {};
+  unrolled<4>([&](int quarter) BT_INLINE {
+    Register four = _mm512_set1_epi32(word(4 * quarter));
+    unrolled<3>([&](int i) BT_INLINE { four = _mm512_mask_set1_epi32(four, 0x2222 << i, word(4 * quarter + i + 1)); });
+    all = quarter == 0 ? four : _mm512_mask_mov_epi32(all, 0xf << 4 * quarter, four);
   });
-  return v;
+  return Words(all);
+#elif defined(CPU_CAPABILITY_AVX2)
+  Register all = _mm256_set1_epi32(word(0));
+  unrolled<7>([&](auto i) BT_INLINE { all = _mm256_blend_epi32(all, _mm256_set1_epi32(word(i + 1)), 2 << i.value); });
+  return Words(all);
+#else
+  return words_from(word);
+#endif
 }
 
-// Of each 16 bytes of a and b, the pieces of kSize words from word kFirst on, in turns.
-template <int kSize, int kFirst, int... kIs>
-BT_FN Words interleaved(Words a, Words b, std::integer_sequence<int, kIs...>) {
-  return __builtin_shufflevector(a, b,
-                                 kIs / 4 * 4 + kFirst + (kSize == 1 ? kIs % 4 / 2 + kIs % 2 * kWidth : kIs % 2 + kIs % 4 / 2 * kWidth)...);
+// Of each 16 bytes of a and b, the elements of the lower or the upper eight, in turns.
+template <bool kUpper, typename V>
+BT_FN V interleaved(V a, V b) {
+  constexpr int kCount = sizeof(V) / sizeof(a[0]), kPer = 16 / sizeof(a[0]);
+  return [&]<int... kIs>(std::integer_sequence<int, kIs...>) BT_INLINE {
+    return __builtin_shufflevector(a, b, kIs / kPer * kPer + kUpper * kPer / 2 + kIs % kPer / 2 + kIs % 2 * kCount...);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
 // Transposes the 4 x 4 words that four vectors have in each 16 bytes.
 BT_FN void transpose_words(const Words* from, Words* to) {
-  constexpr auto kAll = std::make_integer_sequence<int, kWidth>{};
-  const Words low[2] = {interleaved<1, 0>(from[0], from[1], kAll), interleaved<1, 0>(from[2], from[3], kAll)};
-  const Words high[2] = {interleaved<1, 2>(from[0], from[1], kAll), interleaved<1, 2>(from[2], from[3], kAll)};
-  to[0] = interleaved<2, 0>(low[0], low[1], kAll);
-  to[1] = interleaved<2, 2>(low[0], low[1], kAll);
-  to[2] = interleaved<2, 0>(high[0], high[1], kAll);
-  to[3] = interleaved<2, 2>(high[0], high[1], kAll);
+  typedef u64 Pairs __attribute__((vector_size(sizeof(Words))));
+  const Pairs lower[2] = {Pairs(interleaved<false>(from[0], from[1])), Pairs(interleaved<false>(from[2], from[3]))};
+  const Pairs upper[2] = {Pairs(interleaved<true>(from[0], from[1])), Pairs(interleaved<true>(from[2], from[3]))};
+  to[0] = Words(interleaved<false>(lower[0], lower[1]));
+  to[1] = Words(interleaved<true>(lower[0], lower[1]));
+  to[2] = Words(interleaved<false>(upper[0], upper[1]));
+  to[3] = Words(interleaved<true>(upper[0], upper[1]));
 }
 
 // The four words from byte `at` on of each row, to four vectors.
@@ -217,28 +224,38 @@ BT_FN void with_dot_extension(Body&& body) {
   body(std::false_type{});
 }
 
-// The dot products of kRows rows of x with kSets weights, over kSteps steps of four bytes: each lane of totals[r][s] gains
-// that of its bytes in weights[i][s] with bytes 4 i to 4 i + 3 of row r. No byte of x is -128. With kShortSums, kRun
-// steps must fit in 16 bits. The sums take turns, so that no instruction waits for the one before it. The extensions'
-// are in assembly, so that the rest of the build does not require them.
+// The dot products of kRows rows of x with kSets weights, over kSteps steps of four bytes: each lane of totals[r][s]
+// gains that of its bytes in weights[i][s] with bytes 4 i to 4 i + 3 of row r. No byte of x is -128. With kShortSums,
+// kRun steps must fit in 16 bits. The sums take turns, so that no instruction waits for the one before it. The
+// extensions' are in assembly, so that the rest of the build does not require them.
 template <bool kExtended, int kSteps, int kRun, int kRows, int kSets>
 BT_FN void add_dots(Ints (&totals)[kRows][kSets], const Words (*weights)[kSets], const u8* rows, i64 pitch) {
   [[maybe_unused]] Shorts runs[kRows][kSets] = {};
+  Words held[kSets];
   unrolled<kSteps * kRows * kSets>([&](auto turn) BT_INLINE {
     constexpr int i = turn / kSets / kRows, r = turn / kSets % kRows, s = turn % kSets;
     const u8* x = rows + r * pitch;
-    const Words weight = weights[i][s];
+    if constexpr (r == 0) {
+      Words loaded = weights[i][s];
+      if (kSets > 1) keep_in_register(loaded);
+      held[s] = loaded;
+    }
+    const Words weight = held[s];
     Ints sums = totals[r][s];
     [[maybe_unused]] const Ints four = Ints{} + read<int>(x + 4 * i);
 #if defined(BT_X86_VECTORS)
-    if constexpr (kExtended) {
+    if constexpr (kExtended && kSets == 1) {
+      const int& in_memory = *reinterpret_cast<const int*>(x + 4 * i);
+      asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weight), "m"(in_memory));
+    } else if constexpr (kExtended) {
       asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weight), "v"(four));
     } else {
       const Shorts pairs = Shorts(BT_X86(maddubs_epi16)(Register(weight), Register(four)));
       Shorts run = i % kRun ? runs[r][s] + pairs : pairs;
       if (i % kRun) keep_in_register(run);
       runs[r][s] = run;
-      if (i % kRun == kRun - 1 || i == kSteps - 1) sums += Ints(BT_X86(madd_epi16)(Register(run), BT_X86(set1_epi16)(1)));
+      if (i % kRun == kRun - 1 || i == kSteps - 1)
+        sums += Ints(BT_X86(madd_epi16)(Register(run), BT_X86(set1_epi16)(1)));
     }
 #elif defined(BT_NEON)
     const int8x16_t a = int8x16_t(weight);

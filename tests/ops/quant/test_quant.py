@@ -87,7 +87,9 @@ def test_few_half_rows_are_rounded_once_however_the_weight_is_aligned(backend, q
 
 
 @pytest.mark.parametrize("on", INSTRUCTION_SETS, ids=str)
-@pytest.mark.parametrize("rows, outputs, depth", [(1, 5, 7), (3, 33, 100), (14, 300, 384), (270, 17, 48), (5, 3, 140_000)])
+@pytest.mark.parametrize(
+    "rows, outputs, depth", [(1, 5, 7), (3, 33, 100), (14, 300, 384), (270, 17, 48), (5, 3, 140_000)]
+)
 def test_int8_by_int8_is_the_integer_sum_with_a_scale_for_each_row(on, rows, outputs, depth):
     """The extremes would saturate a sum of two products in 16 bits, and the longest rows overflow 32."""
     weight, x = torch.randint(-128, 128, (outputs, depth)).char(), torch.randint(-127, 128, (rows, depth)).float()
