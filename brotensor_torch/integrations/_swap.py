@@ -158,7 +158,7 @@ def patched_class(kind: Any) -> Any:
 
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members["forward"] = _choosing_forward(kind, SWAPS[name_of(kind)].forward(kind.forward), can_serve)
-    members |= {"_unpatched_forward": kind.forward, "_can_serve": can_serve}
+    members |= {"_unpatched_forward": kind.forward, "_choosing_forward": members["forward"], "_can_serve": can_serve}
     members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
     return _Patched(kind.__name__, (kind,), members)
 

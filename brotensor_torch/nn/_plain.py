@@ -18,7 +18,8 @@ def is_plain(layer: torch.nn.Module, kind: type[torch.nn.Module] = torch.nn.Line
     """Whether calling it does what `kind` does and nothing else, on torch's kernels or, after `patch`, on ours."""
     own = type(layer)
     forward: Any = own.forward
-    if "_unpatched_forward" in own.__dict__:
+    # Not by the class's __dict__, which Dynamo 2.12 cannot read once any dict has been changed.
+    if forward is getattr(own, "_choosing_forward", None):
         forward = getattr(forward, "__wrapped__", None)
     if forward is not kind.forward or "forward" in layer.__dict__ or has_hooks(layer):
         return False

@@ -34,7 +34,7 @@ LOPSIDED = bt.BinaryOpConfig(
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # a worker may come back to this file, and a name is registered once
 def lopsided():
     return bt.register_binary_op(LOPSIDED)
 

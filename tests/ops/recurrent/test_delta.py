@@ -159,7 +159,7 @@ def test_without_gates_the_recurrent_function_is_the_plain_delta_rule():
 )
 def test_an_option_that_would_do_nothing_is_refused_by_name(function, name, value):
     q, k, v, g, beta, _ = operands(2)
-    with pytest.raises(RuntimeError, match=f"^brotensor::{function.__name__}: {name} (is not supported|needs)"):
+    with pytest.raises(RuntimeError, match=f"^brotensor::{function.__name__}: {name} (is not supported|needs|must be)"):
         function(q, k, v, g=g, beta=beta, **{name: value})
 
 
