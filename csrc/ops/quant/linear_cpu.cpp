@@ -170,8 +170,14 @@ void for_row_blocks(i64 height, c10::function_ref<void(i64, i64, i64, i64, float
                     const PackedEpilogue& finish) {
   constexpr i64 kPitch = 256 + 16;
   const i64 m = finish.p.rows, n = finish.p.weight.rows, panels = ceil_div(n, kPanelColumns);
-  const i64 cost = (1 + height / 4) * kPanelColumns * finish.p.weight.columns / 2;
-  parallel_for(ceil_div(m, height) * panels, cost, [&](i64 begin, i64 end) {
+  // A task is a panel of a block. The last block may be short, so the threads share out single rows of panels.
+  const auto task_at = [&](i64 unit) {
+    const i64 block = unit / (height * panels);
+    return block * panels + unit % (height * panels) / std::clamp<i64>(m - block * height, 1, height);
+  };
+  const i64 cost = (4 + height) * kPanelColumns * finish.p.weight.columns / (8 * height);
+  parallel_for(m * panels, cost, [&](i64 first, i64 last) {
+    const i64 begin = task_at(first), end = task_at(last);
     const Scratch<float> sums(height * kPitch);
     for (i64 task = begin; task < end;) {
       const i64 top = task / panels * height, rows = min(height, m - top), column = task % panels * kPanelColumns;
