@@ -46,8 +46,11 @@ struct DensePointwise {
       for (int k = 0; k < kInputs; ++k) inputs[k] = unpack(raw[n][k], DTypeOf<T>::value);
       Pointwise<Functor>::apply(inputs, outputs, args);
       BT_UNROLL
-      for (int k = 0; k < kOutputs; ++k)
-        store_dense((BT_GLOBAL T*)out[k] + start_of(p.out[k], row[n], pack[n]), outputs[k]);
+      for (int k = 0; k < kOutputs; ++k) {
+        // Counted in whole packs, or nvcc splits the store into four.
+        BT_GLOBAL Words* packs = (BT_GLOBAL Words*)((BT_GLOBAL T*)out[k] + p.out[k].first);
+        store_dense((BT_GLOBAL T*)(packs + ((row[n] * p.out[k].stride[1] >> 3) + pack[n])), outputs[k]);
+      }
     }
   }
 };

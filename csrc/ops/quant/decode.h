@@ -11,14 +11,14 @@ BT_FN float biased_byte(u32 word, int i) { return math::from_bits(permute_bytes(
 BT_FN float signed_byte(u32 word, int i) { return float(int(word << (24 - 8 * i)) >> 24); }
 
 // The arithmetic of a decoder's source.
-struct ScalarSource {
+struct ScalarArithmetic {
   typedef u32 Word;
   typedef float Real;
 
   static BT_FN float from_int(u32 word) { return float(int(word)); }
   static BT_FN float from_half(u32 word) { return widen(f16(u16(word))); }
   static BT_FN float from_bits(u32 word) { return math::from_bits(word); }
-  static BT_FN u32 entry(BT_CONSTANT u16* book, u32 index) { return book[index]; }
+  static BT_FN u32 entry(BT_CONSTANT BookEntry* book, u32 index) { return book[index]; }
 
   // A permutation picks from eight bytes, by the low three bits of a nibble. The fourth picks between two of those.
   static BT_FN u32 look_up(Levels levels, u32 indices) {
@@ -30,7 +30,9 @@ struct ScalarSource {
 
 // A block in global memory. It is at an even address, unless its size is odd.
 template <QType kType>
-struct GlobalBlock : ScalarSource {
+struct GlobalBlock {
+  typedef ScalarArithmetic Arithmetic;
+
   BT_GLOBAL const u8* data;
 
   static BT_FN u32 byte(BT_LOCAL const GlobalBlock& s, int at) {
@@ -38,13 +40,13 @@ struct GlobalBlock : ScalarSource {
     return s.data[at];
   }
 
-  static BT_FN u32 half(BT_LOCAL const GlobalBlock& s, int at) {
+  static BT_FN u32 two_bytes(BT_LOCAL const GlobalBlock& s, int at) {
     if (block_bytes(kType) % 2) return byte(s, at) | byte(s, at + 1) << 8;
     touch(s.data + at, 2);
     return *(BT_GLOBAL const u16*)(s.data + at);
   }
 
-  static BT_FN u32 word(BT_LOCAL const GlobalBlock& s, int at) { return half(s, at) | half(s, at + 2) << 16; }
+  static BT_FN u32 word(BT_LOCAL const GlobalBlock& s, int at) { return two_bytes(s, at) | two_bytes(s, at + 2) << 16; }
 };
 
 // Eight values of a row, from a multiple of eight on.

@@ -23,12 +23,25 @@ BT_FN void with_qtype(QType type, Body&& body) {
   with_constant<kLast + 1>(type + 1, [&](auto n) { body(std::integral_constant<QType, QType(n.value - 1)>{}); });
 }
 
+struct LaneArithmetic {
+  using Word = Words;
+  using Real = Floats;
+
+  static BT_FN Floats from_int(Words v) { return to_floats(Ints(v)); }
+  static BT_FN Floats from_half(Words v) { return halves_to_floats(v); }
+  static BT_FN Floats from_bits(Words v) { return Floats(v); }
+  static BT_FN Words look_up(Levels levels, Words v) { return look_up_bytes(levels.word, v); }
+
+  static BT_FN Words entry(const u16* book, Words indices) {
+    return words_from([&](int i) BT_INLINE { return book[indices[i]]; });
+  }
+};
+
 // The decoder's source: a block of each row, transposed.
 template <QType kType>
 class LaneBlocks {
  public:
-  using Word = Words;
-  using Real = Floats;
+  using Arithmetic = LaneArithmetic;
 
   BT_FN LaneBlocks(const LaneRows& rows, i64 start) {
     constexpr int kFirst = (kFormat.codes_at + kPadding) / 4, kQuads = (kFormat.bytes - kFormat.codes_at) / 16;
@@ -50,16 +63,8 @@ class LaneBlocks {
   static BT_FN Words word(const LaneBlocks& s, int at) {
     return s.words_[(at + kPadding) / 4] >> (at + kPadding) % 4 * 8;
   }
-  static BT_FN Words half(const LaneBlocks& s, int at) { return word(s, at) & 0xffffu; }
+  static BT_FN Words two_bytes(const LaneBlocks& s, int at) { return word(s, at) & 0xffffu; }
   static BT_FN Words byte(const LaneBlocks& s, int at) { return word(s, at) & 0xffu; }
-  static BT_FN Floats from_int(Words v) { return to_floats(Ints(v)); }
-  static BT_FN Floats from_half(Words v) { return halves_to_floats(v); }
-  static BT_FN Floats from_bits(Words v) { return Floats(v); }
-  static BT_FN Words look_up(Levels levels, Words v) { return look_up_bytes(levels.word, v); }
-
-  static BT_FN Words entry(const u16* book, Words indices) {
-    return words_from([&](int i) BT_INLINE { return book[indices[i]]; });
-  }
 
  private:
   // The block starts this many bytes into words_, so that its codes start a word.

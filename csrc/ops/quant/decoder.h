@@ -1,8 +1,8 @@
 // The decoder of each GGUF type, for the CPU and the GPU alike. It works on words of four bytes, which a source S reads
-// from a block. On a GPU, S::Word is a u32 and S::Real a float. On the CPU they are vectors, with a block in each lane.
-// S has the static functions
+// from a block with the static functions word(s, at), two_bytes(s, at) and byte(s, at). A word is in step with
+// codes_at. S::Arithmetic has the types Word and Real: a u32 and a float on a GPU, and on the CPU vectors with a block
+// in each lane. It also has
 //
-//   word(s, at), half(s, at), byte(s, at)     4, 2 or 1 bytes of the block. A word is in step with codes_at.
 //   from_int(w), from_half(w), from_bits(w)   the float that a signed word, its low float16 or its bits stand for
 //   look_up(levels, w)                        each byte of w, from 0 to 15, replaced by that level
 //   entry(book, w)                            book[w]
@@ -92,39 +92,41 @@ BT_FN W six_bit_scales(W early, W late, bool of_min, int part) {
 
 template <QType kType, typename S>
 struct Decoder {
-  typedef typename S::Word W;
-  typedef typename S::Real F;
+  typedef typename S::Arithmetic A;
+  typedef typename A::Word W;
+  typedef typename A::Real F;
 
   // Of half h of group g.
   static BT_FN F scale(BT_LOCAL const S& s, int g, int h) {
     const int j = 2 * g + h;
     switch (kType) {
-      case kQ2_K: return half_at(s, 80) * S::from_int(S::byte(s, j) & 15u);
+      case kQ2_K: return half_at(s, 80) * A::from_int(S::byte(s, j) & 15u);
       case kQ3_K: {
         const W six =
             byte_fields(S::word(s, 96 + j / 4 % 2 * 4), j / 8 * 4, 4) | byte_fields(S::word(s, 104), j / 4 * 2, 2, 4);
-        return half_at(s, 108) * S::from_int(byte_of(six, j % 4) - 32u);
+        return half_at(s, 108) * A::from_int(byte_of(six, j % 4) - 32u);
       }
       case kQ4_K:
       case kQ5_K:
-        return half_at(s, 0) * S::from_int(byte_of(six_bit_scales(S::word(s, 4), S::word(s, 12), false, g / 4), g % 4));
-      case kQ6_K: return half_at(s, 208) * S::from_int((S::byte(s, 192 + j) ^ 128u) - 128u);
+        return half_at(s, 0) * A::from_int(byte_of(six_bit_scales(S::word(s, 4), S::word(s, 12), false, g / 4), g % 4));
+      case kQ6_K: return half_at(s, 208) * A::from_int((S::byte(s, 192 + j) ^ 128u) - 128u);
       case kIQ4_XS:
-        return half_at(s, 0) * S::from_int(((S::word(s, 4) >> 4 * g & 15u) | (S::half(s, 2) >> 2 * g & 3u) << 4) - 32u);
+        return half_at(s, 0) *
+               A::from_int(((S::word(s, 4) >> 4 * g & 15u) | (S::two_bytes(s, 2) >> 2 * g & 3u) << 4) - 32u);
       case kMXFP4: {
         // 2^(e - 128), which is subnormal for an e of 0 or 1.
         const W e = S::byte(s, 0), normal = e << 23, subnormal = (e + 5u) << 21;
-        return S::from_bits((normal > subnormal ? normal : subnormal) - (1u << 23));
+        return A::from_bits((normal > subnormal ? normal : subnormal) - (1u << 23));
       }
       case kNVFP4: {
         const W bits = S::byte(s, j);  // 127 is E4M3's NaN, and reads as 0
-        return S::from_half((bits == 127u ? bits ^ bits : bits & 127u) << 7) * 128.0f;
+        return A::from_half((bits == 127u ? bits ^ bits : bits & 127u) << 7) * 128.0f;
       }
-      case kIQ1_S: return half_at(s, 0) * odd(S::half(s, 34 + 2 * g) >> 12 & 7u) * 0.125f;
+      case kIQ1_S: return half_at(s, 0) * odd(S::two_bytes(s, 34 + 2 * g) >> 12 & 7u) * 0.125f;
       case kIQ1_M: {
         const W low = S::word(s, 48), high = S::word(s, 52);
         const W d = (low >> 12 & 15u) | (low >> 24 & 0xf0u) | (high >> 4 & 0xf00u) | (high >> 16 & 0xf000u);
-        return S::from_half(d) * odd(S::half(s, 48 + j / 4 * 2) >> j % 4 * 3 & 7u) * 0.125f;
+        return A::from_half(d) * odd(S::two_bytes(s, 48 + j / 4 * 2) >> j % 4 * 3 & 7u) * 0.125f;
       }
       case kIQ2_XXS: return half_at(s, 0) * odd(S::word(s, 6 + 8 * g) >> 28) * 0.125f;
       case kIQ2_XS: return half_at(s, 0) * odd(S::byte(s, 66 + g) >> 4 * h & 15u) * 0.125f;
@@ -143,10 +145,10 @@ struct Decoder {
     switch (kType) {
       case kQ4_1:
       case kQ5_1: return half_at(s, 2);
-      case kQ2_K: return -half_at(s, 82) * S::from_int(S::byte(s, 2 * g + h) >> 4);
+      case kQ2_K: return -half_at(s, 82) * A::from_int(S::byte(s, 2 * g + h) >> 4);
       case kQ4_K:
       case kQ5_K:
-        return -half_at(s, 2) * S::from_int(byte_of(six_bit_scales(S::word(s, 8), S::word(s, 12), true, g / 4), g % 4));
+        return -half_at(s, 2) * A::from_int(byte_of(six_bit_scales(S::word(s, 8), S::word(s, 12), true, g / 4), g % 4));
       default: return -F();
     }
   }
@@ -171,25 +173,26 @@ struct Decoder {
         return byte_fields(S::word(s, g / 4 * 64 + g % 2 * 32 + 4 * i), g % 4 / 2 * 4, 4) | two_bits(s, 128, g, i, 4);
       case kIQ4_NL:
       case kIQ4_XS:
-      case kMXFP4: return S::look_up(levels_of(kType), nibbles(s, at + 16 * g, i));
+      case kMXFP4: return A::look_up(levels_of(kType), nibbles(s, at + 16 * g, i));
       case kNVFP4:
-        return S::look_up(levels_of(kType),
+        return A::look_up(levels_of(kType),
                           byte_fields(S::word(s, at + 16 * g + i / 4 * 8 + i % 2 * 4), i / 2 % 2 * 4, 4));
       case kTQ1_0: {
         // Digit k is of 32 bytes for the first five groups, then of 16, and last of 4.
-        const int half = 2 * (g - 5) + i / 4;
+        const int sixteen = 2 * (g - 5) + i / 4;
         if (g < 5) return ternary_digits(S::word(s, 4 * i), g);
-        return half < 5 ? ternary_digits(S::word(s, 32 + i % 4 * 4), half) : ternary_digits(S::word(s, 48), i % 4);
+        return sixteen < 5 ? ternary_digits(S::word(s, 32 + i % 4 * 4), sixteen)
+                           : ternary_digits(S::word(s, 48), i % 4);
       }
       case kTQ2_0: return two_bits(s, 0, g, i, 0);
-      default: return S::look_up(levels_of(kType), book_fields(s, g, i) | bits_to_bytes(signs(s, g, i), 3));
+      default: return A::look_up(levels_of(kType), book_fields(s, g, i) | bits_to_bytes(signs(s, g, i), 3));
     }
   }
 
  private:
-  static BT_FN F half_at(BT_LOCAL const S& s, int at) { return S::from_half(S::half(s, at)); }
+  static BT_FN F half_at(BT_LOCAL const S& s, int at) { return A::from_half(S::two_bytes(s, at)); }
   static BT_FN W byte_of(W word, int i) { return word >> 8 * i & 255u; }
-  static BT_FN F odd(W s) { return S::from_int(s + s + 1u); }
+  static BT_FN F odd(W s) { return A::from_int(s + s + 1u); }
 
   // 16 bytes hold a group, with its first half in the low nibbles.
   static BT_FN W nibbles(BT_LOCAL const S& s, int at, int i) {
@@ -210,14 +213,15 @@ struct Decoder {
   static BT_FN W book_entry(BT_LOCAL const S& s, int g, int i) {
     const int eight = 4 * g + i / 2, four = 8 * g + i;  // which of the block's runs of so many values this is
     switch (kType) {
-      case kIQ1_S: return S::entry(kBookIQ1, S::byte(s, 2 + eight) | (S::half(s, 34 + 2 * g) >> i / 2 * 3 & 7u) << 8);
+      case kIQ1_S:
+        return A::entry(kBookIQ1, S::byte(s, 2 + eight) | (S::two_bytes(s, 34 + 2 * g) >> i / 2 * 3 & 7u) << 8);
       case kIQ1_M:
-        return S::entry(kBookIQ1, S::byte(s, eight) | (S::byte(s, 32 + eight / 2) >> eight % 2 * 4 & 7u) << 8);
-      case kIQ2_XXS: return S::entry(kBookIQ2_XXS, S::byte(s, 2 + 8 * g + i / 2));
-      case kIQ2_XS: return S::entry(kBookIQ2_XS, S::half(s, 2 + 2 * eight) & 511u);
-      case kIQ2_S: return S::entry(kBookIQ2_S, S::byte(s, 2 + eight) | (S::byte(s, 66 + g) >> i / 2 * 2 & 3u) << 8);
-      case kIQ3_XXS: return S::entry(kBookIQ3_XXS, S::byte(s, 2 + four));
-      default: return S::entry(kBookIQ3_S, S::byte(s, 2 + four) | (S::byte(s, 66 + g) >> i & 1u) << 8);
+        return A::entry(kBookIQ1, S::byte(s, eight) | (S::byte(s, 32 + eight / 2) >> eight % 2 * 4 & 7u) << 8);
+      case kIQ2_XXS: return A::entry(kBookIQ2_XXS, S::byte(s, 2 + 8 * g + i / 2));
+      case kIQ2_XS: return A::entry(kBookIQ2_XS, S::two_bytes(s, 2 + 2 * eight) & 511u);
+      case kIQ2_S: return A::entry(kBookIQ2_S, S::byte(s, 2 + eight) | (S::byte(s, 66 + g) >> i / 2 * 2 & 3u) << 8);
+      case kIQ3_XXS: return A::entry(kBookIQ3_XXS, S::byte(s, 2 + four));
+      default: return A::entry(kBookIQ3_S, S::byte(s, 2 + four) | (S::byte(s, 66 + g) >> i & 1u) << 8);
     }
   }
 
@@ -242,10 +246,10 @@ struct Decoder {
   static BT_FN W signs(BT_LOCAL const S& s, int g, int i) {
     const int eight = 4 * g + i / 2, part = i % 2 * 4;
     switch (kType) {
-      case kIQ1_S: return 0u - (S::half(s, 34 + 2 * g) >> 15);
+      case kIQ1_S: return 0u - (S::two_bytes(s, 34 + 2 * g) >> 15);
       case kIQ1_M: return 0u - (S::byte(s, 32 + eight / 2) >> (eight % 2 * 4 + 3) & 1u);
       case kIQ2_XXS: return with_eighth_sign(S::word(s, 6 + 8 * g) >> i / 2 * 7) >> part;
-      case kIQ2_XS: return with_eighth_sign(S::half(s, 2 + 2 * eight) >> 9) >> part;
+      case kIQ2_XS: return with_eighth_sign(S::two_bytes(s, 2 + 2 * eight) >> 9) >> part;
       case kIQ2_S: return S::byte(s, 34 + eight) >> part;
       case kIQ3_XXS: return with_eighth_sign(S::word(s, 66 + 4 * g) >> i / 2 * 7) >> part;
       default: return S::byte(s, 74 + eight) >> part;

@@ -12,7 +12,9 @@ namespace gpu {
 
 // A decoder's source: a block at byte `start` of an array in shared memory.
 template <QType kType>
-struct SharedBlock : ScalarSource {
+struct SharedBlock {
+  typedef ScalarArithmetic Arithmetic;
+
   BT_SHARED const u8* data;
   u32 start;
 
@@ -23,12 +25,12 @@ struct SharedBlock : ScalarSource {
   }
 
   static BT_FN u32 byte(BT_LOCAL const SharedBlock& s, int at) { return read<u8>(s, s.start + at); }
-  static BT_FN u32 half(BT_LOCAL const SharedBlock& s, int at) { return read<u16>(s, s.start + at); }
+  static BT_FN u32 two_bytes(BT_LOCAL const SharedBlock& s, int at) { return read<u16>(s, s.start + at); }
 
   // It may read up to four bytes more.
   static BT_FN u32 word(BT_LOCAL const SharedBlock& s, int at) {
     if (block_bytes(kType) % 4 == 0) return read<u32>(s, s.start + at);
-    if (block_bytes(kType) % 2 == 0) return permute_bytes(half(s, at), half(s, at + 2), 0x5410);
+    if (block_bytes(kType) % 2 == 0) return permute_bytes(two_bytes(s, at), two_bytes(s, at + 2), 0x5410);
     const u32 first = (s.start + at) & ~3u;
     return permute_bytes(read<u32>(s, first), read<u32>(s, first + 4), 0x3210 + 0x1111 * ((s.start + at) & 3));
   }
@@ -145,17 +147,22 @@ struct PackedStaged {
   static BT_FN void add_run(Place at, BT_SHARED const Shared& shared, int count, BT_GLOBAL const T* x,
                             BT_GLOBAL const T* more_x, BT_LOCAL Sums& sums) {
     const Fragment<T> centre = filled_with<T>(-float(kCentre));
-    BT_UNROLL
-    for (int g = 0; g < kRun; ++g) {
-      if (g % kGroups == 0 && g >= count) return;
-      SharedBlock<kType> blocks[2];
+    // Four groups at a time, or the compiler reads so far ahead that it runs out of registers.
+    BT_ROLLED
+    for (u32 first = 0; first < kRun; first += 4) {
       BT_UNROLL
-      for (int lower = 0; lower < 2; ++lower) {
-        blocks[lower].data = shared.bytes;
-        blocks[lower].start = (fragment_row(at) + 8 * lower) * kPitch + warp_of(at) * (kSlabBytes / kWarps) +
-                              g / kGroups * block_bytes(kType);
+      for (int i = 0; i < 4; ++i) {
+        const int g = (first & 4) + i;
+        if ((kGroups == 1 || i == 0) && g >= count) return;
+        SharedBlock<kType> blocks[2];
+        BT_UNROLL
+        for (int lower = 0; lower < 2; ++lower) {
+          blocks[lower].data = shared.bytes;
+          blocks[lower].start = (fragment_row(at) + 8 * lower) * kPitch + warp_of(at) * (kSlabBytes / kWarps) +
+                                g / kGroups * block_bytes(kType);
+        }
+        add_group<kSixteen>(at, blocks, g % kGroups, x + g * kGroupSize, more_x + g * kGroupSize, centre, sums);
       }
-      add_group<kSixteen>(at, blocks, g % kGroups, x + g * kGroupSize, more_x + g * kGroupSize, centre, sums);
     }
   }
 
