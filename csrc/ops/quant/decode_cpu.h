@@ -80,6 +80,13 @@ struct LaneGroup {
   Floats scale[2], min[2];
 };
 
+// With the sanitizers' checks, eight unrolled groups take many minutes to compile.
+#if defined(BT_SANITIZE)
+inline constexpr bool kUnrollsGroups = false;
+#else
+inline constexpr bool kUnrollsGroups = true;
+#endif
+
 // Calls use(group) for each group of the blocks at byte `start`.
 template <QType kType, typename Use>
 BT_FN void for_groups(const LaneRows& rows, i64 start, Use&& use) {
@@ -95,7 +102,7 @@ BT_FN void for_groups(const LaneRows& rows, i64 start, Use&& use) {
     use(group);
   };
   constexpr int kGroups = block_groups(kType);
-  if constexpr (is_unrolled(kType)) {
+  if constexpr (is_unrolled(kType) && kUnrollsGroups) {
     unrolled<kGroups>(decode);
   } else {
     BT_NOT_UNROLLED
