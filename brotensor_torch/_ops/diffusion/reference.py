@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..conv.reference import _convolve, _expanded
+from ..norm.reference import group_norm
 from ..reference import wide
 
 
@@ -50,9 +51,9 @@ def resblock(
     def convolve(h: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
         return _convolve(h, _expanded(weight, scales), bias, (1,), (weight.shape[3] // 2,), (1,), 1, ())
 
-    h = convolve(F.silu(F.group_norm(wide(x), num_groups, wide(gamma1), wide(beta1), eps)), w1, b1, s1)
+    h = convolve(F.silu(group_norm(x, num_groups, gamma1, beta1, eps)), w1, b1, s1)
     h = h if time_shift is None else h + wide(time_shift)[..., None, None]
-    h = convolve(F.silu(F.group_norm(h, num_groups, wide(gamma2), wide(beta2), eps)), w2, b2, s2)
+    h = convolve(F.silu(group_norm(h, num_groups, gamma2, beta2, eps)), w2, b2, s2)
     return h + (wide(x) if w_skip is None else convolve(x, w_skip, b_skip, s_skip))
 
 

@@ -118,7 +118,8 @@ ENTRIES = (
     _entry(
         "clamp",
         _clamps,
-        unary_benchmarks(lambda x, min, max: x.clamp(min, max), min=-1.0, max=1.0),
+        # No value is at a bound, where torch 2.14 passes no gradient and earlier ones do.
+        unary_benchmarks(lambda x, min, max: x.clamp(min, max), min=-8.0, max=1e-30),
         partial(_bad_clamps, bad_unary),
     ),
     _entry("clamp_", _clamps, unary_benchmarks(_clamp_, min=-1.0, max=1.0), partial(_bad_clamps, _bad_written)),
