@@ -62,7 +62,7 @@ BUDGETS = {
         Budget("PackedOnFragments<bf16, kQ4_K>", 3, 128, {"HMMA": 32, "LDG": 20}, blocks=2, loop="HMMA")
     ],
     "ops/quant/staged_gpu.h": [
-        Budget("PackedStaged<bf16, kQ4_0>", 4, 64, {"HMMA": 16, "LDGSTS": 2, "LDG": 8}, blocks=4, loop="HMMA"),
+        Budget("PackedStaged<bf16, kQ4_0>", 4, 64, {"HMMA": 16, "LDGSTS": 2, "LDG": 8}, blocks=4, loop="HMMA")
     ],
     "ops/recurrent/delta_chunked_gpu.h": [per_mma("DeltaChunked", 7, 228, blocks=2, copies=15, work={STORE: 1})],
     "ops/norm/rms_norm_gpu.h": [
