@@ -50,6 +50,28 @@ def _as_theirs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     return out, lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
+def _options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+) -> dict[str, Any]:
+    """flash-attn's options by our names."""
+    return {
+        "dropout_p": dropout_p,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window_left": window[0],
+        "window_right": window[1],
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic,
+    }
+
+
 def _attend(function: Any, return_attn_probs: bool, **arguments: Any) -> Any:
     if not return_attn_probs:
         return function(**arguments)
@@ -79,14 +101,7 @@ def flash_attn_func(
 ) -> Any:
     """`flash_attention` on `[B, L, H, D]` operands."""
     left, right = _window(Check("flash_attn_func", "q", q), window_size)
-    options: dict[str, Any] = {
-        "causal": causal,
-        "window_left": left,
-        "window_right": right,
-        "scale": softmax_scale,
-        "softcap": softcap,
-    }
-    options |= {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    options = _options(dropout_p, softmax_scale, causal, (left, right), softcap, alibi_slopes, deterministic)
     return _attend(flash_attention, return_attn_probs, q=q, k=k, v=v, **options)
 
 
@@ -176,14 +191,7 @@ def flash_attn_varlen_func(
             )
             return (*_as_theirs(*found), q.new_empty(0)) if return_attn_probs else found
         k, v = _gather_pages((k, v), block_table, cu_seqlens_k, max_seqlen_k)
-    options: dict[str, Any] = {
-        "causal": causal,
-        "window_left": left,
-        "window_right": right,
-        "scale": softmax_scale,
-        "softcap": softcap,
-    }
-    options |= {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    options = _options(dropout_p, softmax_scale, causal, (left, right), softcap, alibi_slopes, deterministic)
     options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     return _attend(flash_attention_varlen, return_attn_probs, q=q, k=k, v=v, **options)

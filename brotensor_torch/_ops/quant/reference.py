@@ -4,11 +4,7 @@ from torch import Tensor
 from ..reference import require, wide
 from .formats import BLOCK_FORMATS, TUNED_FORMATS
 from .reference_decode import decode
-from .reference_encode import encode
-
-
-def _ratio(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b == 0, 0, a / b)
+from .reference_encode import encode, ratio
 
 
 def gguf_dequantize(blocks: Tensor, qtype: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,7 +31,7 @@ def gguf_linear(
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     rows = weight.float().flatten(1)
     scales = torch.nn.functional.pad(rows.abs(), (0, 1)).amax(1) / 127
-    return _ratio(rows, scales[:, None]).round().clamp(-127, 127).to(torch.int8).reshape(weight.shape), scales
+    return ratio(rows, scales[:, None]).round().clamp(-127, 127).to(torch.int8).reshape(weight.shape), scales
 
 
 def linear_int8w(

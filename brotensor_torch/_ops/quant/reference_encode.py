@@ -21,7 +21,7 @@ def half_bytes(x: Tensor) -> Tensor:
     return torch.cat([bits & 255, bits >> 8 & 255], -1).to(torch.uint8)
 
 
-def _ratio(a: Tensor | float, b: Tensor) -> Tensor:
+def ratio(a: Tensor | float, b: Tensor) -> Tensor:
     return torch.where(b == 0, 0, a / b)
 
 
@@ -45,8 +45,8 @@ def _best_fit(x: Tensor, q: Tensor, low: Tensor | None = None) -> tuple[Tensor, 
     x1, q1, qq, xq = (t.sum(-1, True) for t in (x, q, q * q, x * q))
     minimum = torch.zeros_like(qq)
     if low is not None:
-        minimum = torch.where(qq == 0, low, _ratio(qq * x1 - q1 * xq, x.shape[-1] * qq - q1 * q1).clamp(max=0))
-    scale = _ratio(xq - minimum * q1, qq)
+        minimum = torch.where(qq == 0, low, ratio(qq * x1 - q1 * xq, x.shape[-1] * qq - q1 * q1).clamp(max=0))
+    scale = ratio(xq - minimum * q1, qq)
     best = (scale * xq + minimum * x1).argmax(0, True)
     return scale.gather(0, best)[0], minimum.gather(0, best)[0]
 
@@ -71,19 +71,19 @@ def _search(x: Tensor, form: _KType) -> tuple[Tensor, Tensor]:
     """Over nine grids, and for two bits over two more, each from the best fit so far."""
     grids = _candidates([i / 4 for i in range(-4, 5)], x)
     if form.zero:
-        return _best_fit(x, (x * _ratio(-form.zero - grids, _extreme(x))).round().clamp(-form.zero, form.zero - 1))
+        return _best_fit(x, (x * ratio(-form.zero - grids, _extreme(x))).round().clamp(-form.zero, form.zero - 1))
     low = x.amin(-1, True).clamp(max=0)
-    q = ((x - low) * _ratio(form.top + grids, x.amax(-1, True) - low)).round().clamp(0, form.top)
+    q = ((x - low) * ratio(form.top + grids, x.amax(-1, True) - low)).round().clamp(0, form.top)
     for _ in range(2 if form.top == 3 else 0):
         scale, minimum = _best_fit(x, q, low)
-        q = torch.cat([q, ((x - minimum) * _ratio(1, scale)).round().clamp(0, form.top)[None]])
+        q = torch.cat([q, ((x - minimum) * ratio(1, scale)).round().clamp(0, form.top)[None]])
     return _best_fit(x, q, low)
 
 
 def _code_scales(scales: Tensor, end: int) -> tuple[Tensor, Tensor]:
     """A block's factor, and each scale's multiple of it."""
     d = (_extreme(scales) / end).half().float()
-    return d, _ratio(scales, d).round().clamp(min(end, 0), max(end, -end - 1)).long()
+    return d, ratio(scales, d).round().clamp(min(end, 0), max(end, -end - 1)).long()
 
 
 def _k_type(x: Tensor, qtype: str) -> list[Tensor]:
@@ -91,7 +91,7 @@ def _k_type(x: Tensor, qtype: str) -> list[Tensor]:
     x = x.unflatten(-1, (256 // form.group, form.group))
     scale, minimum = _search(x, form)
     (d, s), (m, t) = _code_scales(scale[..., 0], form.end), _code_scales(0 - minimum[..., 0], abs(form.end))
-    steps = (x + (m * t)[..., None]) * _ratio(1, d * s)[..., None]
+    steps = (x + (m * t)[..., None]) * ratio(1, d * s)[..., None]
     codes = (steps + (form.zero + 0.5)).clamp(0, form.top).long().flatten(-2)
     if qtype == "Q2_K":
         return [(s | t << 4).to(torch.uint8), _bytes(codes, 2, 32), half_bytes(d), half_bytes(m)]
@@ -115,8 +115,8 @@ def _iq4_type(x: Tensor, qtype: str) -> list[Tensor]:
     """The extreme value is tried around either end of the levels, and then the best fit is made again."""
     x = x.unflatten(-1, (x.shape[-1] // 32, 32))
     ends = _candidates([end * (0.85 + 0.06 * i) for i in range(6) for end in (-127, 113)], x)
-    q = _nearest(x * _ratio(ends, _extreme(x)), IQ4_LEVELS)[1]
-    again = _nearest(x * _ratio(1, _best_fit(x, q)[0]), IQ4_LEVELS)[1]
+    q = _nearest(x * ratio(ends, _extreme(x)), IQ4_LEVELS)[1]
+    again = _nearest(x * ratio(1, _best_fit(x, q)[0]), IQ4_LEVELS)[1]
     scale = _best_fit(x, torch.cat([q, again[None]]))[0][..., 0]
     if qtype == "IQ4_NL":
         scale = scale.half().float()
@@ -124,7 +124,7 @@ def _iq4_type(x: Tensor, qtype: str) -> list[Tensor]:
     else:
         d, s = _code_scales(scale, -32)
         scale, header = d * s, [half_bytes(d), _bytes(s + 32 >> 4, 2, 1), _bytes(s + 32, 4, 1)]
-    return [*header, _bytes(_nearest(x * _ratio(1, scale)[..., None], IQ4_LEVELS)[0].flatten(-2), 4, 16)]
+    return [*header, _bytes(_nearest(x * ratio(1, scale)[..., None], IQ4_LEVELS)[0].flatten(-2), 4, 16)]
 
 
 def _mxfp4(x: Tensor) -> list[Tensor]:
@@ -141,7 +141,7 @@ def _mxfp4(x: Tensor) -> list[Tensor]:
 def _small_type(x: Tensor, qtype: str) -> list[Tensor]:
     if qtype == "Q8_0":
         d = x.abs().amax(-1, True) / 127
-        steps = x * _ratio(1, d)
+        steps = x * ratio(1, d)
         return [half_bytes(d), ((steps.abs() + 0.5).floor() * steps.sign()).long().to(torch.uint8)]
     bits = int(qtype[1])
     top = (1 << bits) - 1
@@ -151,7 +151,7 @@ def _small_type(x: Tensor, qtype: str) -> list[Tensor]:
     else:
         low, zero = torch.zeros_like(x[..., :1]), 1 << bits - 1
         d = _extreme(x) / -zero
-    codes = ((x - low) * _ratio(1, d) + (zero + 0.5)).clamp(0, top).long()
+    codes = ((x - low) * ratio(1, d) + (zero + 0.5)).clamp(0, top).long()
     fifth = [_bytes(codes >> 4, 1, 1)] if bits == 5 else []
     return [half_bytes(d), *([] if zero else [half_bytes(low)]), *fifth, _bytes(codes, 4, 16)]
 
