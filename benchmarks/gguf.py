@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gguf FILE...`: prefill and decode from GGUF files, beside llama.cpp.
+"""`python -m benchmarks.gguf FILE...`: prefill and decode through `load_gguf(FILE).generate`, beside llama.cpp.
 
 The peer is llama-cpp-python, which pip compiles for the machine. It is not among the project's requirements.
 """
@@ -6,95 +6,112 @@ The peer is llama-cpp-python, which pip compiles for the machine. It is not amon
 import argparse
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-import brotensor_torch
+import brotensor_torch as bt
 
-from . import (
-    machines,
-    models,  # noqa: F401  (puts examples/ on the path)
-)
+from . import machines
 from .__main__ import HEADER, row
+from .models import Clock
 from .roofline import least_seconds
 from .timing import OURS, Result, summarise
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 CPU = torch.device("cpu")
 
-
-def _timed(tokens: Iterator[int]) -> tuple[float, float]:
-    """Seconds per token of the prefill, and of the decoding after it."""
-    began = time.perf_counter()
-    times = [time.perf_counter() for _ in tokens]
-    return (times[0] - began) / PROMPT_TOKENS, (times[-1] - times[0]) / NEW_TOKENS
+# Seconds for each token of the prompt, and for each step after it.
+Times = tuple[float, float]
 
 
-def run(path: Path, rounds: int) -> list[Result]:
-    import llama
+def _timed(generate: Callable[[Clock], object]) -> Times:
+    """The prefill lasts from the call to the first token."""
+    began, clock = time.perf_counter(), Clock()
+    generate(clock)
+    return (clock.times[-NEW_TOKENS - 1] - began) / PROMPT_TOKENS, clock.seconds_per_token(NEW_TOKENS)
+
+
+def _ours(model: Any, prompt: list[int], batch: int) -> Callable[[Clock], object]:
+    ids = torch.tensor([prompt] * batch)
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS + 1, "eos_token_id": None}
+    return lambda clock: model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+
+
+def _logits_of(peer: Any) -> Any:
     import llama_cpp
-    import llama_gguf
     import numpy
 
-    file, threads = brotensor_torch.read_gguf(path), torch.get_num_threads()
-    model = llama_gguf.load(file, torch.float32, CPU, int8_activations=True)
-    text = (Path(__file__).parent.parent / "tests/prose.txt").read_text(encoding="utf-8")
-    prompt = llama_gguf.tokenizer(file.metadata)(text)["input_ids"][:PROMPT_TOKENS]
-    options = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
-    peers = {
-        name: llama_cpp.Llama(str(path), flash_attn=flash, **options)
-        for name, flash in (("llama.cpp", False), ("llama.cpp flash", True))
-    }
+    return numpy.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(peer.ctx, -1), (peer.n_vocab(),))
 
-    def logits_of(peer: llama_cpp.Llama) -> numpy.ndarray:
-        return numpy.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(peer.ctx, -1), (peer.n_vocab(),))
 
-    def theirs(peer: llama_cpp.Llama, count: int) -> Iterator[int]:
+def _theirs(peer: Any, prompt: list[int]) -> Callable[[Clock], object]:
+    def generate(clock: Clock) -> None:
         peer.reset()
         tokens = prompt
-        for _ in range(count):
+        for _ in range(NEW_TOKENS + 1):
             peer.eval(tokens)
-            tokens = [int(logits_of(peer).argmax())]
-            yield tokens[0]
+            clock.put(tokens := [int(_logits_of(peer).argmax())])
 
-    with torch.inference_mode():
-        expected = model(torch.tensor([prompt]), torch.zeros(1, dtype=torch.int64), model.new_cache(PROMPT_TOKENS))[0]
-    for name, peer in peers.items():
-        list(theirs(peer, 1))
-        if (agreement := numpy.corrcoef(expected, logits_of(peer))[0, 1]) < 0.99:
+    return generate
+
+
+def run(path: Path, rounds: int, exact: bool, batch: int) -> list[Result]:
+    import llama_cpp
+
+    threads, model = torch.get_num_threads(), bt.load_gguf(path, int8_activations=not exact)
+    text = (Path(__file__).parent.parent / "tests/prose.txt").read_text(encoding="utf-8")
+    prompt = bt.load_gguf_tokenizer(path)(text)["input_ids"][:PROMPT_TOKENS]
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt]), logits_to_keep=1).logits.flatten()
+
+    contenders = {OURS: _ours(model, prompt, 1)}
+    options = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
+    for name, flash in (("llama.cpp", False), ("llama.cpp flash", True)):
+        (peer := llama_cpp.Llama(str(path), flash_attn=flash, **options)).eval(prompt)
+        if (agreement := torch.stack([expected, torch.tensor(_logits_of(peer))]).corrcoef()[0, 1]) < 0.99:
             raise AssertionError(f"{path}: {name}'s logits have a correlation of only {agreement:.3f} with ours")
+        contenders[name] = _theirs(peer, prompt)
+    if batch > 1:
+        contenders["batch"] = _ours(model, prompt, batch)
 
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in (OURS, *peers)}
+    times: dict[str, list[Times]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        times[OURS].append(_timed(llama.generate(model, prompt, NEW_TOKENS + 1, temperature=0.0)))
-        for name, peer in peers.items():
-            times[name].append(_timed(theirs(peer, NEW_TOKENS + 1)))
-    traffic = sum(t.nbytes for t in tree_leaves([model.head, model.layers]) if isinstance(t, torch.Tensor))
-    limits = {"prefill": 0.0, "decode": least_seconds(traffic, 0, torch.float32, CPU)}
-    return [
-        summarise(
-            phase, "a token", path.stem, torch.float32, {name: [t[i] for t in ts] for name, ts in times.items()}, least
-        )
-        for i, (phase, least) in enumerate(limits.items())
+        for name, generate in contenders.items():
+            times[name].append(_timed(generate))
+    prefill, decode = ({name: [each[i] for each in found] for name, found in times.items()} for i in (0, 1))
+
+    traffic = sum(t.nbytes for part in (model.lm_head, model.model.layers) for t in part.state_dict().values())
+    least, case = least_seconds(traffic, 0, torch.float32, CPU), "exact" if exact else "int8 activations"
+    steps = {OURS: decode.pop("batch", []), "one sequence": decode[OURS]}
+    prefill.pop("batch", None)
+    results = [
+        summarise("generate", f"prefill, {case}", path.stem, model.dtype, prefill, 0.0),
+        summarise("generate", f"decode, {case}", path.stem, model.dtype, decode, least),
     ]
+    if batch > 1:
+        results.append(summarise("generate", f"a step of {batch} sequences, {case}", path.stem, model.dtype, steps, least))
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--exact", action="store_true", help="do not round our activations to int8")
+    parser.add_argument("--batch", type=int, default=1, help="also time a step of this many sequences, beside one")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     machines.add_option(parser)
     args = parser.parse_args()
-    if args.rounds < 2 or args.threads < 1:
-        parser.error(f"--rounds must be at least 2 and --threads at least 1, got {args.rounds} and {args.threads}")
+    for name, least in (("rounds", 2), ("threads", 1), ("batch", 1)):
+        if getattr(args, name) < least:
+            parser.error(f"--{name} must be at least {least}, got {getattr(args, name)}")
     torch.set_num_threads(args.threads)
     print(HEADER)
     for path in args.files:
-        results = run(path, args.rounds)
+        results = run(path, args.rounds, args.exact, args.batch)
         print(*map(row, results), sep="\n", flush=True)
         machines.publish(args.machine, "cases", map(dataclasses.asdict, results))
 

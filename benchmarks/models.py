@@ -13,7 +13,7 @@ NAME = "model SmolLM2 decode bfloat16"
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 
 
-class _Clock:
+class Clock:
     """A streamer for `generate`, which hands it the prompt and then each token."""
 
     def __init__(self) -> None:
@@ -25,8 +25,9 @@ class _Clock:
     def end(self) -> None:
         pass
 
-    def seconds_per_token(self) -> float:
-        return (self.times[-1] - self.times[-NEW_TOKENS]) / (NEW_TOKENS - 1)
+    def seconds_per_token(self, steps: int = NEW_TOKENS - 1) -> float:
+        """Over the last so many."""
+        return (self.times[-1] - self.times[-steps - 1]) / steps
 
 
 def run(device: torch.device, rounds: int) -> Result:
@@ -48,14 +49,14 @@ def run(device: torch.device, rounds: int) -> Result:
     }
 
     def ours() -> tuple[list[int], float]:
-        clock, tokens = _Clock(), []
+        clock, tokens = Clock(), []
         for token in llama.generate(model, prompt, NEW_TOKENS, temperature=0.0):
             clock.put(token)
             tokens.append(token)
         return tokens, clock.seconds_per_token()
 
     def theirs(peer: Any) -> tuple[list[int], float]:
-        clock, ids = _Clock(), torch.tensor([prompt], device=device)
+        clock, ids = Clock(), torch.tensor([prompt], device=device)
         out = peer.generate(ids, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, streamer=clock)
         return out[0, PROMPT_TOKENS:].tolist(), clock.seconds_per_token()
 

@@ -29,6 +29,7 @@ from ._ops.image.windows import *  # noqa: F403
 from ._ops.indexing.copies import *  # noqa: F403
 from ._ops.indexing.reduce import *  # noqa: F403
 from ._ops.indexing.rows import *  # noqa: F403
+from ._ops.linear.fused_linear import *  # noqa: F403
 from ._ops.linear.linear import *  # noqa: F403
 from ._ops.linear.lora import *  # noqa: F403
 from ._ops.loss.loss import *  # noqa: F403
@@ -56,6 +57,7 @@ from ._runtime.info import op_info as op_info
 from ._runtime.tracing import set_decompositions as set_decompositions
 from .integrations import _quantizers
 from .integrations._gguf import load_gguf as load_gguf
+from .integrations._gguf_tokenizer import load_gguf_tokenizer as load_gguf_tokenizer
 from .integrations._patch import PatchReport as PatchReport
 from .integrations._patch import patch as patch
 from .integrations._patch import unpatch as unpatch

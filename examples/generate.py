@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import llama
-import llama_gguf
 import torch
 
 import brotensor_torch
@@ -41,7 +40,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="(default: the checkpoint's; float32 for GGUF, whose weights stay as they are)",
+        help="(default: the checkpoint's; for GGUF, as in load_gguf)",
     )
     add("--exact", action="store_true", help="do not round activations to int8 for a GGUF file's packed weights")
     add("--device", default="cpu", help="(default: %(default)s)")
@@ -93,9 +92,9 @@ def open_model(args: argparse.Namespace) -> tuple[llama.Llama, Any, set[int]]:
     """The model, its tokenizer, and the tokens that end a text."""
     dtype, device = args.dtype and getattr(torch, args.dtype), torch.device(args.device)
     if Path(args.model).is_file():
-        file = brotensor_torch.read_gguf(args.model, mmap=False)
-        model = llama_gguf.load(file, dtype or torch.float32, device, int8_activations=not args.exact)
-        return model, llama_gguf.tokenizer(file.metadata), set(file.end_tokens)
+        tokenizer = brotensor_torch.load_gguf_tokenizer(args.model)
+        model, stops = llama.load_gguf(Path(args.model), dtype, device, int8_activations=not args.exact)
+        return model, tokenizer, stops
     from transformers import AutoTokenizer
 
     folder = fetch(args.model)

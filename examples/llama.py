@@ -1,9 +1,9 @@
-"""A Llama-family decoder made of torch.ops.brotensor calls, and its loader for Hugging Face checkpoints."""
+"""A Llama-family decoder made of torch.ops.brotensor calls, and its loaders for checkpoints and GGUF files."""
 
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,6 @@ class Config:
     window: int
     positions: int
     frequencies: Tensor  # of the rotary pairs, in float32
-    interleaved: bool = False  # whether a rotary pair is two neighbours
     int8_activations: bool = False  # for packed weights
 
     @staticmethod
@@ -48,6 +47,8 @@ class Config:
         for feature in ("quantization_config", "use_sliding_window"):
             if raw.get(feature):
                 raise UnsupportedModel(f"{feature} is not supported")
+        if not raw.get("is_causal", True):
+            raise UnsupportedModel("attention that is not causal is not supported")
         heads = raw["num_attention_heads"]
         size = raw.get("head_dim") or raw["hidden_size"] // heads
         return Config(
@@ -149,14 +150,14 @@ class Llama:
                 .view(shape)
                 .split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 2)
             )
-            q, k = self.ops.rope_apply(qk, cos, sin, config.interleaved).split_with_sizes(
+            q, k = self.ops.rope_apply(qk, cos, sin).split_with_sizes(
                 [config.heads, config.kv_heads], 2
             )
             return q, k, v
         q, k, v = (self.project(x, *part).view(shape) for part in parts)
         return (
-            self.ops.rope_apply(q, cos, sin, config.interleaved),
-            self.ops.rope_apply(k, cos, sin, config.interleaved),
+            self.ops.rope_apply(q, cos, sin),
+            self.ops.rope_apply(k, cos, sin),
             v,
         )
 
@@ -214,3 +215,19 @@ def load(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Llama
         raise UnsupportedModel("the checkpoint has no lm_head.weight, and its embeddings are not tied")
     dtype = dtype or max(weights.values(), key=Tensor.numel).dtype
     return Llama(config, {name: weights.pop(name).to(device, dtype) for name in list(weights)})
+
+
+def load_gguf(path: Path, dtype: torch.dtype | None, device: torch.device, int8_activations: bool) -> tuple[Llama, set[int]]:
+    """On the weights of `brotensor_torch.load_gguf`'s model, which stay packed. Also gives the tokens that end a text."""
+    model = brotensor_torch.load_gguf(path, dtype=dtype, device=device)
+    if model.generation_config.suppress_tokens:
+        raise UnsupportedModel("suppress_tokens is not supported")
+    config = model.config.to_dict()
+    if config["rope_parameters"]["rope_type"] == "longrope" and config["model_type"] != "phi3":
+        config["rope_parameters"] = {}  # a divisor for each pair, which the model's own frequencies have
+    parsed = replace(Config.parse(config), frequencies=model.model.rotary_emb.inv_freq, int8_activations=int8_activations)
+    weights: dict[str, Any] = {name: t.detach() for name, t in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, brotensor_torch.nn.PackedLinear | brotensor_torch.nn.PackedEmbedding):
+            weights[f"{name}.weight"] = PackedTensor(layer.packed, layer.qtype)
+    return Llama(parsed, weights), set(model.generation_config.eos_token_id or ())

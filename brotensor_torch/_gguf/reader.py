@@ -80,6 +80,10 @@ class StoredTensor(NamedTuple):
     shard: "_Shard"
     start: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.stored_shape.numel() * self.dtype.itemsize
+
     def read(self, mapped: bool) -> Tensor:
         """Its values or its blocks: a view of the file's pages, or else memory of its own."""
         if not (count := self.stored_shape.numel()):
@@ -273,15 +277,20 @@ class _Shard:
         return Header({key: self.value_at(place) for key, place in places.items() if key not in omit}, tensors)
 
 
+def shard_names(name: str) -> list[str]:
+    """Those of all the shards of a split file, from any one's. Another name has none."""
+    parts = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name, re.S)
+    return [f"{parts[1]}-{number + 1:05d}-of-{parts[2]}.gguf" for number in range(int(parts[2]))] if parts else []
+
+
 def _join_shards(path: Path, given: Header, header_of: Callable[[Path], Header]) -> Header:
-    count, name = given.metadata["split.count"], re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name, re.S)
-    if not name or int(name[2]) != count:
+    count, names = given.metadata["split.count"], shard_names(path.name)
+    if len(names) != count:
         raise GGUFError(
             f"{path}: it is one of {count!r:.80} shards, and its name must end in -NNNNN-of-NNNNN.gguf to find them"
         )
     whole = Header({}, {})
-    for number in range(int(name[2])):
-        other = path.with_name(f"{name[1]}-{number + 1:05d}-of-{name[2]}.gguf")
+    for number, other in enumerate(map(path.with_name, names)):
         if not other.exists():
             raise GGUFError(f"{path}: shard {number + 1} of {count} is missing: {other.name}")
         shard = given if other == path else header_of(other)
@@ -315,7 +324,7 @@ def open_gguf(path: Path, omit: Container[str] = ()) -> Iterator[Header]:
 
 def refuse_more_than_memory(path: str | os.PathLike[str], header: Header) -> None:
     """Reading it all would only end when the system killed the process."""
-    size = sum(t.stored_shape.numel() * t.dtype.itemsize for t in header.tensors.values())
+    size = sum(t.nbytes for t in header.tensors.values())
     if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise GGUFError(f"{path}: its tensors take {size} bytes, and this machine has {memory}; pass mmap=True")
 

@@ -42,7 +42,7 @@ class Saved(Call):
 def refuse_gradients(op: OpOverload, arguments: dict[str, Any], names: Iterable[str]) -> None:
     """These arguments have no gradient, so asking for one must not give zeros."""
     for name in names:
-        if (t := arguments[name]) is not None and t.requires_grad:
+        if any_requires_grad(arguments[name]):
             raise NotImplementedError(
                 f"{qualified_name(op)}: {name} requires a gradient, but this op has none for it; detach it"
             )

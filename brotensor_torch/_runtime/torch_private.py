@@ -35,6 +35,7 @@ safe_softmax = torch.ops.aten._safe_softmax
 weight_int8pack_mm = torch._weight_int8pack_mm
 BUILT_IN_SDPA = torch._C._nn.scaled_dot_product_attention
 BatchNormBase = _BatchNorm
+GLOBAL_FORWARD_HOOKS = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 
 # The dispatcher
 
@@ -44,6 +45,8 @@ registered_op_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 exclude_keys = torch._C._ExcludeDispatchKeyGuard
 disable_autocast = torch._C._DisableAutocast
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+in_any_autocast = torch._C._is_any_autocast_enabled
 disable_modes = _disable_current_modes
 disable_torch_dispatch = torch._C._DisableTorchDispatch
 disable_subclass_functions = torch._C.DisableTorchFunctionSubclass

@@ -2,45 +2,26 @@
 
 import functools
 import os
-import re
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._gguf.reader import GGUFError, PackedTensor, StoredTensor, open_gguf, refuse_more_than_memory
-from ..nn import PackedEmbedding, PackedLinear
-from ..nn._half import HalfEmbedding, HalfLinear
-from ._gguf_config import DIVISORS, Unsuitable, configuration, suppressed_tokens
+from ..nn import PackedLinear
+from ..nn._half import HalfEmbedding, HalfLinear, ScaledHalfEmbedding
+from ..nn._matrix import Matrix
+from ..nn._packed import pack_
+from ._gguf_config import configuration, suppressed_tokens
+from ._gguf_keys import Unsuitable
+from ._gguf_layout import as_transformers_has_it, stored_name
+from ._gguf_source import locate
 from ._patch import patch
 
-_OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_INNER = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
 # Only a tokenizer needs these, and they take tens of megabytes.
 _TOKENIZERS_TABLES = "tokenizer.ggml.merges", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"
-
-
-def _stored_name(module: str) -> str:
-    inner = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", module)
-    return f"blk.{inner[1]}.{_INNER[inner[2]]}" if inner else _OUTER[module]
-
-
-def _in_halves(t: Tensor, size: int) -> Tensor:
-    """A Llama file orders each head's rows of q and k in rotary pairs. transformers wants all first members first."""
-    return t.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
+_BYTES_WORTH_A_BAR = 2**29
 
 
 class _Weights:
@@ -54,29 +35,32 @@ class _Weights:
         self.dtype = dtype or (torch.bfloat16 if all_bfloat16 else torch.float32)
         self.keeps_half_matrices = dtype is None
         self.taken: dict[str, Any] = {}
+        self.on_read: Callable[[int], object] = lambda size: None
 
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         """A `PackedTensor` or a parameter. A file without a head of its own uses the embeddings."""
         name = "token_embd.weight" if name == "output.weight" and name not in self.tensors else name
         if (stored := self.tensors.get(name)) is None:
             raise Unsuitable(f"the tensor {name} is missing")
-        if stored.shape != shape:
-            raise Unsuitable(f"the tensor {name} must have shape {list(shape)}, got {list(stored.shape)}")
+        flat = (shape[0], shape[2]) if len(shape) == 3 else shape  # a depthwise filter is stored as a matrix
+        if stored.shape != flat:
+            raise Unsuitable(f"the tensor {name} must have shape {list(flat)}, got {list(stored.shape)}")
         if name not in self.taken:
-            self.taken[name] = self._read(name, stored)
+            self.taken[name] = self._read(name, stored, shape)
+            self.on_read(stored.nbytes)
         return self.taken[name]
 
-    def _read(self, name: str, stored: StoredTensor) -> PackedTensor | torch.nn.Parameter:
-        is_matrix = len(stored.shape) == 2
+    def _read(self, name: str, stored: StoredTensor, shape: tuple[int, ...]) -> PackedTensor | torch.nn.Parameter:
+        is_matrix = len(shape) == 2
         if not (stored.dtype.is_floating_point or (stored.qtype and is_matrix)):
             raise Unsuitable(f"the tensor {name} must hold floats, got {stored.qtype or stored.dtype}")
-        t = stored.read(self.mmap)
-        if self.config.model_type == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            # Copying back frees the newer of the two, which leaves no hole in the heap.
-            reordered = _in_halves(t, self.config.head_dim)
-            t = reordered if self.mmap else t.copy_(reordered)
-        if stored.qtype:
-            return PackedTensor(t.to(self.device), stored.qtype)
+        read = stored.read(self.mmap)
+        t, qtype = as_transformers_has_it(name, read, stored.qtype, self.config)
+        if t is not read and not self.mmap and (t.shape, t.dtype) == (read.shape, read.dtype):
+            t = read.copy_(t)  # which frees the newer of the two, and so leaves no hole in the heap
+        if qtype:
+            return PackedTensor(t.to(self.device), qtype)
+        t = t if t.shape == shape else t.reshape(shape)
         stays_half = self.keeps_half_matrices and is_matrix and t.element_size() == 2
         return torch.nn.Parameter(t.to(self.device, t.dtype if stays_half else self.dtype))
 
@@ -87,10 +71,11 @@ def _holding(layer: Any, weight: Any, dtype: torch.dtype, int8_activations: bool
     if isinstance(weight, PackedTensor):
         if is_linear:
             return PackedLinear.from_blocks(*weight, layer.bias, int8_activations=int8_activations).to(dtype)
-        table = PackedEmbedding.from_blocks(*weight, dtype=dtype)
-        table.padding_idx = layer.padding_idx
-        return table
+        pack_(layer, Matrix(weight.blocks, None, weight.qtype, dtype), int8_activations=False)
+        return layer
     if weight.dtype != dtype:
+        if hasattr(layer, "embed_scale"):
+            return ScaledHalfEmbedding(weight, layer.padding_idx, layer.embed_scale.to(dtype))
         if not is_linear:
             return HalfEmbedding(weight, layer.padding_idx)
         layer, bias = HalfLinear(layer.in_features, layer.out_features, device="meta"), layer.bias
@@ -110,8 +95,12 @@ def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
     holders: dict[int, Any] = {}  # the first layer that took each packed matrix
     for name, layer in list(model.named_modules()):
         if "weight" not in layer._parameters:
+            for role, parameter in list(layer._parameters.items()):
+                setattr(layer, role, weights.take(stored_name(f"{name}.{role}", model.config), parameter.shape))
             continue
-        stored, zero_bias = _stored_name(name), False
+        if hasattr(layer, "embed_scale"):  # Gemma's
+            layer.embed_scale = torch.tensor(layer.scalar_embed_scale, device=weights.device)
+        stored, zero_bias = stored_name(f"{name}.weight", model.config).removesuffix(".weight"), False
         weight = weights.take(f"{stored}.weight", layer.weight.shape)
         packed = isinstance(weight, PackedTensor)  # such a layer is saved with the bias that it has
         if isinstance(layer, torch.nn.Linear):
@@ -130,7 +119,7 @@ def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
             layer.weight = holders[id(weight)].weight
         if zero_bias:
             layer.register_load_state_dict_pre_hook(_default_to_zero_bias)
-    if unused := weights.tensors.keys() - weights.taken.keys() - {DIVISORS}:
+    if unused := weights.tensors.keys() - weights.taken.keys():
         kind = model.config.model_type
         raise Unsuitable(f"it has tensors that a {kind} model would not use, such as {min(unused)!r:.80}")
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(weights.device)
@@ -152,18 +141,23 @@ def _refuse_to_lose(bias: str, /, *args: Any, **kwargs: Any) -> None:
 def load_gguf(
     path: str | os.PathLike[str],
     *,
+    gguf_file: str | None = None,
+    revision: str | None = None,
     dtype: torch.dtype | None = None,
     device: str | torch.device = "cpu",
     int8_activations: bool = False,
     mmap: bool = False,
 ) -> Any:
-    """Opens a GGUF file as a transformers Llama, Qwen2 or Qwen3 for causal language modelling, already patched.
+    """Opens a GGUF file as a transformers model for causal language modelling, already patched.
 
-    Quantised matrices become `PackedLinear` and `PackedEmbedding` layers, and are never expanded. The model owns its
-    weights, which take about the file's size, and is in evaluation mode.
+    It may be a Llama, a Mistral, a Qwen2, 3 or 3.5, a Gemma 2 or 3, or a Phi-3. Quantised matrices become `PackedLinear`
+    and `PackedEmbedding` layers, and are never expanded. The model owns its weights, which take about the file's size, and
+    is in evaluation mode.
 
     Args:
-        path: the file, or any shard of a split one.
+        path: the file, or any shard of a split one. With `gguf_file`, a folder or a name on the Hugging Face Hub.
+        gguf_file: the file's name there.
+        revision: a branch, tag or commit on the Hub.
         dtype: of the activations and of the tensors that are not quantised. By default the matrices stay as they are
             stored, and the rest is float32, as in llama.cpp; or bfloat16, if every matrix is.
         device: where the model goes.
@@ -177,13 +171,12 @@ def load_gguf(
     """
     if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"brotensor::load_gguf: dtype must be float32, float16 or bfloat16, got {dtype!r}")
-    try:
-        from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig  # noqa: F401
-    except ImportError as error:
-        raise ImportError(f"brotensor::load_gguf needs transformers 5: {error}") from error
+    path = locate("load_gguf", path, gguf_file, revision)
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.utils.logging import tqdm
 
     try:
-        with open_gguf(Path(path), omit=_TOKENIZERS_TABLES) as header:
+        with open_gguf(path, omit=_TOKENIZERS_TABLES) as header:
             if not mmap and torch.device(device).type == "cpu":
                 refuse_more_than_memory(path, header)
             if int8_activations and not any(t.qtype for t in header.tensors.values()):
@@ -192,9 +185,14 @@ def load_gguf(
             suppressed = suppressed_tokens(header.metadata, config.vocab_size)
             header.metadata.clear()  # so that the weights can have the vocabulary's memory
             weights = _Weights(header.tensors, config, dtype, torch.device(device), mmap)
+            # "sdpa" ignores a soft cap.
+            attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, dtype=weights.dtype)
-            _fill(model, weights, int8_activations)
+                model = AutoModelForCausalLM.from_config(config, dtype=weights.dtype, attn_implementation=attention)
+            size = sum(t.nbytes for t in header.tensors.values())
+            with tqdm(total=size, desc=path.name, unit="B", unit_scale=True, disable=size < _BYTES_WORTH_A_BAR) as bar:
+                weights.on_read = bar.update
+                _fill(model, weights, int8_activations)
     except Unsuitable as error:
         raise GGUFError(f"{path}: {error}") from None
     model.generation_config.suppress_tokens = suppressed

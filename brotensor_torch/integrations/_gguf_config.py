@@ -1,136 +1,15 @@
-"""Turns a GGUF file's keys into the arguments of a transformers configuration.
+"""Turns a GGUF file's keys into the arguments of a transformers configuration."""
 
-A key under the architecture's name is read here, or is known to change nothing, or the file is refused. A list of the
-keys to refuse would be out of date with each release of llama.cpp.
-"""
-
+from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from .._gguf.reader import Header, StoredTensor
 from .._gguf.tokens import end_tokens, token_id
+from ._gguf_keys import Keys, Unsuitable
+from ._gguf_rope import rope_parameters
 
-DIVISORS = "rope_freqs.weight"
-_ARCHITECTURES = "llama", "qwen2", "qwen3"
-_REQUIRED: Any = object()
-
-# Whatever their values, these change neither hidden states nor logits.
-_WITHOUT_EFFECT = {
-    "vocab_size",  # the matrices' shapes say it
-    "feed_forward_length",  # likewise
-    "attention.layer_norm_epsilon",  # of a kind of norm that these models do not have
-    "rope.scaling.finetuned",
-    "pooling_type",  # how a caller would make one embedding of the hidden states
-}
-
-# Features that these models do not have, and the values that switch each off.
-_OFF: dict[str, tuple[Any, ...]] = {
-    "expert_used_count": (0,),
-    "expert_shared_count": (0,),
-    "expert_group_count": (0,),
-    "expert_group_used_count": (0,),
-    "nextn_predict_layers": (0,),
-    "n_deepstack_layers": (0,),
-    "use_parallel_residual": (False,),
-    "tensor_data_layout": ("reference", "Meta AI original pth"),
-    "logit_scale": (0, 1),
-    "embedding_scale": (0, 1),
-    "residual_scale": (0, 1),
-    "attn_logit_softcapping": (0,),
-    "final_logit_softcapping": (0,),
-    "attention.max_alibi_bias": (0,),
-    "attention.clamp_kqv": (0,),
-    "attention.scale": (0,),
-    "rope.scaling.alpha": (0,),
-    "rope.scaling.attn_factor": (1,),
-    "rope.scaling.yarn_attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (1,),
-    "rope.scaling.yarn_log_multiplier": (0,),
-}
-
-
-class Unsuitable(Exception):
-    """Says what is wrong with a file. `load_gguf` adds its name."""
-
-
-class _Keys:
-    """The keys of a file that start with its architecture's name. It notes which of them have been read."""
-
-    def __init__(self, metadata: dict[str, Any]) -> None:
-        self.kind: Any = metadata.get("general.architecture")
-        if self.kind not in _ARCHITECTURES:
-            raise Unsuitable(f"the architecture {self.kind!r:.80} is not supported, only {', '.join(_ARCHITECTURES)}")
-        prefix = f"{self.kind}."
-        self.values = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-        self.read = set(_WITHOUT_EFFECT)
-        if self.kind == "qwen2":  # llama.cpp's converter used to write it as true, for models that have none
-            self.read.add("use_parallel_residual")
-
-    def raw(self, key: str, default: Any = None) -> Any:
-        self.read.add(key)
-        return self.values.get(key, default)
-
-    def positive(self, key: str, default: Any = _REQUIRED, kinds: tuple[type, ...] = (int,)) -> Any:
-        value = self.raw(key, default)
-        if value is _REQUIRED:
-            raise Unsuitable(f"the key {self.kind}.{key} is missing")
-        if type(value) not in kinds or not 0 < value < 2**31:
-            raise Unsuitable(f"{self.kind}.{key} must be a positive {kinds[0].__name__}, got {value!r:.80}")
-        return value
-
-    def real(self, key: str, default: Any = _REQUIRED) -> float:
-        return float(self.positive(key, default, (float, int)))
-
-    def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self.raw(key, default), bool):
-            raise Unsuitable(f"{self.kind}.{key} must be a bool, got {value!r:.80}")
-        return value
-
-    def refuse_unread(self, harmless: dict[str, tuple[Any, ...]]) -> None:
-        for key, value in self.values.items():
-            if key not in self.read and value not in harmless.get(key, ()):
-                raise Unsuitable(f"{self.kind}.{key:.80} is not supported, got {value!r:.80}")
-
-
-def _as_llama3(divisors: Tensor, theta: float) -> dict[str, Any]:
-    """A file holds Llama 3's scaling as a divisor for each pair. LongRoPE's parameters can say any other divisors."""
-    factor, context, low, high = divisors.max().item(), 8192, 1.0, 4.0
-    turns = context / (2 * torch.pi) * theta ** -(torch.arange(len(divisors), device="cpu") / len(divisors))
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    common = {"original_max_position_embeddings": context, "factor": factor}
-    if torch.allclose(1 / divisors, (1 - kept) / factor + kept, rtol=1e-4, atol=0):
-        return common | {"rope_type": "llama3", "low_freq_factor": low, "high_freq_factor": high}
-    listed = dict.fromkeys(["short_factor", "long_factor"], divisors.tolist())
-    return common | listed | {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
-
-
-def _rope(keys: _Keys, stored_divisors: StoredTensor | None, size: int) -> dict[str, Any]:
-    if (rotated := keys.raw("rope.dimension_count", size)) != size or size % 2:
-        raise Unsuitable(f"rotating {rotated!r:.80} of a head's {size} features is not supported")
-    theta, scaling = keys.real("rope.freq_base", 10000.0), keys.raw("rope.scaling.type", "linear")
-    if scaling not in ("none", "linear", "yarn"):
-        raise Unsuitable(f"the RoPE scaling {scaling!r:.80} is not supported, only linear, yarn and Llama 3's")
-    factors = [keys.real(key) for key in ("rope.scaling.factor", "rope.scale_linear") if keys.raw(key)]
-    factor = factors[0] if factors and scaling != "none" else 1.0
-    context_key = "rope.scaling.original_context_length"
-    yarn = {
-        "original_max_position_embeddings": keys.positive(context_key if keys.raw(context_key) else "context_length"),
-        "beta_fast": keys.real("rope.scaling.yarn_beta_fast", 32.0),
-        "beta_slow": keys.real("rope.scaling.yarn_beta_slow", 1.0),
-        "truncate": keys.flag("rope.scaling.yarn_truncate", True),
-    }
-    if stored_divisors is not None:
-        fits = not stored_divisors.qtype and stored_divisors.shape == (size // 2,)
-        if not fits or not ((divisors := stored_divisors.read(mapped=False)) > 0).all():
-            raise Unsuitable(f"{DIVISORS} must hold {size // 2} positive numbers")
-        if factor != 1:
-            raise Unsuitable(f"{DIVISORS} together with a scaling factor of {factor} is not supported")
-        return {"rope_theta": theta} | _as_llama3(divisors.float(), theta)
-    if factor == 1:
-        return {"rope_theta": theta, "rope_type": "default"}
-    return {"rope_theta": theta, "rope_type": scaling, "factor": factor} | (yarn if scaling == "yarn" else {})
+Settings = dict[str, Any]
+Tensors = dict[str, StoredTensor]
 
 
 def _token_ids(metadata: dict[str, Any], vocabulary: int) -> dict[str, Any]:
@@ -149,23 +28,142 @@ def suppressed_tokens(metadata: dict[str, Any], vocabulary: int) -> list[int] | 
     return [i for i in listed if 0 <= i < vocabulary] or None
 
 
-def _biases(kind: str, tensors: dict[str, StoredTensor]) -> dict[str, bool]:
-    """The switches that the architecture has. One bias in the file turns on those of all its kind."""
-    parts = {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
-    if kind == "llama":
-        return {"attention_bias": "attn" in parts, "mlp_bias": "ffn" in parts}
-    return {"attention_bias": "attn" in parts} if kind == "qwen3" else {}
+def _biased_parts(tensors: Tensors) -> set[str]:
+    """Such as "attn" and "ffn". One bias in the file turns on those of all its kind."""
+    return {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
 
 
-def configuration(header: Header) -> dict[str, Any]:
-    """For `AutoConfig.for_model`."""
-    keys, tensors = _Keys(header.metadata), header.tensors
+def _window(keys: Keys) -> int | None:
+    """One that hides a key within the context."""
+    window = keys.unless_zero("attention.sliding_window")
+    return window if window and window < keys.positive("context_length") else None
+
+
+def _refuse_a_window(keys: Keys) -> None:
+    if window := _window(keys):
+        raise Unsuitable(f"a sliding window of {window} tokens is not supported for {keys.kind}")
+
+
+# Each of these gives what an architecture adds to the settings that all have.
+
+
+def _llama(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    """Mistral's files are Llama's, with a window."""
+    if window := _window(keys):
+        return {"model_type": "mistral", "sliding_window": window}
+    biased = _biased_parts(tensors)
+    return {"model_type": "llama", "attention_bias": "attn" in biased, "mlp_bias": "ffn" in biased}
+
+
+def _qwen2(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    keys.raw("use_parallel_residual")  # llama.cpp's converter used to write it as true, for models that have none
+    _refuse_a_window(keys)
+    return {"model_type": "qwen2"}
+
+
+def _qwen3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    _refuse_a_window(keys)
+    return {"model_type": "qwen3", "attention_bias": "attn" in _biased_parts(tensors)}
+
+
+def _phi3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    context = keys.unless_zero("rope.scaling.original_context_length")
+    is_long = common["rope_parameters"]["rope_type"] == "longrope"
+    return {
+        "model_type": "phi3",
+        "sliding_window": _window(keys),
+        # Past this length, `generate` starts the cache anew with the long factors.
+        "original_max_position_embeddings": context if is_long and context else common["max_position_embeddings"],
+    }
+
+
+def _gemma(keys: Keys, common: Settings, window: int | None, period: int, layers_of_27b: int) -> Settings:
+    """Every `period`-th layer sees all keys. No key holds the 27B models' own scale, so their depth stands for it."""
+    layers, pattern = common["num_hidden_layers"], "attention.sliding_window_pattern"
+    if (slides := keys.per_layer(pattern, layers)) is None:
+        every = keys.unless_zero(pattern, period)
+        slides = [every is None or (i + 1) % every > 0 for i in range(layers)]
+    width_of_a_head = common["hidden_size"] // common["num_attention_heads"]
+    return {
+        "sliding_window": window or common["max_position_embeddings"],
+        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
+        "query_pre_attn_scalar": width_of_a_head if layers == layers_of_27b else common["head_dim"],
+    }
+
+
+def _gemma2(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    theta = common["rope_parameters"]["rope_theta"]
+    if (other := keys.real("rope.freq_base_swa", theta)) != theta:
+        raise Unsuitable(f"gemma2.rope.freq_base_swa must be the other layers' {theta}, got {other}")
+    return _gemma(keys, common, keys.unless_zero("attention.sliding_window", 4096), 2, 46) | {
+        "model_type": "gemma2",
+        "attn_logit_softcapping": keys.unless_zero("attn_logit_softcapping", 50.0, (float,)),
+        "final_logit_softcapping": keys.unless_zero("final_logit_softcapping", 30.0, (float,)),
+    }
+
+
+def _gemma3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    local = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base_swa", 10000.0)}
+    return _gemma(keys, common, keys.unless_zero("attention.sliding_window"), 6, 62) | {
+        "model_type": "gemma3_text",
+        "rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local},
+        "final_logit_softcapping": keys.unless_zero("final_logit_softcapping", None, (float,)),
+    }
+
+
+def _qwen3_5(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    _refuse_a_window(keys)
+    # The last blocks may be a head that drafts tokens, which changes no result and which transformers does not have.
+    blocks = common["num_hidden_layers"]
+    layers = blocks - (keys.unless_zero("nextn_predict_layers") or 0)
+    if layers < 1:
+        raise Unsuitable(f"qwen35.nextn_predict_layers must be under the {blocks} blocks, got {blocks - layers}")
+    drafting = tuple(f"blk.{i}." for i in range(layers, blocks))
+    for name in [name for name in tensors if name.startswith(drafting)]:
+        del tensors[name]
+
+    every = keys.positive("full_attention_interval", 4)
+    recurrent = keys.per_layer("attention.recurrent_layers", blocks) or [(i + 1) % every > 0 for i in range(blocks)]
+    sections = keys.raw("rope.dimension_sections")
+    if not isinstance(sections, list) or len(sections) < 3 or any(type(n) is not int or n < 0 for n in sections):
+        raise Unsuitable(f"qwen35.rope.dimension_sections must list counts of pairs, got {sections!r:.80}")
+    key_heads, value_heads = keys.positive("ssm.group_count"), keys.positive("ssm.time_step_rank")
+    if value_heads % key_heads or keys.positive("ssm.inner_size") % value_heads:
+        raise Unsuitable(f"{value_heads} value heads cannot share {key_heads} key heads, or split ssm.inner_size")
+    return {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": layers,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[:layers]],
+        "rope_parameters": common["rope_parameters"] | {"mrope_section": sections[:3], "mrope_interleaved": True},
+        "linear_conv_kernel_dim": keys.positive("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.positive("ssm.state_size"),
+        "linear_value_head_dim": keys.positive("ssm.inner_size") // value_heads,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+    }
+
+
+_ARCHITECTURES: dict[str, Callable[[Keys, Tensors, Settings], Settings]] = {
+    "llama": _llama,
+    "mistral3": _llama,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen35": _qwen3_5,
+    "gemma2": _gemma2,
+    "gemma3": _gemma3,
+    "phi3": _phi3,
+}
+
+
+def configuration(header: Header) -> Settings:
+    """For `AutoConfig.for_model`. It leaves in `header.tensors` only what the model's layers must take."""
+    keys, tensors = Keys(header.metadata), header.tensors
+    if keys.kind not in list(_ARCHITECTURES):
+        raise Unsuitable(f"the architecture {keys.kind!r:.80} is not supported, only {', '.join(_ARCHITECTURES)}")
     if keys.raw("expert_count"):
         raise Unsuitable("a mixture of experts is not supported")
     width, heads = keys.positive("embedding_length"), keys.positive("attention.head_count")
     size, context = keys.positive("attention.key_length", width // heads), keys.positive("context_length")
-    if keys.raw("attention.sliding_window") and (window := keys.positive("attention.sliding_window")) < context:
-        raise Unsuitable(f"a sliding window of {window} tokens is not supported")
     if heads % (key_heads := keys.positive("attention.head_count_kv", heads)):
         raise Unsuitable(f"{heads} heads cannot share {key_heads} key heads")
     layers = keys.positive("block_count")
@@ -174,7 +172,6 @@ def configuration(header: Header) -> dict[str, Any]:
         if name not in tensors or len(tensors[name].shape) != 2:
             raise Unsuitable(f"the matrix {name} is missing")
     found = {
-        "model_type": keys.kind,
         "vocab_size": tensors[table].shape[0],
         "hidden_size": width,
         "intermediate_size": tensors[down].shape[1],
@@ -184,14 +181,14 @@ def configuration(header: Header) -> dict[str, Any]:
         "head_dim": size,
         "max_position_embeddings": context,
         "rms_norm_eps": keys.real("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(keys, tensors.get(DIVISORS), size),
+        "rope_parameters": rope_parameters(keys, tensors, size),
         # transformers can tie only parameters. Packed layers share their blocks without its knowing.
         "tie_word_embeddings": "output.weight" not in tensors and not tensors[table].qtype,
-        **_biases(keys.kind, tensors),
         **_token_ids(header.metadata, tensors[table].shape[0]),
     }
+    found |= _ARCHITECTURES[keys.kind](keys, tensors, found)
     if not keys.flag("attention.causal", True):
         # A new token changes the keys and values of all that came before, so none can be kept.
         found |= {"is_causal": False, "use_cache": False}
-    keys.refuse_unread(_OFF | {"attention.value_length": (size,), "embedding_length_out": (0, width)})
+    keys.refuse_unread({"attention.value_length": (size,), "embedding_length_out": (0, width)})
     return found

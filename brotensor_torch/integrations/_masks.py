@@ -147,7 +147,9 @@ def with_our_masks(create_mask: Any) -> Any:
     def create(config: Any, *args: Any, **arguments: Any) -> Any:
         name = _private.attention_name(config)
         functions = sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS
-        if not torch.compiler.is_compiling() and name in _OUR_NAMES and is_defined_in(functions[name], _MASKING):
+        embeddings = args[0] if args else arguments["inputs_embeds"]
+        is_ours = name == "eager" or (name == "sdpa" and (embeddings.is_cpu or embeddings.is_meta))
+        if not torch.compiler.is_compiling() and is_ours and is_defined_in(functions[name], _MASKING):
             config = _private.WithAttentionName(config, _OUR_NAMES[name])
         return create_mask(config, *args, **arguments)
 

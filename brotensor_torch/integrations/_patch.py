@@ -13,11 +13,12 @@ from . import _obstacles, _private, _rules  # noqa: F401
 from ._architecture import is_transformers_model
 from ._attention import NAME
 from ._attention_layers import attention_layers
+from ._fused_stack import disable_fused_step, enable_fused_step, lasting_obstacle, present_obstacle
 from ._patch_report import PatchReport as PatchReport
 from ._separator import add_separator, remove_separator
 from ._stored import restore_attention
 from ._swap import SWAPS, has_own_forward, is_patched, name_of, patched_class
-from ._transformers import causal_lm_loss, is_covered
+from ._transformers import FUSED_STACKS, causal_lm_loss, is_covered
 
 
 def _check_model(function: str, model: Any) -> None:
@@ -71,6 +72,14 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
         add_separator(model)
 
 
+def _fuse_step(stack: Any, prefix: str, obstacle: str | None, spared: set[Module], report: PatchReport) -> None:
+    obstacle = obstacle or lasting_obstacle(stack, spared)
+    if not obstacle:
+        enable_fused_step(stack)
+    title = f"{type(stack).__name__}'s inference step"
+    report._note(f"{prefix}<step>", title, "fused_linear and qkv_rope_append", obstacle or present_obstacle(stack))
+
+
 def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
     """Puts one model on the pack's ops, in place, wherever they are faster than what it has.
 
@@ -79,8 +88,9 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
     cannot serve, as under `torch.func` or after you change its forward, a layer runs the code that it had.
 
     Torch's linear, convolution and norm layers are swapped in any model. Attention, RMS norms, gated units, rotary
-    embeddings and the delta rule are swapped in transformers' Llama, Qwen2, Qwen3, Qwen3.5, Gemma 2, Whisper, T5 and
-    SAM, and in diffusers' U-Nets. Any transformers model then keeps packed sequences apart, or refuses them.
+    embeddings and the delta rule are swapped in transformers' Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 2 and 3,
+    Phi-3, Whisper, T5 and SAM, and in diffusers' U-Nets. Those decoders, but for Qwen3.5, also get a fused inference
+    step. Any transformers model then keeps packed sequences apart, or refuses them.
 
     Args:
         skip: the modules to leave alone, with all that they hold: names, or patterns such as `"*.q_proj"`.
@@ -101,6 +111,8 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
         prefix = f"{name}." if name else ""
         if is_transformers_model(module):
             _patch_model(module, prefix, devices[module], obstacles, report)
+        if name_of(kind) in FUSED_STACKS:
+            _fuse_step(module, prefix, obstacles[module], spared, report)
         if name in absorbed:
             if module._parameters:
                 report._note(name, kind.__name__, absorbed[name], None)
@@ -129,6 +141,7 @@ def _undo(model: Module, function: str) -> None:
     inner: Any
     for inner in filter(is_transformers_model, model.modules()):
         restore_attention(inner)
+        disable_fused_step(inner)
         if _private.attention_name(inner.config) != NAME:
             remove_separator(inner)
         if _private.assigned_loss(inner) is causal_lm_loss:

@@ -9,8 +9,8 @@ class PatchReport:
     """What `patch` did. Printed, it has a line for each class of module.
 
     Attributes:
-        swapped: by a module's name, the ops that it now runs on. A transformers model's attention and loss are listed
-            as if they were its children `<attention>` and `<loss>`.
+        swapped: by a module's name, the ops that it now runs on. A transformers model's attention, loss and fused
+            inference step are listed as if they were its children `<attention>`, `<loss>` and `<step>`.
         left: by a module's name, why it is as it was. A module that only holds others is not listed.
     """
 

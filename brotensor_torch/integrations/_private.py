@@ -49,6 +49,11 @@ def mask_part(function: Any) -> tuple[str, tuple[Any, ...]] | None:
     return function.__qualname__.partition(".")[0], tuple(held)
 
 
+def is_output_recorder(hook: Any) -> bool:
+    """Whether it is a hook that transformers leaves on a layer, and that does nothing in a call which wants no outputs."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def takes_flash(kind: Any) -> bool:
     """Whether a class of model declares that it runs with FlashAttention, which is given no 4-D mask."""
     return kind._supports_flash_attn

@@ -114,6 +114,7 @@ def changed_in_class(kind: type) -> str | None:
     return next(filter(None, (changed_function(*method) for method in _methods(kind))), None)
 
 
+@functools.cache
 def helper_methods(kind: type) -> tuple[str, ...]:
     """Those that its forward calls. A user may give one layer another, as for seamless tiling."""
     return tuple(name for owner, name, _ in bindings_of(kind) if owner is kind and name != "forward")

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops.linear.fused_linear import GATED_UNITS
 from .._runtime.library import ops
 from ..nn._plain import activation_name, is_defined_in
-from ._attention_layers import AttentionChooser, interface_obstacle, switch_obstacle
+from . import _private
+from ._attention_layers import AttentionChooser, choice_obstacle, interface_obstacle, switch_obstacle
 from ._calls import child, needs_torchs_ops, parameter, suits_us
+from ._decoder_layer import ACTIVATIONS
+from ._fused_stack import with_fused_step
 from ._masks import with_our_masks
 from ._swap import name_of, redirects, replaces
 
 _FOLDERS = {"Llama": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3", "Qwen3_5": "qwen3_5", "Gemma2": "gemma2"}
-_FOLDERS |= {"T5": "t5", "Whisper": "whisper", "Sam": "sam"}
-DECODERS = "Llama", "Qwen2", "Qwen3", "Qwen3_5", "Gemma2"
+_FOLDERS |= {"Gemma3": "gemma3", "Mistral": "mistral", "Phi3": "phi3", "T5": "t5", "Whisper": "whisper", "Sam": "sam"}
+DECODERS = "Llama", "Qwen2", "Qwen3", "Qwen3_5", "Gemma2", "Gemma3", "Mistral"
 _RMS_NORM, _ROPE_APPLY = ops.rms_norm.default, ops.rope_apply.default
 
 
@@ -33,7 +37,9 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-@replaces(*classes("RMSNorm", "Llama", "Qwen2", "Qwen3"), reads="weight variance_epsilon", ops="rms_norm")
+@replaces(
+    *classes("RMSNorm", "Llama", "Qwen2", "Qwen3", "Mistral", "Phi3"), reads="weight variance_epsilon", ops="rms_norm"
+)
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     weight = parameter(self, "weight")
     if not suits_us(hidden_states, weight):
@@ -43,7 +49,7 @@ def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     return _RMS_NORM(hidden_states, weight, self.variance_epsilon)
 
 
-@replaces(*classes("RMSNorm", "Gemma2", "Qwen3_5"), reads="weight eps", ops="rms_norm")
+@replaces(*classes("RMSNorm", "Gemma2", "Gemma3", "Qwen3_5"), reads="weight eps", ops="rms_norm")
 def _zero_centred_rms_norm(self: Any, x: Tensor) -> Tensor:
     weight = parameter(self, "weight")
     return _RMS_NORM(x, weight, self.eps, 1.0) if suits_us(x, weight) else self._unpatched_forward(x)
@@ -62,27 +68,25 @@ def _gelu(self: Any, input: Tensor) -> Tensor:
 
 
 # By the class of an activation, its gated unit.
-_GATED: dict[str | None, Any] = {
-    "SiLU": ops.swiglu.default,
-    "SiLUActivation": ops.swiglu.default,
-    "GELUActivation": ops.geglu_exact.default,
-    "GELUTanh": ops.geglu.default,
-    "NewGELUActivation": ops.geglu.default,
-}
+_GATED: dict[str | None, Any] = {name: getattr(ops, GATED_UNITS[kind]).default for name, kind in ACTIVATIONS.items()}
 
 
-def _gate_obstacle(layer: Any) -> str | None:
-    name = type(layer.act_fn).__name__
+def _gate_obstacle(activation: Any) -> str | None:
+    name = type(activation).__name__
     if name not in _GATED:
         return f"we have no gated unit for {name}"
-    return None if activation_name(layer.act_fn) else "its activation has hooks or a forward of its own"
+    return None if activation_name(activation) else "its activation has hooks or a forward of its own"
+
+
+def _gate(unit: Any, activation: Any, gate: Tensor, up: Tensor) -> Tensor:
+    return unit(gate, up) if suits_us(gate, up) and gate.dtype == up.dtype else activation(gate) * up
 
 
 @replaces(
     *classes("MLP", *DECODERS),
     reads="gate_proj up_proj down_proj act_fn",
     ops="a gated unit",
-    obstacle=_gate_obstacle,
+    obstacle=lambda layer: _gate_obstacle(layer.act_fn),
     absorbs=("act_fn",),
 )
 def _gated_mlp(self: Any, x: Tensor) -> Tensor:
@@ -90,9 +94,22 @@ def _gated_mlp(self: Any, x: Tensor) -> Tensor:
     unit = _GATED.get(activation_name(activation))
     if unit is None:
         return self._unpatched_forward(x)
-    gate, up = child(self, "gate_proj")(x), child(self, "up_proj")(x)
-    fusible = suits_us(gate, up) and gate.dtype == up.dtype
-    return child(self, "down_proj")(unit(gate, up) if fusible else activation(gate) * up)
+    return child(self, "down_proj")(_gate(unit, activation, child(self, "gate_proj")(x), child(self, "up_proj")(x)))
+
+
+@replaces(
+    *classes("MLP", "Phi3"),
+    reads="gate_up_proj down_proj activation_fn",
+    ops="a gated unit",
+    obstacle=lambda layer: _gate_obstacle(layer.activation_fn),
+    absorbs=("activation_fn",),
+)
+def _joined_gated_mlp(self: Any, hidden_states: Tensor) -> Tensor:
+    activation = child(self, "activation_fn")
+    unit = _GATED.get(activation_name(activation))
+    if unit is None:
+        return self._unpatched_forward(hidden_states)
+    return child(self, "down_proj")(_gate(unit, activation, *child(self, "gate_up_proj")(hidden_states).chunk(2, -1)))
 
 
 def _rotation(original: Any) -> Any:
@@ -110,7 +127,7 @@ def _rotation(original: Any) -> Any:
 
 _ATTENTION: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": AttentionChooser}
 redirects(
-    *classes("Attention", *DECODERS),
+    *classes("Attention", *DECODERS, "Phi3"),
     calls={"apply_rotary_pos_emb": _rotation, **_ATTENTION},
     ops="rope_apply",
     obstacle=interface_obstacle,
@@ -124,11 +141,25 @@ redirects(
 )
 
 
-for _stacks, _makers in (
-    ((*classes("Model", "Llama"), *classes("TextModel", "Qwen3_5")), ["create_causal_mask"]),
-    (classes("Model", "Qwen2", "Qwen3", "Gemma2"), ["create_causal_mask", "create_sliding_window_causal_mask"]),
-):
-    redirects(*_stacks, calls=dict.fromkeys(_makers, with_our_masks), ops="lazy masks", obstacle=switch_obstacle)
+_MASK_MAKERS = ["create_causal_mask", "create_sliding_window_causal_mask"]
+redirects(
+    *classes("TextModel", "Qwen3_5"),
+    calls={"create_causal_mask": with_our_masks},
+    ops="lazy masks",
+    obstacle=switch_obstacle,
+)
+# The models that hold layers of which a fused step can be made, with the functions that make their masks.
+FUSED_STACKS = dict.fromkeys(classes("Model", "Llama"), _MASK_MAKERS[:1])
+FUSED_STACKS |= dict.fromkeys(classes("Model", "Qwen2", "Qwen3", "Gemma2", "Mistral", "Phi3"), _MASK_MAKERS)
+FUSED_STACKS |= dict.fromkeys(classes("TextModel", "Gemma3"), _MASK_MAKERS)
+for _stack, _makers in FUSED_STACKS.items():
+    redirects(
+        _stack,
+        calls=dict.fromkeys(_makers, with_our_masks),
+        around=with_fused_step,
+        ops="lazy masks",
+        obstacle=lambda stack: choice_obstacle(_private.attention_name(stack.config), on_cpu=True),
+    )
 
 
 def has_transformers_loss() -> bool:

@@ -29,3 +29,17 @@ class HalfEmbedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).to(self._like.dtype)
+
+
+class ScaledHalfEmbedding(torch.nn.Embedding):
+    """The same for Gemma's table, whose rows are multiplied by a number."""
+
+    embed_scale: Tensor
+
+    def __init__(self, table: torch.nn.Parameter, padding_idx: int | None, scale: Tensor) -> None:
+        super().__init__(table.shape[0], table.shape[1], padding_idx, _weight=table)
+        self.weight = table
+        self.register_buffer("embed_scale", scale, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).to(self.embed_scale.dtype) * self.embed_scale

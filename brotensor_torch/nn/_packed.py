@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from .._ops.quant.formats import BLOCK_FORMATS, FORMATS
 from .._runtime.library import ops
 from .._runtime.torch_private import freeze
+from ._half import HalfEmbedding
 from ._matrix import Matrix, check_options, quantize, zeros
 from ._packed_weight import PackedWeight, Tie
 
@@ -376,7 +377,7 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
     """Turns a linear layer, a `Conv1D` or a table into the packed layer that holds this matrix."""
     if isinstance(layer, torch.nn.Embedding):
         kind: Any = type(layer)
-        is_torchs = kind is torch.nn.Embedding or kind.__module__.startswith("brotensor_torch.")
+        is_torchs = kind in (torch.nn.Embedding, HalfEmbedding)
         layer.__class__ = PackedEmbedding if is_torchs else _packed_class(kind)
     elif is_conv1d(layer):
         layer.__class__, layer.int8_activations = _packed_class(layer.__class__), int8_activations

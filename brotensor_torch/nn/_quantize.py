@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 from tqdm import tqdm
 
-from ._half import HalfEmbedding, HalfLinear
+from ._half import HalfEmbedding, HalfLinear, ScaledHalfEmbedding
 from ._matrix import check_options, quantize
 from ._packed import accept_packed_state, pack_
 from ._packed_weight import Tie
@@ -70,7 +70,7 @@ def quantize_(
         for names in selection.groups:
             first = modules[names[0]]
             matrix, tie = quantize(f"quantize_: {names[0]}", as_rows(first, first.weight), qtype), Tie()
-            if isinstance(first, HalfLinear | HalfEmbedding):
+            if isinstance(first, HalfLinear | HalfEmbedding | ScaledHalfEmbedding):
                 matrix = matrix._replace(dtype=_dtype_of_activations(model))
             for layer in {modules[name] for name in names}:
                 packed[layer] = _copy(layer)

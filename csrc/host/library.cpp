@@ -4,6 +4,7 @@
 
 #include "host/gate.h"
 #include "host/gpu_launch.h"
+#include "host/recording.h"
 #include "host/settings.h"
 
 namespace bt {
@@ -30,7 +31,11 @@ class BackendKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     refuse_none(schema, torch::jit::last(stack, schema.arguments().size()));
+    run_and_record(op, stack, [&] { run(op, keys, stack); });
+  }
 
+ private:
+  void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     // Metal builds a kernel at its first launch, and may refuse it. The op's reference, which Python registers as
     // the kernel of last resort, then takes the call.
     if (device_ == c10::DeviceType::CUDA || !gpu::has_backend(device_)) return host_.callBoxed(op, keys, stack);
@@ -44,7 +49,6 @@ class BackendKernel final : public c10::OperatorKernel {
     }
   }
 
- private:
   c10::KernelFunction host_;
   c10::DeviceType device_;
 };

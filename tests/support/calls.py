@@ -128,7 +128,7 @@ def _spoil(draw, argument, value):
         return _spoil_tensor(draw, value)
     if "Tensor" in kind and isinstance(value, list) and value:
         place = draw.randrange(len(value))
-        t, how, certain = _spoil_tensor(draw, value[place])
+        t, how, certain = _spoil_tensor(draw, torch.ones(3) if value[place] is None else value[place])
         return value[:place] + [t] * (t is not None) + value[place + 1 :], f"{how} of entry {place}", certain
     if "Tensor" in kind:
         t = torch.ones([draw.randint(1, 3) for _ in range(draw.randint(0, 4))])

@@ -19,6 +19,12 @@ DECODERS = {
     "qwen2": {"use_sliding_window": True, **_SLIDING},
     "qwen3": {"use_sliding_window": True, **_SLIDING},
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9, **_SLIDING},
+    "gemma3_text": {"query_pre_attn_scalar": 9, **_SLIDING},
+    "mistral": {"sliding_window": 6},
+    "phi3": {
+        "sliding_window": 6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
+    },
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 16,

@@ -10,7 +10,7 @@ from ..._runtime.library import ops
 from ..._runtime.records import OURS, Call, lower
 from ..arguments import as_count
 
-__all__ = ["flash_attention_decode", "kv_cache_append"]
+__all__ = ["flash_attention_decode", "kv_cache_append", "qkv_rope_append"]
 
 family = Family(__name__)
 
@@ -43,6 +43,43 @@ def kv_cache_append(
     if v is None and v_cache is None:
         v, v_cache = (t.new_empty(*t.shape[:-1], 0) for t in (k, k_cache))
     ops.kv_cache_append.default(k, v, k_cache, v_cache, as_count(start), block_table, cu_seqlens)
+
+
+def qkv_rope_append(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    start: Tensor | int,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
+    """All that lies between a layer's first product and its attention: QK-norm, RoPE and the write to the caches.
+
+    It equals `rms_norm` and `rope_apply` on q and k, and `kv_cache_append`, but rounds once. There is no gradient.
+
+    Args:
+        qkv: `[B, L, H + 2 Hk, D]`: the heads of q, of k and of v.
+        cos: `[L, R/2]` or `[B, L, R/2]`. Only the first R features of a head are rotated.
+        sin: likewise.
+        k_cache: `[B, Lmax, Hk, D]`.
+        v_cache: the same.
+        start: each sequence's length so far: `[B]`, or one for all.
+        q_weight: `[D]`. Without it, q is not normed.
+        k_weight: the same for k.
+        eps: as in `rms_norm`.
+        weight_offset: likewise.
+        interleaved: as in `rope_apply`.
+
+    Returns:
+        q, `[B, L, H, D]`.
+    """
+    norms = q_weight, k_weight, eps, weight_offset
+    return ops.qkv_rope_append.default(qkv, cos, sin, k_cache, v_cache, as_count(start), *norms, interleaved)
 
 
 def flash_attention_decode(
@@ -104,6 +141,7 @@ def _multiply_adds(call: Call) -> int:
 
 
 family.declare("kv_cache_append", cpu=OURS, gpu=OURS, schema_version=2)
+family.declare("qkv_rope_append", cpu=OURS, gpu=OURS)
 family.declare(
     "flash_attention_decode",
     "flash_attention_decode.lse",

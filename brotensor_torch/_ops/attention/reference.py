@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..norm.reference import rms_norm
 from ..random.reference import uniforms
 from ..reference import require, vjps, wide
+from ..rope.reference import rope_apply
 
 
 def _rows(offsets: Tensor, longest: int, total: int) -> Tensor:
@@ -260,6 +262,31 @@ def kv_cache_append(
     chosen = ... if cu_seqlens is None else is_new
     k_cache[blocks[chosen], rows[chosen]] = k[chosen].to(k_cache.dtype)
     v_cache[blocks[chosen], rows[chosen]] = v[chosen].to(v_cache.dtype)
+
+
+def qkv_rope_append(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    start: Tensor,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
+    def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
+        return rope_apply(x if weight is None else rms_norm(x, weight, eps, weight_offset), cos, sin, interleaved)
+
+    kv_heads = k_cache.shape[2]
+    q, k, v = qkv.split([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+    require(
+        (start >= 0) & (start <= k_cache.shape[1] - q.shape[1]), "qkv_rope_append: start must leave room in the cache"
+    )
+    kv_cache_append(prepared(k, k_weight), v, k_cache, v_cache, start)
+    return prepared(q, q_weight)
 
 
 def flash_attention_decode_lse(

@@ -85,6 +85,15 @@ void linear_with_own(const Call& c) {
   });
 }
 
+void compute(const Call& c) {
+  if (c.check.fake() || c.y.numel() == 0) return;
+  if (suits_aten(c)) {
+    linear_with_aten(c);
+  } else {
+    linear_with_own(c);
+  }
+}
+
 // Returns y and, if it is kept and differs from y, the activation's argument. An `unrounded` y has the
 // arithmetic type.
 std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
@@ -98,13 +107,7 @@ std::tuple<Tensor, Tensor> project(const Tensor& x, const Tensor& weight, const 
   const Tensor y = allocate(x, with_last(x, weight.sym_size(0)), unrounded ? arithmetic_type(x) : x.scalar_type());
   Call call = {check, x, weight, bias, check.activation("activation", activation), y, {}};
   if (keep_pre && call.activation != kIdentity) call.pre = allocate(call.y);
-  if (!check.fake() && call.y.numel() > 0) {
-    if (suits_aten(call)) {
-      linear_with_aten(call);
-    } else {
-      linear_with_own(call);
-    }
-  }
+  compute(call);
   return {std::move(call.y), std::move(call.pre)};
 }
 
@@ -118,6 +121,11 @@ std::tuple<Tensor, Tensor> linear_forward(const Tensor& x, const Tensor& weight,
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, std::string_view activation) {
   return std::get<0>(project(x, weight, bias, activation, false, false));
+}
+
+void linear_into(const Check& check, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 const Tensor& y) {
+  compute({check, x, weight, bias, kIdentity, y, {}});
 }
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {

@@ -3,11 +3,15 @@
 #pragma once
 #include <string_view>
 
-#include "host/tensors.h"
+#include "host/check.h"
 
 namespace bt {
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, std::string_view activation);
 Tensor matmul(const Tensor& a, const Tensor& b);
+
+// y = x weight^T + bias, for checked arguments. `y` has rows that one stride walks.
+void linear_into(const Check& check, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 const Tensor& y);
 
 }  // namespace bt

@@ -4,22 +4,10 @@
 #include "cpu/lanes.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
+#include "ops/norm/rms_norm_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {
-
-// weight + weight_offset, or ones, as a dense row.
-template <typename A>
-const A* gains(const void* weight, const Operand& t, A shift, i64 width, A* staging) {
-  if (t.dtype == kAbsent) {
-    fill<A>(staging, width, 1);
-    return staging;
-  }
-  const A* row = read_row(weight, t.dtype, t.step, width, staging);
-  if (shift == 0) return row;
-  for_lanes<A>(width, [=](i64 i, auto count) BT_INLINE { store(staging + i, load(row + i, count) + Vec<A>(shift)); });
-  return staging;
-}
 
 template <typename T, typename A = Acc<T>>
 void forward(const RmsNormParams& p, const T* xs, const void* residuals, const void* weight, T* ys, T* sums, A* rstds) {

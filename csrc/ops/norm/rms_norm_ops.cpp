@@ -1,3 +1,5 @@
+#include "ops/norm/rms_norm_ops.h"
+
 #include "host/library.h"
 #include "host/reduction.h"
 #include "ops/norm/rms_norm_gpu.h"
@@ -68,10 +70,6 @@ Normed normalise(Squares squares, const Tensor& x, const OptionalTensor& residua
     gpu::launch<gpu::RmsNorm>(gpu::row_blocks(p.rows, p.width), p, rows, residuals, weight, out.y, out.sum, out.rstd);
   }
   return out;
-}
-
-Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset) {
-  return normalise(Squares::mean, x, std::nullopt, weight, eps, weight_offset, false).y;
 }
 
 std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight,
@@ -164,6 +162,10 @@ Tensor l2_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& rstd)
 }
 
 }  // namespace
+
+Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset) {
+  return normalise(Squares::mean, x, std::nullopt, weight, eps, weight_offset, false).y;
+}
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "rms_norm(Tensor x, Tensor? weight=None, float eps=1e-06, float weight_offset=0.) -> Tensor", rms_norm);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "host/basic_pointwise.h"
 #include "host/layout.h"
 #include "host/library.h"
 #include "host/pointwise.h"
@@ -100,6 +101,16 @@ void activate_into(const Check& check, Activation activation, const Tensor& x, c
     case kSilu: return run(Activate<kSilu>{});
     case kQuickGelu: return run(Activate<kQuickGelu>{});
   }
+}
+
+void gate_halves_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y) {
+  const auto run = [&]<typename Functor>(Functor) { pointwise<Functor>(check, y.sizes(), {y}, {x, {x, y.size(-1)}}); };
+  if (activation == kSilu) return run(Gated<kSilu>{});
+  if (activation == kGelu) return run(Gated<kGelu>{});
+  if (activation == kGeluExact) return run(Gated<kGeluExact>{});
+  const Tensor gates = x.narrow(-1, 0, y.size(-1));
+  activate_into(check, activation, gates, gates);
+  run(Multiply{});
 }
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {

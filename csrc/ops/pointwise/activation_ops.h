@@ -8,4 +8,7 @@ namespace bt {
 // y = activation(x), where y has x's shape and may be x. The identity writes nothing.
 void activate_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y);
 
+// y = activation(the first half of x's rows) times their second half. It may overwrite x.
+void gate_halves_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y);
+
 }  // namespace bt

@@ -148,4 +148,7 @@ inline constexpr i64 kPanelColumns = 2 * kWidth;
 void for_row_blocks(i64 height, c10::function_ref<void(i64, i64, i64, i64, float*, i64)> compute,
                     const PackedEpilogue& finish);
 
+// The exact product of one row. It returns false, with nothing written, for a type or values that it does not suit.
+bool one_row_product(const float* x, const u8* weight, const PackedEpilogue& finish);
+
 }  // namespace bt::cpu::BT_ISA

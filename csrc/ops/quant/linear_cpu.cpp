@@ -196,6 +196,10 @@ void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight,
   const PackedEpilogue finish = {p, scales, bias, y};
   if (w.type == kInt8) return gemm<float>(p.rows, w.rows, w.columns, left, {weight, kI8, w.stride, 1}, finish);
   if (p.rows == 1 && w.type == kQ8_0) return one_row_by_q8_0(p, left, weight, finish);
+  if (p.rows == 1) {
+    const Scratch<float> staging(w.columns);
+    if (one_row_product(read_row<float>(x, p.x.dtype, p.x.step, w.columns, staging), weight, finish)) return;
+  }
   if (p.rows <= kFewRows) return few_rows(p, left, weight, finish);
 
   const auto load_left = [&](i64 row, i64 count, i64 k, i64 depth, float* to, i64 pitch) {

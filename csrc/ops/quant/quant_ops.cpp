@@ -1,3 +1,5 @@
+#include "ops/quant/quant_ops.h"
+
 #include <bit>
 
 #include "host/gemm.h"
@@ -14,31 +16,11 @@ namespace {
 constexpr std::string_view kTypeNames[] = {BT_TUNED_TYPES(BT_NAME) BT_OTHER_TYPES(BT_NAME)};
 #undef BT_NAME
 
-// One of the types up to `last`.
-QType parse_qtype(const Check& check, std::string_view name, QType last = QType(kInt8 - 1)) {
-  for (int type = 0; type <= last; ++type) {
-    if (name == kTypeNames[type]) return QType(type);
-  }
-  std::string names;
-  for (int type = 0; type < last; ++type) names.append(kTypeNames[type]).append(type + 1 < last ? ", " : " or ");
-  check.fail("qtype", "must be ", names.c_str(), kTypeNames[last], ", got '", name, "'");
-}
-
 // Calls body(integral_constant<type>).
 void with_qtype(QType type, const auto& body) {
   [&]<int... kTypes>(std::integer_sequence<int, kTypes...>) {
     ((type == kTypes ? body(std::integral_constant<QType, QType(kTypes)>{}) : void()), ...);
   }(std::make_integer_sequence<int, kInt8 + 1>{});
-}
-
-// Returns how many values a row holds.
-SymInt check_blocks(const Check& check, const char* name, const Tensor& blocks, QType type, std::string_view qtype) {
-  check.dtype(name, blocks, at::kByte);
-  check.has_last_dim(name, blocks);
-  const SymInt bytes = blocks.sym_size(-1);
-  check.that((bytes % block_bytes(type)).sym_eq(0), name, "must have rows of whole ", qtype, " blocks, ",
-             block_bytes(type), " bytes each, got shape ", blocks.sym_sizes());
-  return bytes / block_bytes(type) * block_values(type);
 }
 
 void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) {
@@ -47,21 +29,6 @@ void check_int8(const Check& check, const Tensor& weight, const Tensor& scales) 
   check.floating("scales", scales);
   check.shape("scales", scales, {weight.sym_size(0)});
 }
-
-// A packed matrix as kernels take it: consecutive bytes, and on a GPU blocks of an even size at even addresses.
-struct PackedRows {
-  PackedRows(const Check& check, const Tensor& t, QType type) : described(as_rows(t)) {
-    const bool odd = !check.on_cpu() && type != kInt8 && block_bytes(type) % 2 == 0 &&
-                     (misalignment(described.tensor) | described.operand.stride[0]) % 2;
-    if (odd) described = as_rows(t.clone(at::MemoryFormat::Contiguous));
-    const i64 bytes = t.size(-1), stride = described.operand.stride[0];
-    packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
-              1 << std::countr_zero(u64(misalignment(described.tensor) | stride | 16))};
-  }
-
-  TensorOperand described;
-  Packed packed;
-};
 
 enum class Method { exact, integer, backward };
 
@@ -183,14 +150,14 @@ Tensor gguf_linear(const Tensor& x, const Tensor& blocks, std::string_view qtype
   const Check check("gguf_linear", "x", x);
   check.float32_or_half("x", x.scalar_type());
   check.has_last_dim("x", x);
-  const QType type = parse_qtype(check, qtype);
+  const QType type = parse_qtype(check, "qtype", qtype);
   const SymInt depth = check_blocks(check, "blocks", blocks, type, qtype);
   check.rank("blocks", blocks, 2, "[out, bytes per row]");
   check.that(depth.sym_eq(x.sym_size(-1)), "blocks", "must have rows of x's ", x.sym_size(-1), " values, got shape ",
              blocks.sym_sizes(), ", which is ", depth, " in ", qtype);
   check.floating("bias", bias, {blocks.sym_size(0)});
   const Tensor y = allocate(x, with_last(x, blocks.sym_size(0)));
-  multiply(check, int8_activations ? Method::integer : Method::exact, x, blocks, type, std::nullopt, bias, y);
+  packed_linear_into(check, x, blocks, type, std::nullopt, bias, int8_activations, y);
   return y;
 }
 
@@ -203,7 +170,7 @@ Tensor linear_int8w(const Tensor& x, const Tensor& weight, const Tensor& scales,
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)});
   check.floating("bias", bias, {weight.sym_size(0)});
   const Tensor y = allocate(x, with_last(x, weight.sym_size(0)));
-  multiply(check, int8_activations ? Method::integer : Method::exact, x, weight, kInt8, scales, bias, y);
+  packed_linear_into(check, x, weight, kInt8, scales, bias, int8_activations, y);
   return y;
 }
 
@@ -222,7 +189,7 @@ Tensor packed_backward(const Tensor& grad, const Tensor& weight, const OptionalT
   const Check check("_packed_backward", "grad", grad);
   check.float32_or_half("grad", grad.scalar_type());
   check.has_last_dim("grad", grad);
-  const QType type = qtype == "int8" ? kInt8 : parse_qtype(check, qtype);
+  const QType type = qtype == "int8" ? kInt8 : parse_qtype(check, "qtype", qtype);
   check.that(given(scales) == (type == kInt8), "scales", "must be given for int8 alone, got qtype '", qtype, "'");
   if (type == kInt8) check_int8(check, weight, *scales);
   const SymInt width = type == kInt8 ? weight.sym_size(1) : check_blocks(check, "weight", weight, type, qtype);
@@ -234,7 +201,7 @@ Tensor packed_backward(const Tensor& grad, const Tensor& weight, const OptionalT
 
 Tensor expand(const Check& check, const Tensor& blocks, std::string_view qtype, const OptionalTensor& indices,
               std::optional<at::ScalarType> dtype) {
-  const QType type = parse_qtype(check, qtype);
+  const QType type = parse_qtype(check, "qtype", qtype);
   const SymInt width = check_blocks(check, "blocks", blocks, type, qtype);
   check.float32_or_half("dtype", dtype.value_or(at::kFloat));
   Shape shape = leading_shape(blocks);
@@ -273,7 +240,7 @@ Tensor gguf_quantize(const Tensor& weight, std::string_view qtype) {
   const Check check("gguf_quantize", "weight", weight);
   check.float32_or_half("weight", weight.scalar_type());
   check.has_last_dim("weight", weight);
-  const QType type = parse_qtype(check, qtype, kLastTuned);
+  const QType type = parse_qtype(check, "qtype", qtype, kLastTuned);
   check.that((weight.sym_size(-1) % block_values(type)).sym_eq(0), "weight", "must have rows of whole ", qtype,
              " blocks, ", block_values(type), " values each, got shape ", weight.sym_sizes());
   const Tensor blocks =
@@ -311,6 +278,39 @@ std::tuple<Tensor, Tensor> quantize_int8(const Tensor& weight) {
 }
 
 }  // namespace
+
+QType parse_qtype(const Check& check, const char* name, std::string_view qtype, QType last) {
+  for (int type = 0; type <= last; ++type) {
+    if (qtype == kTypeNames[type]) return QType(type);
+  }
+  std::string names;
+  for (int type = 0; type < last; ++type) names.append(kTypeNames[type]).append(type + 1 < last ? ", " : " or ");
+  check.fail(name, "must be ", names.c_str(), kTypeNames[last], ", got '", qtype, "'");
+}
+
+SymInt check_blocks(const Check& check, const char* name, const Tensor& blocks, QType type, std::string_view qtype) {
+  check.dtype(name, blocks, at::kByte);
+  check.has_last_dim(name, blocks);
+  const SymInt bytes = blocks.sym_size(-1);
+  check.that((bytes % block_bytes(type)).sym_eq(0), name, "must have rows of whole ", qtype, " blocks, ",
+             block_bytes(type), " bytes each, got shape ", blocks.sym_sizes());
+  return bytes / block_bytes(type) * block_values(type);
+}
+
+PackedRows::PackedRows(const Check& check, const Tensor& t, QType type) : described(as_rows(t)) {
+  const bool odd = !check.on_cpu() && type != kInt8 && block_bytes(type) % 2 == 0 &&
+                   (misalignment(described.tensor) | described.operand.stride[0]) % 2;
+  if (odd) described = as_rows(t.clone(at::MemoryFormat::Contiguous));
+  const i64 bytes = t.size(-1), stride = described.operand.stride[0];
+  packed = {row_count(t), type == kInt8 ? bytes : bytes / block_bytes(type) * block_values(type), stride, type,
+            1 << std::countr_zero(u64(misalignment(described.tensor) | stride | 16))};
+}
+
+void packed_linear_into(const Check& check, const Tensor& x, const Tensor& weight, QType type,
+                        const OptionalTensor& scales, const OptionalTensor& bias, bool int8_activations,
+                        const Tensor& y) {
+  multiply(check, int8_activations ? Method::integer : Method::exact, x, weight, type, scales, bias, y);
+}
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   define(m, "quantize_int8(Tensor weight) -> (Tensor, Tensor)", quantize_int8);

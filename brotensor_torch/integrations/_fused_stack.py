@@ -1,0 +1,171 @@
+"""Puts the fused step in a transformers model, whose own forward still makes the embeddings, masks and rotary tables.
+
+That forward runs on a shallow copy of the model, in which each layer only notes its arguments. When it comes to the
+final norm, the layers run: all at once if the step can serve the call, and otherwise one by one.
+"""
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._runtime.torch_private import count_dispatch_modes, in_any_autocast
+from . import _private
+from ._attention_layers import choice_obstacle
+from ._calls import GPU_DTYPES, suits_us
+from ._decoder_layer import LayerReader, Unfusable
+from ._guards import Guards
+from ._step import LayerArguments, Step
+
+_ENABLED = "_fuses_steps"
+# A layer may be given these, and any other argument that is None.
+_UNDERSTOOD = {"attention_mask", "position_embeddings", "position_ids", "cache", "past_key_values", "use_cache"}
+_UNDERSTOOD |= {"cache_position", "shared_masks", "output_attentions", "output_hidden_states"}
+
+# By model and by cache; None for a pair that cannot be fused. A step holds neither, so it goes when either does.
+_STEPS: weakref.WeakKeyDictionary[Module, weakref.WeakKeyDictionary[Any, Step | None]] = weakref.WeakKeyDictionary()
+
+
+class _Deferred:
+    """Stands for a layer."""
+
+    __slots__ = "_called", "_calls", "_layer"
+
+    def __init__(self, layer: Module, called: list[Module], calls: list[LayerArguments]) -> None:
+        self._layer, self._called, self._calls = layer, called, calls
+
+    def __call__(self, hidden_states: Tensor, **arguments: Any) -> Tensor:
+        self._called.append(self._layer)
+        self._calls.append(arguments)
+        return hidden_states
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def _step_for(stack: Any, layers: list[Module], x: Tensor, arguments: LayerArguments) -> Step | None:
+    cache = arguments.get("cache")
+    cache = arguments.get("past_key_values") if cache is None else cache
+    if type(cache) is not sys.modules["transformers.cache_utils"].DynamicCache or cache.offloading:
+        return None
+    if (
+        type(x) is not Tensor
+        or not suits_us(x)
+        or x.dtype not in GPU_DTYPES
+        or x.dim() != 3
+        or not x.numel()
+        or x.is_meta
+    ):
+        return None
+    if x.shape[1] > 1 and not x.is_cpu:  # torch's attention serves a GPU's prompts
+        return None
+    if any(arguments[name] is not None for name in arguments.keys() - _UNDERSTOOD):
+        return None
+
+    if (steps := _STEPS.get(stack)) is None:
+        steps = _STEPS[stack] = weakref.WeakKeyDictionary()
+    if cache in steps and ((step := steps[cache]) is None or step.is_current(layers, cache, x)):
+        return step
+    try:
+        steps[cache] = Step(layers, stack.config, cache, x)
+    except Unfusable:
+        steps[cache] = None
+    return steps[cache]
+
+
+def _run_layers(
+    stack: Any, layers: list[Module], calls: list[LayerArguments], x: Tensor, has_own_masks: bool
+) -> Tensor:
+    if layers and (step := _step_for(stack, layers, x, calls[0])):
+        try:
+            return step(x, calls, has_own_masks)
+        except Unfusable:
+            pass
+    for layer, arguments in zip(layers, calls, strict=True):
+        x = layer(x, **arguments)
+    return x
+
+
+def _may_fuse(stack: Any, arguments: dict[str, Any]) -> bool:
+    if _ENABLED not in vars(stack) or torch.is_grad_enabled() or in_any_autocast() or count_dispatch_modes():
+        return False
+    for name in ("output_hidden_states", "output_attentions"):
+        wanted = arguments.get(name)
+        if (wanted is not None and wanted is not False) or getattr(stack.config, name, False):
+            return False
+    return choice_obstacle(_private.attention_name(stack.config), on_cpu=True) is None
+
+
+def with_fused_step(forward: Any) -> Any:
+    """For `redirects`, around the forward of the model that holds the layers."""
+
+    def fused(self: Any, *args: Any, **arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or not _may_fuse(self, arguments):
+            return forward(self, *args, **arguments)
+        mask = args[1] if len(args) > 1 else arguments.get("attention_mask")
+        has_own_masks = mask is not None and getattr(mask, "ndim", None) != 2
+        layers: list[Module] = []
+        calls: list[LayerArguments] = []
+        copy = object.__new__(type(self))
+        vars(copy).update(
+            vars(self),
+            layers=[_Deferred(layer, layers, calls) for layer in self.layers],
+            norm=lambda x: self.norm(_run_layers(self, layers, calls, x, has_own_masks)),
+        )
+        return forward(copy, *args, **arguments)
+
+    return fused
+
+
+@functools.cache
+def _only_chains_layers(forward: Any) -> bool:
+    """Whether its one use of `self.layers` is a loop that hands the hidden states on, straight into its one `self.norm`."""
+    try:
+        source = textwrap.dedent(inspect.getsource(forward))
+    except OSError:
+        return False
+    body: Any = ast.parse(source).body[0].body  # type: ignore[attr-defined]
+    for loop, after in zip(body, body[1:], strict=False):
+        if isinstance(loop, ast.For) and "self.layers" in ast.unparse(loop.iter):
+            match loop.body:
+                case [ast.Assign([ast.Name(x)], ast.Call(ast.Name(), [ast.Name(given)], keywords))] if given == x:
+                    used = {node.id for each in keywords for node in ast.walk(each) if isinstance(node, ast.Name)}
+                    used_once = source.count("self.layers") == source.count("self.norm") == 1
+                    return x not in used and used_once and ast.unparse(after) == f"{x} = self.norm({x})"
+    return False
+
+
+def lasting_obstacle(stack: Any, spared: set[Module]) -> str | None:
+    """Why the model should never take a fused step."""
+    if not _only_chains_layers(inspect.unwrap(type(stack).forward)):
+        return "this version of it does more than call one layer after another"
+    if not spared.isdisjoint(stack.layers.modules()):
+        return "skip holds a module whose work it would take over"
+    return None
+
+
+def present_obstacle(stack: Any) -> str | None:
+    """Why it takes none as it is now. It will once, say, its hooks are removed or its adapters merged."""
+    try:
+        reader = LayerReader(stack.config, Guards())
+        for layer in stack.layers:
+            reader.layer(layer)
+    except Unfusable as cause:
+        return str(cause)
+    return None
+
+
+def enable_fused_step(stack: Module) -> None:
+    vars(stack)[_ENABLED] = True
+
+
+def disable_fused_step(stack: Module) -> None:
+    vars(stack).pop(_ENABLED, None)
+    _STEPS.pop(stack, None)

@@ -1,0 +1,61 @@
+"""Notes all that was read of some modules, so that one quick check says whether any of it has changed since."""
+
+import operator
+from collections.abc import Sized
+from typing import Any
+
+from torch.nn import Module
+
+
+class Guards:
+    """The check runs for each token, over a thousand reads or so. So it is a few loops, all inside built-ins."""
+
+    def __init__(self) -> None:
+        self._containers: list[Any] = []
+        self._keys: list[Any] = []
+        self._items: list[Any] = []
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
+        self._sized: list[Sized] = []
+        self._sizes: list[int] = []
+        self._objects: list[Any] = []
+        self._types: list[type] = []
+
+    def item(self, container: Any, key: Any) -> Any:
+        self._items.append(value := container[key])
+        self._containers.append(container)
+        self._keys.append(key)
+        return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Of a class or a Python module."""
+        self._attributes.append(value := getattr(owner, name))
+        self._owners.append(owner)
+        self._names.append(name)
+        return value
+
+    def member(self, module: Module, name: str) -> Any:
+        """A module's attribute, child, parameter or buffer."""
+        places = vars(module), module._modules, module._parameters, module._buffers
+        return self.item(next(place for place in places if name in place), name)
+
+    def size(self, *containers: Sized) -> None:
+        self._sized += containers
+        self._sizes += map(len, containers)
+
+    def type_of(self, value: Any) -> type:
+        self._objects.append(value)
+        self._types.append(type(value))
+        return type(value)
+
+    def hold(self) -> bool:
+        try:
+            return (
+                all(map(operator.is_, map(type, self._objects), self._types))
+                and list(map(len, self._sized)) == self._sizes
+                and all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._items))
+                and all(map(operator.is_, map(getattr, self._owners, self._names), self._attributes))
+            )
+        except (LookupError, AttributeError):
+            return False
