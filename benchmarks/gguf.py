@@ -92,7 +92,9 @@ def run(path: Path, rounds: int, exact: bool, batch: int) -> list[Result]:
         summarise("generate", f"decode, {case}", path.stem, model.dtype, decode, least),
     ]
     if batch > 1:
-        results.append(summarise("generate", f"a step of {batch} sequences, {case}", path.stem, model.dtype, steps, least))
+        results.append(
+            summarise("generate", f"a step of {batch} sequences, {case}", path.stem, model.dtype, steps, least)
+        )
     return results
 
 

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 
 import brotensor_torch as bt
 from brotensor_torch._ops.quant.formats import TUNED_FORMATS
+from brotensor_torch.nn._packed import unpack_all_
 
-from . import models  # noqa: F401  (puts examples/ on the path)
 from .resident import resident_bytes
-
-CPU = torch.device("cpu")
 
 
 def resident(field: str) -> float:
@@ -25,8 +23,7 @@ def resident(field: str) -> float:
 @torch.inference_mode()
 def main() -> None:
     import gguf
-    import llama
-    import llama_gguf
+    import transformers
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf_quality", description=__doc__)
     parser.add_argument("file", type=Path)
@@ -38,10 +35,15 @@ def main() -> None:
     file = bt.read_gguf(args.file)
     print(f"opening: {time.perf_counter() - began:.2f} s")
     text = (Path(__file__).parent.parent / "tests/prose.txt").read_text(encoding="utf-8")
-    tokens = (tokenizer := llama_gguf.tokenizer(file.metadata))(text)["input_ids"]
-    before, model = resident("VmRSS"), llama_gguf.load(file, torch.float32, CPU, int8_activations=True)
-    reply = tokenizer.decode(list(llama.generate(model, tokens[:256], 64, temperature=0.0)))
-    cache = sum(k.nbytes + v.nbytes for k, v in model.new_cache(256 + 64)) / 1e6
+    tokens = (tokenizer := bt.load_gguf_tokenizer(args.file))(text)["input_ids"]
+    ids = torch.tensor([tokens])
+    transformers.AutoModelForCausalLM.from_config  # noqa: B018  (imported, so that this is not counted)
+    before, model = resident("VmRSS"), bt.load_gguf(args.file, int8_activations=True)
+    out = model.generate(
+        ids[:, :256], max_new_tokens=64, do_sample=False, eos_token_id=None, return_dict_in_generate=True
+    )
+    reply = tokenizer.decode(out.sequences[0, 256:])
+    cache = sum(layer.keys.nbytes + layer.values.nbytes for layer in out.past_key_values.layers) / 1e6
     print(
         f"generating {len(reply)} characters: {resident('VmHWM') - before:.0f} MB, "
         f"for a file of {args.file.stat().st_size / 1e6:.0f} and a cache of {cache:.0f}"
@@ -56,15 +58,10 @@ def main() -> None:
         "equal to the gguf package:",
         all(torch.equal(bt.gguf_dequantize(*t), floats[name]) for name, t in packed.items()),
     )
-    ids, expanded = torch.tensor([tokens]), bt.GGUFFile(file.metadata, file.tensors | floats)
-    for name, source, integers in (
-        ("expanded", expanded, False),
-        ("exact", file, False),
-        ("int8 activations", file, True),
-    ):
-        model = llama_gguf.load(source, torch.float32, CPU, integers)
-        logits = model.project(model.hidden(ids, torch.tensor([0]), model.new_cache(len(tokens))), model.head)
-        print(f"perplexity of {len(tokens)} tokens, {name}: {F.cross_entropy(logits[0, :-1], ids[0, 1:]).exp():.4f}")
+    models = {"expanded": bt.load_gguf(args.file), "exact": bt.load_gguf(args.file), "int8 activations": model}
+    unpack_all_(models["expanded"])
+    for name, each in models.items():
+        print(f"perplexity of {len(tokens)} tokens, {name}: {each(ids, labels=ids).loss.exp():.4f}")
 
     if args.peer:
         import llama_cpp

@@ -150,16 +150,10 @@ class Llama:
                 .view(shape)
                 .split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 2)
             )
-            q, k = self.ops.rope_apply(qk, cos, sin).split_with_sizes(
-                [config.heads, config.kv_heads], 2
-            )
+            q, k = self.ops.rope_apply(qk, cos, sin).split_with_sizes([config.heads, config.kv_heads], 2)
             return q, k, v
         q, k, v = (self.project(x, *part).view(shape) for part in parts)
-        return (
-            self.ops.rope_apply(q, cos, sin),
-            self.ops.rope_apply(k, cos, sin),
-            v,
-        )
+        return (self.ops.rope_apply(q, cos, sin), self.ops.rope_apply(k, cos, sin), v)
 
     def hidden(self, tokens: Tensor, start: Tensor, cache: Cache) -> Tensor:
         """Appends tokens [B, L] to the cache at rows `start` [B], and returns the last layer's normed states."""
@@ -217,7 +211,9 @@ def load(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Llama
     return Llama(config, {name: weights.pop(name).to(device, dtype) for name in list(weights)})
 
 
-def load_gguf(path: Path, dtype: torch.dtype | None, device: torch.device, int8_activations: bool) -> tuple[Llama, set[int]]:
+def load_gguf(
+    path: Path, dtype: torch.dtype | None, device: torch.device, int8_activations: bool
+) -> tuple[Llama, set[int]]:
     """On the weights of `brotensor_torch.load_gguf`'s model, which stay packed. Also gives the tokens that end a text."""
     model = brotensor_torch.load_gguf(path, dtype=dtype, device=device)
     if model.generation_config.suppress_tokens:
@@ -225,7 +221,9 @@ def load_gguf(path: Path, dtype: torch.dtype | None, device: torch.device, int8_
     config = model.config.to_dict()
     if config["rope_parameters"]["rope_type"] == "longrope" and config["model_type"] != "phi3":
         config["rope_parameters"] = {}  # a divisor for each pair, which the model's own frequencies have
-    parsed = replace(Config.parse(config), frequencies=model.model.rotary_emb.inv_freq, int8_activations=int8_activations)
+    parsed = replace(
+        Config.parse(config), frequencies=model.model.rotary_emb.inv_freq, int8_activations=int8_activations
+    )
     weights: dict[str, Any] = {name: t.detach() for name, t in model.named_parameters()}
     for name, layer in model.named_modules():
         if isinstance(layer, brotensor_torch.nn.PackedLinear | brotensor_torch.nn.PackedEmbedding):

@@ -1,5 +1,6 @@
 """A decoder's layer as five fused calls, and reading one out of a transformers layer."""
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -118,6 +119,11 @@ ACTIVATIONS |= {"GELUTanh": "gelu", "NewGELUActivation": "gelu"}
 _IMPLIED = {"sliding_window", "num_key_value_groups"}
 
 
+@functools.cache
+def _names_used(forward: Any) -> set[str]:
+    return names_in(inspect.unwrap(forward))
+
+
 class LayerReader:
     """Reads layers, with a guard on each thing that the result depends on. It raises `Unfusable`."""
 
@@ -211,14 +217,17 @@ class LayerReader:
         return kind
 
     def _member(self, module: Module, name: str) -> Any:
-        if not hasattr(module, name):
-            raise Unfusable(f"this version of {type(module).__name__} has no {name}")
         self._read.setdefault(module, set()).add(name)
-        return self.guards.member(module, name)
+        for place in (module._modules, module._parameters, module._buffers):
+            if name in place and name not in vars(module):
+                return self.guards.item(place, name)
+        if name not in vars(module):
+            raise Unfusable(f"this version of {type(module).__name__} has no {name}")
+        return self.guards.item(vars(module), name)
 
     def _refuse_unread(self, module: Module) -> None:
         own = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-        if unread := names_in(inspect.unwrap(type(module).forward)) & own - self._read[module] - _IMPLIED:
+        if unread := _names_used(type(module).forward) & own - self._read[module] - _IMPLIED:
             raise Unfusable(f"this version of {type(module).__name__} uses {min(unread)}, which ours would ignore")
 
     def _refuse_dropout(self, module: Module, rate: str) -> None:

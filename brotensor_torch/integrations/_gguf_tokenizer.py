@@ -134,7 +134,9 @@ def _framing(vocabulary: _Vocabulary, roles: dict[str, int], adds_bos: bool) -> 
 
     added = [role for role, usual in (("bos", adds_bos), ("eos", False)) if vocabulary.flag(f"add_{role}_token", usual)]
     if missing := [role for role in added if role not in roles]:
-        raise Unsuitable(f"it adds a {missing[0]} token, but tokenizer.ggml.{missing[0]}_token_id names none")
+        raise Unsuitable(
+            f"tokenizer.ggml.add_{missing[0]}_token is set, but tokenizer.ggml.{missing[0]}_token_id names none"
+        )
 
     def framed(text: str) -> list[str]:
         return [part for part in ("bos", text, "eos") if part == text or part in added]

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Sized
 from typing import Any
 
-from torch.nn import Module
-
 
 class Guards:
     """The check runs for each token, over a thousand reads or so. So it is a few loops, all inside built-ins."""
@@ -34,11 +32,6 @@ class Guards:
         self._owners.append(owner)
         self._names.append(name)
         return value
-
-    def member(self, module: Module, name: str) -> Any:
-        """A module's attribute, child, parameter or buffer."""
-        places = vars(module), module._modules, module._parameters, module._buffers
-        return self.item(next(place for place in places if name in place), name)
 
     def size(self, *containers: Sized) -> None:
         self._sized += containers

@@ -14,7 +14,8 @@ import transformers
 import brotensor_torch as bt
 from brotensor_torch._gguf.reader import open_gguf
 from brotensor_torch._ops.quant.formats import BLOCK_FORMATS, TUNED_FORMATS
-from brotensor_torch.integrations._gguf_config import Unsuitable, configuration
+from brotensor_torch.integrations._gguf_config import configuration
+from brotensor_torch.integrations._gguf_keys import Unsuitable
 from tests.support.gguf_files import Type, edited, finish, write_model
 from tests.support.models import assert_near, decoder, graph_breaks, greedy, ops_of, padded_batch
 from tests.support.processes import python
@@ -285,7 +286,7 @@ def test_a_packed_model_is_saved_and_comes_back_the_same(name, tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"general.architecture": "gemma2"}, "the architecture 'gemma2' is not supported, only llama, qwen2, qwen3"),
+        ({"general.architecture": "bert"}, "the architecture 'bert' is not supported, only llama, mistral3, qwen2"),
         ({"llama.expert_count": 8}, "a mixture of experts is not supported"),
         ({"llama.block_count": None}, "the key llama.block_count is missing"),
         ({"llama.block_count": 2**30}, "the matrix blk.1073741823.ffn_down.weight is missing"),
@@ -293,7 +294,6 @@ def test_a_packed_model_is_saved_and_comes_back_the_same(name, tmp_path):
         ({"llama.attention.head_count": [4, 4]}, "llama.attention.head_count must be a positive int, got [4, 4]"),
         ({"llama.attention.head_count_kv": 3}, "4 heads cannot share 3 key heads"),
         ({"llama.attention.head_count_kv": 4}, "blk.0.attn_k.weight must have shape [256, 256], got [128, 256]"),
-        ({"llama.attention.sliding_window": 8}, "a sliding window of 8 tokens is not supported"),
         ({"llama.rope.dimension_count": 32}, "rotating 32 of a head's 64 features is not supported"),
         ({"llama.rope.freq_base": float("nan")}, "llama.rope.freq_base must be a positive float, got nan"),
         ({"llama.rope.scaling.type": "longrope"}, "the RoPE scaling 'longrope' is not supported"),

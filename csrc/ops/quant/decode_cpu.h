@@ -49,6 +49,8 @@ class LaneBlocks {
       constexpr int kAt = 4 * i - kPadding, kExcess = kAt + 4 - kFormat.bytes;
       if constexpr (i >= kFirst && i < kFirst + 4 * kQuads) {
         if constexpr ((i - kFirst) % 4 == 0) gather_four_words(rows, start + kAt, words_ + i);
+      } else if constexpr (kFirst == 2 && i < 2) {
+        if constexpr (i == 0) gather_header(rows, start);
       } else if constexpr (kAt < 0) {
         words_[i] = gather_words(rows, start) << -8 * kAt;
       } else if constexpr (kExcess > 0) {
@@ -70,6 +72,15 @@ class LaneBlocks {
   // The block starts this many bytes into words_, so that its codes start a word.
   static constexpr BlockFormat kFormat = format_of(kType);
   static constexpr int kPadding = -kFormat.codes_at & 3, kWords = ceil_div(kPadding + kFormat.bytes, 4);
+
+  // Two words cost less as half of four than one by one.
+  BT_FN void gather_header(const LaneRows& rows, i64 start) {
+    Words four[4];
+    gather_four_words(rows, start, four);
+    words_[0] = four[0] << 8 * kPadding;
+    words_[1] = four[1] << 8 * kPadding;
+    if constexpr (kPadding > 0) words_[1] |= four[0] >> (32 - 8 * kPadding);
+  }
 
   Words words_[kWords];
 };
@@ -148,7 +159,8 @@ inline constexpr i64 kPanelColumns = 2 * kWidth;
 void for_row_blocks(i64 height, c10::function_ref<void(i64, i64, i64, i64, float*, i64)> compute,
                     const PackedEpilogue& finish);
 
-// The exact product of one row. It returns false, with nothing written, for a type or values that it does not suit.
-bool one_row_product(const float* x, const u8* weight, const PackedEpilogue& finish);
+// The exact product of one row, in integers, which takes half the instructions that floats do. It returns false, with
+// nothing written, for a type or values that it does not suit.
+bool one_row_by_digits(const float* x, const u8* weight, const PackedEpilogue& finish);
 
 }  // namespace bt::cpu::BT_ISA

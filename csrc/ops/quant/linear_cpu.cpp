@@ -198,7 +198,7 @@ void packed_linear(const PackedLinearParams& p, const void* x, const u8* weight,
   if (p.rows == 1 && w.type == kQ8_0) return one_row_by_q8_0(p, left, weight, finish);
   if (p.rows == 1) {
     const Scratch<float> staging(w.columns);
-    if (one_row_product(read_row<float>(x, p.x.dtype, p.x.step, w.columns, staging), weight, finish)) return;
+    if (one_row_by_digits(read_row<float>(x, p.x.dtype, p.x.step, w.columns, staging), weight, finish)) return;
   }
   if (p.rows <= kFewRows) return few_rows(p, left, weight, finish);
 

@@ -127,21 +127,6 @@ BT_FN Ints byte_of_words(Words v) {
   return Ints(v >> 8 * kByte & 255u);
 }
 
-// The same byte, as the highest of its word: 2^24 times its signed value.
-template <int kByte>
-BT_FN Ints byte_to_top(Words v) {
-  if constexpr (kByte == 1 || kByte == 2) {
-    [[maybe_unused]] const Words order =
-        words_from([](int i) BT_INLINE { return 0x808080u | u32(i % 4 * 4 + kByte) << 24; });
-#if defined(BT_X86_VECTORS)
-    return Ints(BT_X86(shuffle_epi8)(Register(v), Register(order)));
-#elif defined(BT_NEON)
-    return Ints(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(order)));
-#endif
-  }
-  return Ints(kByte == 0 ? v << 24 : v << (24 - 8 * kByte) & 0xff000000u);
-}
-
 // A row of a matrix for each lane.
 struct LaneRows {
   const u8* row[kWidth];
@@ -271,6 +256,7 @@ BT_FN void add_dots(Ints (&totals)[kRows][kSets], const Words (*weights)[kSets],
       runs[r][s] = run;
       if (i % kRun == kRun - 1 || i == kSteps - 1)
         sums += Ints(BT_X86(madd_epi16)(Register(run), BT_X86(set1_epi16)(1)));
+      if (kRun == 1) keep_in_register(sums);
     }
 #elif defined(BT_NEON)
     const int8x16_t a = int8x16_t(weight);
