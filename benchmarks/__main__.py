@@ -35,7 +35,7 @@ def cases(device: torch.device) -> dict[str, Callable[[torch.device, int], Resul
         **found,
         **attention.CASES,
         chain.NAME: chain.run,
-        models.NAME: models.run,
+        **models.CASES,
         **patched.CASES,
         **(gpu.RUNS if device.type != "cpu" else packed.CASES),
     }

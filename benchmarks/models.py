@@ -1,10 +1,13 @@
 """Decoding with a whole model, beside transformers' `generate`."""
 
+import functools
 import time
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+import brotensor_torch
 
 from .roofline import least_seconds
 from .timing import OURS, Result, summarise
@@ -75,3 +78,32 @@ def run(device: torch.device, rounds: int) -> Result:
     return summarise(
         "decode", case, "SmolLM2-135M", torch.bfloat16, times, least_seconds(traffic, 0, torch.bfloat16, device)
     )
+
+
+def patched_beside_example(dtype: torch.dtype, device: torch.device, rounds: int) -> Result:
+    """What transformers' `generate` costs, once `patch` has fused the step."""
+    import generate
+    import llama
+    import transformers
+
+    folder = generate.fetch(generate.DEFAULT_MODEL)
+    example, prompt = llama.load(folder, dtype, device), list(range(1000, 1000 + PROMPT_TOKENS))
+    brotensor_torch.patch(model := transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device))
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "eos_token_id": None}
+    times: dict[str, list[float]] = {OURS: [], "the example": []}
+    for _ in range(max(rounds // 3, 2)):
+        model.generate(torch.tensor([prompt], device=device), streamer=(clock := Clock()), **options)
+        times[OURS].append(clock.seconds_per_token())
+        for token in llama.generate(example, prompt, NEW_TOKENS, temperature=0.0):
+            clock.put(token)
+        times["the example"].append(clock.seconds_per_token())
+    traffic = sum(t.nbytes for t in model.parameters())
+    return summarise(
+        "generate", "decode, patched", "SmolLM2-135M", dtype, times, least_seconds(traffic, 0, dtype, device)
+    )
+
+
+CASES = {NAME: run} | {
+    f"model SmolLM2 patched beside the example {name}": functools.partial(patched_beside_example, getattr(torch, name))
+    for name in ("float32", "bfloat16")
+}

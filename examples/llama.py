@@ -214,7 +214,7 @@ def load(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Llama
 def load_gguf(
     path: Path, dtype: torch.dtype | None, device: torch.device, int8_activations: bool
 ) -> tuple[Llama, set[int]]:
-    """On the weights of `brotensor_torch.load_gguf`'s model, which stay packed. Also gives the tokens that end a text."""
+    """On the packed weights of `brotensor_torch.load_gguf`'s model. Also gives the tokens that end a text."""
     model = brotensor_torch.load_gguf(path, dtype=dtype, device=device)
     if model.generation_config.suppress_tokens:
         raise UnsupportedModel("suppress_tokens is not supported")

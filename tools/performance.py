@@ -13,7 +13,7 @@ from benchmarks.timing import Result
 from .gpu_report import published
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
-MODEL_OPS, DECODER_OPS = ("patch", "load_gguf"), ("prefill", "decode")
+MODEL_OPS, DECODER_OPS = ("patch", "load_gguf"), ("generate", "decode")
 
 
 def _folded(summary: str, table: str) -> str:

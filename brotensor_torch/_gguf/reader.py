@@ -84,6 +84,14 @@ class StoredTensor(NamedTuple):
     def nbytes(self) -> int:
         return self.stored_shape.numel() * self.dtype.itemsize
 
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """A part of its first dimension."""
+        return self._replace(
+            shape=torch.Size([count, *self.shape[1:]]),
+            stored_shape=torch.Size([count, *self.stored_shape[1:]]),
+            start=self.start + first * self.stored_shape[1:].numel() * self.dtype.itemsize,
+        )
+
     def read(self, mapped: bool) -> Tensor:
         """Its values or its blocks: a view of the file's pages, or else memory of its own."""
         if not (count := self.stored_shape.numel()):

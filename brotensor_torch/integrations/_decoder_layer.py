@@ -1,4 +1,4 @@
-"""A decoder's layer as five fused calls, and reading one out of a transformers layer."""
+"""A decoder's layer as six fused calls, and reading one out of a transformers layer."""
 
 import functools
 import inspect
@@ -30,6 +30,9 @@ class Norm(NamedTuple):
     offset: float = 0.0
 
 
+_NO_NORM = Norm()
+
+
 class Products(NamedTuple):
     """Linear layers that share an input, as `fused_linear` takes them."""
 
@@ -39,7 +42,7 @@ class Products(NamedTuple):
     biases: list[Tensor | None]
     int8_activations: bool
 
-    def __call__(self, x: Tensor, norm: Norm = Norm(), gate: str = "none", residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm = _NO_NORM, gate: str = "none", residual: Tensor | None = None) -> Tensor:
         weights = self.weights, self.qtypes, self.scales, self.biases
         return _FUSED_LINEAR(x, *weights, *norm, gate, gate != "none", residual, self.int8_activations)
 
@@ -110,8 +113,8 @@ SHAPES = {
     "Gemma3": _Shape(qk_norm=True, four_norms=True),
 }
 
-# By its class.
 _ACTIVATION_MODULES = "torch.nn.modules.activation", "transformers.activations"
+# By the name of a class there.
 ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu_exact"}
 ACTIVATIONS |= {"GELUTanh": "gelu", "NewGELUActivation": "gelu"}
 
@@ -165,8 +168,8 @@ class LayerReader:
         fused = FusedLayer(
             attention_norm=norm(layer, "input_layernorm"),
             qkv=qkv,
-            q_norm=norm(attention, "q_norm") if shape.qk_norm else Norm(),
-            k_norm=norm(attention, "k_norm") if shape.qk_norm else Norm(),
+            q_norm=norm(attention, "q_norm") if shape.qk_norm else _NO_NORM,
+            k_norm=norm(attention, "k_norm") if shape.qk_norm else _NO_NORM,
             kv_heads=kv_heads,
             head_size=size,
             scale=self._member(attention, "scaling"),

@@ -7,6 +7,7 @@ final norm, the layers run: all at once if the step can serve the call, and othe
 import ast
 import functools
 import inspect
+import itertools
 import sys
 import textwrap
 import weakref
@@ -51,7 +52,7 @@ class _Deferred:
 
 
 def _step_for(stack: Any, layers: list[Module], x: Tensor, arguments: LayerArguments) -> Step | None:
-    cache = arguments.get("cache")
+    cache: Any = arguments.get("cache")
     cache = arguments.get("past_key_values") if cache is None else cache
     if type(cache) is not sys.modules["transformers.cache_utils"].DynamicCache or cache.offloading:
         return None
@@ -126,13 +127,13 @@ def with_fused_step(forward: Any) -> Any:
 
 @functools.cache
 def _only_chains_layers(forward: Any) -> bool:
-    """Whether its one use of `self.layers` is a loop that hands the hidden states on, straight into its one `self.norm`."""
+    """Whether it uses `self.layers` only in a loop that hands the hidden states on, straight into `self.norm`."""
     try:
         source = textwrap.dedent(inspect.getsource(forward))
     except OSError:
         return False
     body: Any = ast.parse(source).body[0].body  # type: ignore[attr-defined]
-    for loop, after in zip(body, body[1:], strict=False):
+    for loop, after in itertools.pairwise(body):
         if isinstance(loop, ast.For) and "self.layers" in ast.unparse(loop.iter):
             match loop.body:
                 case [ast.Assign([ast.Name(x)], ast.Call(ast.Name(), [ast.Name(given)], keywords))] if given == x:

@@ -15,7 +15,7 @@ from ..nn._matrix import Matrix
 from ..nn._packed import pack_
 from ._gguf_config import configuration, suppressed_tokens
 from ._gguf_keys import Unsuitable
-from ._gguf_layout import as_transformers_has_it, stored_name
+from ._gguf_layout import as_transformers_has_it, split_joined, stored_name
 from ._gguf_source import locate
 from ._patch import patch
 
@@ -150,9 +150,9 @@ def load_gguf(
 ) -> Any:
     """Opens a GGUF file as a transformers model for causal language modelling, already patched.
 
-    It may be a Llama, a Mistral, a Qwen2, 3 or 3.5, a Gemma 2 or 3, or a Phi-3. Quantised matrices become `PackedLinear`
-    and `PackedEmbedding` layers, and are never expanded. The model owns its weights, which take about the file's size, and
-    is in evaluation mode.
+    It may be a Llama, a Mistral, a Qwen2, 3 or 3.5, a Gemma 2 or 3, or a Phi-3. Quantised matrices become
+    `PackedLinear` and `PackedEmbedding` layers, and are never expanded. The model owns its weights, which take about
+    the file's size, and is in evaluation mode.
 
     Args:
         path: the file, or any shard of a split one. With `gguf_file`, a folder or a name on the Hugging Face Hub.
@@ -182,6 +182,7 @@ def load_gguf(
             if int8_activations and not any(t.qtype for t in header.tensors.values()):
                 raise Unsuitable("int8_activations needs quantised weights, and it has none")
             config = AutoConfig.for_model(**configuration(header))
+            split_joined(header.tensors, config)
             suppressed = suppressed_tokens(header.metadata, config.vocab_size)
             header.metadata.clear()  # so that the weights can have the vocabulary's memory
             weights = _Weights(header.tensors, config, dtype, torch.device(device), mmap)

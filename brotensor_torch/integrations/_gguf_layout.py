@@ -1,11 +1,13 @@
 """Where a GGUF file keeps each parameter of a transformers model, and in what form."""
 
+import itertools
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._gguf.reader import StoredTensor
 from .._ops.quant.formats import BLOCK_FORMATS
 from .._runtime.library import ops
 from ._gguf_keys import Unsuitable
@@ -48,6 +50,34 @@ def stored_name(parameter: str, config: Any) -> str:
     if module == "post_attention_layernorm" and config.model_type in _ZERO_CENTRED:
         return f"blk.{inner[1]}.post_attention_norm.{role}"
     return f"blk.{inner[1]}." + (_NOT_OF_A_LAYER.get(inner[2]) or f"{_INNER[module]}.{role}")
+
+
+def _parts_of_joined(config: Any, layer: int) -> dict[str, dict[str, int]]:
+    """By the name of a tensor that may join several, their names and rows."""
+    if config.model_type == "qwen3_5_text" and config.layer_types[layer] == "linear_attention":
+        heads = config.linear_num_value_heads
+        keys, values = config.linear_num_key_heads * config.linear_key_head_dim, heads * config.linear_value_head_dim
+        return {
+            "attn_qkv_gate": {"attn_qkv": 2 * keys + values, "attn_gate": values},
+            "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+        }
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    if config.model_type == "qwen3_5_text":
+        queries *= 2  # each has a gate
+    return {} if config.model_type == "phi3" else {"attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys}}
+
+
+def split_joined(tensors: dict[str, StoredTensor], config: Any) -> None:
+    """A file may stack the matrices that share an input, where transformers has a layer for each."""
+    for layer, role in itertools.product(range(config.num_hidden_layers), ("weight", "bias")):
+        for joined, parts in _parts_of_joined(config, layer).items():
+            names = [f"blk.{layer}.{part}.{role}" for part in parts]
+            if (name := f"blk.{layer}.{joined}.{role}") not in tensors or not tensors.keys().isdisjoint(names):
+                continue
+            whole, counts = tensors.pop(name), list(parts.values())
+            if whole.shape[:1] != (sum(counts),):
+                raise Unsuitable(f"the tensor {name} must have {sum(counts)} rows, got shape {list(whole.shape)}")
+            tensors.update(zip(names, map(whole.rows, itertools.accumulate(counts, initial=0), counts), strict=True))
 
 
 def _regrouped(t: Tensor, dim: int, outer: int, inner: int) -> Tensor:

@@ -27,4 +27,5 @@ def locate(caller: str, path: str | os.PathLike[str], gguf_file: str | None, rev
     from huggingface_hub import hf_hub_download
 
     shards = shard_names(gguf_file) or [gguf_file]
-    return [Path(hf_hub_download(os.fspath(path), name, revision=revision)) for name in shards][0]
+    downloaded = [hf_hub_download(os.fspath(path), name, revision=revision) for name in shards]
+    return Path(downloaded[0])

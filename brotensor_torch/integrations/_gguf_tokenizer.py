@@ -192,7 +192,7 @@ def load_gguf_tokenizer(
     It pads on the left, for `generate`. The arguments are as for `load_gguf`.
 
     Raises:
-        GGUFError: for a damaged file, a tokenizer that is neither SentencePiece nor byte pairs, or an unknown word rule.
+        GGUFError: for a damaged file, a tokenizer other than SentencePiece or byte pairs, or an unknown word rule.
     """
     path = locate("load_gguf_tokenizer", path, gguf_file, revision)
     with open_gguf(path) as header:

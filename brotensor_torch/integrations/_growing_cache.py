@@ -61,15 +61,15 @@ class GrowingLayers:
         self.capacity = self.end + (tokens if tokens > 1 else min(max(self.end // 2, 32), 1024))
         for layer in self.layers:
             keys, values = (self._copy(t, tokens) for t in _KEYS_AND_VALUES(layer))
-            self.buffers.append((keys, values))
-            self._heads_first.append(pair := (keys.transpose(1, 2), values.transpose(1, 2)))
+            self.buffers.append((keys.transpose(1, 2), values.transpose(1, 2)))
+            self._heads_first.append((keys, values))
             # This frees the old rows a layer at a time.
-            layer.keys, layer.values = (t.narrow(2, 0, self.end) for t in pair)
+            layer.keys, layer.values = keys.narrow(2, 0, self.end), values.narrow(2, 0, self.end)
 
     def _copy(self, held: Tensor, tokens: int) -> Tensor:
-        buffer = held.new_empty(held.shape[0], self.capacity, held.shape[1], held.shape[3])
-        buffer[:, : self.end] = held.transpose(1, 2)
-        buffer[:, self.end + tokens :] = 0  # a saved cache holds its whole storage
+        buffer = held.new_empty(*held.shape[:2], self.capacity, held.shape[3])
+        buffer[:, :, : self.end] = held
+        buffer[:, :, self.end + tokens :] = 0  # a saved cache holds its whole storage
         return buffer
 
     def advance(self, tokens: int) -> None:

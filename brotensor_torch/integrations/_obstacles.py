@@ -47,7 +47,8 @@ def _code_obstacle(layer: Module) -> str | None:
         return "accelerate's hooks give it a forward of its own" if is_offloaded else _own("forward")
     if changed := changed_in_class(type(layer)):
         return f"the {changed} that its class runs was replaced"
-    return next((_own(name) for name in helper_methods(type(layer)) if name in vars(layer)), None)
+    kind: Any = type(layer)
+    return next((_own(name) for name in helper_methods(kind) if name in vars(layer)), None)
 
 
 def _own(method: str) -> str:

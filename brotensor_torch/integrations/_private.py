@@ -50,7 +50,7 @@ def mask_part(function: Any) -> tuple[str, tuple[Any, ...]] | None:
 
 
 def is_output_recorder(hook: Any) -> bool:
-    """Whether it is a hook that transformers leaves on a layer, and that does nothing in a call which wants no outputs."""
+    """Whether it is a hook that transformers leaves on a layer, which is idle unless a call wants outputs."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 

@@ -62,7 +62,7 @@ def _visible_keys(mask: Any, shape: tuple[int, int, int, int], has_own_masks: bo
 
 
 class Step:
-    """It serves while `is_current`. A call that it cannot serve raises `Unfusable`, with the cache's contents unchanged."""
+    """It serves while `is_current`. A call that it cannot serve raises `Unfusable`, and caches nothing."""
 
     def __init__(self, modules: list[Module], config: Any, cache: Any, x: Tensor) -> None:
         self._modules, self._guards = modules, Guards()

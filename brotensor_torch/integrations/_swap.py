@@ -115,7 +115,7 @@ def changed_in_class(kind: type) -> str | None:
 
 
 @functools.cache
-def helper_methods(kind: type) -> tuple[str, ...]:
+def helper_methods(kind: Any) -> tuple[str, ...]:
     """Those that its forward calls. A user may give one layer another, as for seamless tiling."""
     return tuple(name for owner, name, _ in bindings_of(kind) if owner is kind and name != "forward")
 

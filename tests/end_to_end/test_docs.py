@@ -21,9 +21,8 @@ def test_a_pages_examples_run_in_order_in_a_new_process(page, tmp_path, empty_ca
     code = examples(page)
     if "SmolLM2" in code:
         request.getfixturevalue("smollm2")
-    if "models/model.gguf" in code:
-        (tmp_path / "models").mkdir()
-        (tmp_path / "models/model.gguf").symlink_to(request.getfixturevalue("packed")[0])
+    if '"model.gguf"' in code:
+        (tmp_path / "model.gguf").symlink_to(request.getfixturevalue("packed")[0])
     printed = python(f"import os; os.chdir({str(tmp_path)!r})\n{code}\nprint('done')", GLOO_SOCKET_IFNAME=LOOPBACK)
     shown = re.search(r"^```text\n(swapped.*?)^```", PAGES[page], re.S | re.M)
     assert printed[-1] == "done" and (not shown or printed[:-1] == shown[1].split())

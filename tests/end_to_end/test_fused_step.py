@@ -265,7 +265,7 @@ def test_a_callers_own_mask_keeps_its_biases(queries):
 
 
 def test_dropout_gradients_autocast_and_modes_go_layer_by_layer():
-    ours, theirs = pair(attention_dropout=0.5)
+    ours = pair(attention_dropout=0.5)[0]
     cache = started(ours)
     for context in (torch.enable_grad(), torch.autocast("cpu"), FlopCounterMode(display=False)):
         with context:

@@ -81,6 +81,22 @@ def test_blocks_that_span_two_heads_of_qwen3_5_become_q8_0(tmp_path):
     assert_near(ours(IDS).logits, theirs(IDS).logits, 0.02)
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_matrices_that_a_file_joins_are_parted(tmp_path, mmap):
+    theirs = written(tmp_path / "m.gguf", "qwen3.5", ["Q8_0"])
+    tensors, changes = bt.read_gguf(tmp_path / "m.gguf").tensors, {}
+    for layer, joined, parts in (
+        (0, "attn_qkv_gate", "attn_qkv attn_gate"),
+        (0, "ssm_beta_alpha", "ssm_beta ssm_alpha"),
+        (1, "attn_qkv", "attn_q attn_k attn_v"),
+    ):
+        names = [f"blk.{layer}.{part}.weight" for part in parts.split()]
+        blocks = torch.cat([tensors[name].blocks for name in names])
+        changes |= dict.fromkeys(names) | {f"blk.{layer}.{joined}.weight": bt.PackedTensor(blocks, "Q8_0")}
+    ours = bt.load_gguf(edited(tmp_path / "m.gguf", tmp_path / "joined.gguf", changes), mmap=mmap)
+    assert_near(ours(IDS).logits, theirs(IDS).logits, 1e-4)
+
+
 def test_the_blocks_that_draft_tokens_are_left_out(tmp_path):
     theirs = written(tmp_path / "m.gguf", "qwen3.5")
     drafting = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}

@@ -114,6 +114,13 @@ def test_each_method_of_a_quantiser_overrides_one_of_the_librarys(module):
     assert "_process_model_before_weight_loading" in methods and methods <= {*dir(kind.__base__)}
 
 
+def test_the_hooks_that_record_outputs():
+    model = decoder()
+    model(torch.ones(1, 2, dtype=torch.long), output_hidden_states=True)
+    hooks = model.model.layers[0]._forward_hooks.values()
+    assert hooks and all(map(_private.is_output_recorder, hooks))
+
+
 def test_each_module_that_we_wait_for_exists():
     calls = [node for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, ast.Call)]
     awaited = [call.args[0] for call in calls if ast.unparse(call.func) == "after_import"]

@@ -36,6 +36,36 @@ def test_large_activations_and_outliers_stay_finite_and_accurate(on, qtype):
                 )
 
 
+def keep_pairs_within_127(x, qtype, on):
+    """Without VNNI, that is what x86 needs to round integers without loss for a weight of 8-bit codes."""
+    if qtype in ("Q8_0", "IQ4_NL", "IQ4_XS") and str(on) != "baseline":
+        x[:, 1::2] = (x[:, ::2] + x[:, 1::2]).clamp(-127, 127) - x[:, ::2]
+
+
+@pytest.mark.parametrize("on", INSTRUCTION_SETS, ids=str)
+def test_no_rounding_of_a_pair_saturates_with_the_largest_codes(on):
+    blocks = bt.gguf_quantize(torch.ones(8, 32), "Q8_0")
+    first = torch.arange(0, 255).float() / 2  # with every tie
+    x = torch.stack([first, 127 - first], 1).repeat(1, 16)
+    with on.active():
+        found = bt.gguf_linear(torch.cat([x, -x]), blocks, "Q8_0", None, True)
+    assert (found.abs() / (16 * 127) - 1).abs().max() < 0.01
+
+
+@each_type
+@pytest.mark.parametrize("on", INSTRUCTION_SETS, ids=str)
+def test_one_exact_row_is_exact_at_any_size_and_beside_outliers_that_the_weight_ignores(on, qtype):
+    weight = torch.randn(40, 768)
+    weight[:, 5::200] = 0
+    blocks = bt.gguf_quantize(weight, qtype)
+    for size in (1e-30, 1e-11, 1, 1e14, 1e30):
+        for outlier in (1, 30, 1e3, 1e6):
+            x = torch.randn(1, 768) * size
+            x[:, 5::200] *= outlier
+            with on.active():
+                assert relative_error(bt.gguf_linear(x, blocks, qtype), exact_product(x, blocks, qtype)) < 2e-6
+
+
 @each_type
 @pytest.mark.parametrize("on", INSTRUCTION_SETS, ids=str)
 def test_integer_products_are_exact_at_the_extremes(on, qtype):
@@ -47,6 +77,7 @@ def test_integer_products_are_exact_at_the_extremes(on, qtype):
         blocks.view(40, -1, 34)[0, :, 2:] = 128  # -128, which no quantiser writes
     x = torch.randint(-127, 128, (13, 768)).float()
     x[:, ::32], x[0], x[1] = 127, 127, -127
+    keep_pairs_within_127(x, qtype, on)
     for rows in (x[:1], x[:3], x):
         with on.active():
             found = bt.gguf_linear(rows, blocks, qtype, None, True)
@@ -61,6 +92,7 @@ def test_every_number_of_rows_gives_the_product_of_random_blocks(on, qtype):
     blocks = random_blocks(Make(torch.float32, torch.device("cpu")), qtype, 37, 512 // form.values + 1)
     x = torch.randint(-127, 128, (135, 512 + form.values)).float()
     x[:, ::32] = 127
+    keep_pairs_within_127(x, qtype, on)
     wanted = exact_product(x, blocks, qtype)
     for rows in (*range(1, 19), 32, 33, 135):
         for integers in (False, True):
