@@ -79,9 +79,12 @@ class GrowingLayers:
             self.first = max(self.end - self.window + 1, 0)
             for layer in self.layers:
                 layer.cumulative_length += tokens
-        first, count = self.first, self.end - self.first
-        self._views = [
-            (keys.narrow(2, first, count), values.narrow(2, first, count)) for keys, values in self._heads_first
-        ]
+        self._views = [self._views_of(*pair) for pair in self._heads_first]
         for layer, view in zip(self.layers, self._views, strict=True):
             layer.keys, layer.values = view
+
+    def _views_of(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """`narrow` takes twice as long, which shows in a small model's step."""
+        batch, heads, _, size = keys.shape
+        view = (batch, heads, self.end - self.first, size), keys.stride(), self.first * size
+        return keys.as_strided(*view), values.as_strided(*view)
