@@ -29,11 +29,13 @@ from ._ops.image.windows import *  # noqa: F403
 from ._ops.indexing.copies import *  # noqa: F403
 from ._ops.indexing.reduce import *  # noqa: F403
 from ._ops.indexing.rows import *  # noqa: F403
+from ._ops.linear.experts import *  # noqa: F403
 from ._ops.linear.fused_linear import *  # noqa: F403
 from ._ops.linear.linear import *  # noqa: F403
 from ._ops.linear.lora import *  # noqa: F403
 from ._ops.loss.loss import *  # noqa: F403
 from ._ops.norm.channel_norm import *  # noqa: F403
+from ._ops.norm.gated_rms_norm import *  # noqa: F403
 from ._ops.norm.layer_norm import *  # noqa: F403
 from ._ops.norm.rms_norm import *  # noqa: F403
 from ._ops.optim.steps import *  # noqa: F403
@@ -48,6 +50,7 @@ from ._ops.random.sampling import *  # noqa: F403
 from ._ops.recurrent.causal_conv import *  # noqa: F403
 from ._ops.recurrent.delta import *  # noqa: F403
 from ._ops.recurrent.lstm import *  # noqa: F403
+from ._ops.recurrent.scan import *  # noqa: F403
 from ._ops.rope.rope import *  # noqa: F403
 from ._ops.stylegan.filters import *  # noqa: F403
 from ._ops.stylegan.modulated import *  # noqa: F403

@@ -9,7 +9,7 @@ import torch
 
 from .library import defaults_of, qualified_name
 from .reference import reference_of
-from .torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
+from .torch_private import OpOverload, disable_modes, tree_leaves, tree_map, tree_map_only
 
 _warned: set[str] = set()
 
@@ -39,6 +39,12 @@ def promised_results(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """The fake kernel checks the arguments, and says what the results must be like."""
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, empty_with_strides, (args, kwargs))
     return op(*fake_args, **fake_kwargs)
+
+
+def check_arguments(op: OpOverload, arguments: dict[str, Any]) -> None:
+    """For a call that other ops will compute, so that an error names this one."""
+    with disable_modes():
+        promised_results(op, (), arguments)
 
 
 def fallback(op: OpOverload, on_cpu: bool = False) -> Callable[..., Any]:

@@ -23,14 +23,15 @@ BT_FN i64 gemm_blocks(GemmShape shape, int side) {
 }
 
 // A block owns a square of the result, and each warp half its rows by 32 columns. One slab of the depth is multiplied
-// while the next arrives. With kDepthFirst the right operand is [depth, n], and so are its tiles.
-template <typename T, int kSide, bool kDepthFirst = false>
+// while the next arrives. With kDepthFirst the right operand is [depth, n], and so are its tiles; with
+// kLeftDepthFirst the left one is [depth, m].
+template <typename T, int kSide, bool kDepthFirst = false, bool kLeftDepthFirst = false>
 struct Gemm {
   BT_CONST int kThreads = 2 * kSide, kSlab = 128 / sizeof(T), kBands = kSide / 2 / kFragment;
   BT_CONST int kResidentBlocks = 512 / kThreads;
 
   struct Stage {
-    Tile<T, kSide, kSlab> left;
+    Tile<T, kLeftDepthFirst ? kSlab : kSide, kLeftDepthFirst ? kSide : kSlab> left;
     Tile<T, kDepthFirst ? kSlab : kSide, kDepthFirst ? kSide : kSlab> right;
   };
   union Shared {
@@ -57,7 +58,9 @@ struct Gemm {
       }
       BT_UNROLL
       for (int band = 0; band < kBands; ++band) {
-        const Fragment<T> left = load_left(at, from_row(stage.left, warp_row(at)), band * kFragment, k);
+        const Fragment<T> left = kLeftDepthFirst
+                                     ? load_left_transposed(at, stage.left, k, warp_row(at) + band * kFragment)
+                                     : load_left(at, from_row(stage.left, warp_row(at)), band * kFragment, k);
         mma(at, sums.f[band][0], left, right[0]);
         mma(at, sums.f[band][1], left, right[1]);
       }
@@ -82,6 +85,16 @@ struct Gemm {
     return sums;
   }
 
+  // Puts them in shared.out, for the whole block.
+  static BT_FN void share_sums(Place at, BT_SHARED Shared& shared, WarpSums sums) {
+    BT_UNROLL
+    for (int i = 0; i < 2 * kBands; ++i) {
+      put_fragment(at, from_row(shared.out, warp_row(at)), i / 2 * kFragment, warp_column(at) + i % 2 * kFragment,
+                   sums.f[i / 2][i % 2]);
+    }
+    barrier();
+  }
+
   template <typename Problem>
   static BT_FN void run(Place at, BT_SHARED Shared& shared, BT_LOCAL const Problem& problem,
                         BT_CONSTANT GemmShape& shape, BT_GLOBAL float* partials) {
@@ -91,15 +104,8 @@ struct Gemm {
               split = pop_index(block, shape.splits);
     const i64 first = i64(block) * kSide,
               share = round_up(fast_div(shape.depth + shape.splits - 1, shape.splits), kSlab);
-    const WarpSums sums =
-        multiply(at, shared, problem, top, first, split * share, min((split + 1) * share, shape.depth));
-
-    BT_UNROLL
-    for (int i = 0; i < 2 * kBands; ++i) {
-      put_fragment(at, from_row(shared.out, warp_row(at)), i / 2 * kFragment, warp_column(at) + i % 2 * kFragment,
-                   sums.f[i / 2][i % 2]);
-    }
-    barrier();
+    share_sums(at, shared,
+               multiply(at, shared, problem, top, first, split * share, min((split + 1) * share, shape.depth)));
     BT_ROLLED
     for (int i = at.rank; i < kSide * kSide / kPack; i += kThreads) {
       const TileCell cell = nth_pack<kSide>(i);

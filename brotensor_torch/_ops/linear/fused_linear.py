@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.fallback import promised_results
+from ..._runtime.fallback import check_arguments
 from ..._runtime.family import Family
 from ..._runtime.library import ops
 from ..._runtime.records import ATEN, GPU_DTYPES, OURS, Call, Through, lower
-from ..._runtime.torch_private import disable_modes
 
 __all__ = ["fused_linear"]
 
@@ -75,7 +74,7 @@ def fused_linear(
     )
 
 
-def any_linear(
+def _any_linear(
     x: Tensor, weight: Tensor, qtype: str, scales: Tensor | None, bias: Tensor | None, int8_activations: bool
 ) -> Tensor:
     """By the op that suits the weight."""
@@ -101,13 +100,12 @@ def activate(z: Tensor, activation: str, gated: bool) -> Tensor:
 def _in_stages(**arguments: Any) -> Tensor:
     call = Call(**arguments)
     x = call.x
-    with disable_modes():
-        promised_results(ops.fused_linear.default, (), arguments)  # so that an error names this op
+    check_arguments(ops.fused_linear.default, arguments)
     if call.norm_weight is not None:
         x = ops.rms_norm.default(x, call.norm_weight, call.eps, call.weight_offset)
     parts = zip(call.weights, call.qtypes.split(" "), call.scales, call.biases, strict=True)
     rounds = call.int8_activations and call.activation == "none" and not call.gated
-    products = [any_linear(x, *part, rounds) for part in parts]
+    products = [_any_linear(x, *part, rounds) for part in parts]
     y = activate(products[0] if len(products) == 1 else torch.cat(products, -1), call.activation, call.gated)
     return y if call.residual is None else (y + call.residual).to(y.dtype)
 

@@ -67,7 +67,7 @@ def _bad(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "int8_activations", _call(make, (2, 3), 32, "float", (22,), int8_activations=True)
 
 
-def _within_int8s_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
+def within_int8s_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     if not sample.get("int8_activations") or ours.numel() == 0:
         return False
     error, size = (ours.double().cpu() - theirs.cpu()).norm(), theirs.norm()
@@ -75,7 +75,9 @@ def _within_int8s_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
     return True
 
 
-def _gated_unit(x: Tensor, weights: list[Tensor], qtypes: str, scales: Any, biases: Any, norm_weight: Tensor, *_: Any) -> Tensor:
+def _gated_unit(
+    x: Tensor, weights: list[Tensor], qtypes: str, scales: Any, biases: Any, norm_weight: Tensor, *_: Any
+) -> Tensor:
     x = F.rms_norm(x, x.shape[-1:], norm_weight, 1e-6)
     return F.silu(F.linear(x, weights[0])) * F.linear(x, weights[1])
 
@@ -106,6 +108,6 @@ ENTRIES = (
         rounds_on_gpu=lambda sample: True,
         rounds_in_backward=lambda sample: len(sample["weights"]),
         roundings=_roundings,
-        judge=_within_int8s_error,
+        judge=within_int8s_error,
     ),
 )

@@ -158,3 +158,30 @@ def l2_normalize_nchw(x: Tensor, eps: float = 1e-12) -> Tensor:
 
 def _l2_normalize_backward(grad: Tensor, x: Tensor, eps: float) -> Tensor:
     return vjp(lambda x: l2_normalize_nchw(x, eps), wide(x), wide(grad))
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6, groups: int = 1, gate_first: bool = True
+) -> Tensor:
+    gated = wide(x) * torch.nn.functional.silu(wide(gate))
+    parts = groups, x.shape[-1] // groups
+    squares = (gated if gate_first else wide(x)).unflatten(-1, parts).square()
+    y = (gated.unflatten(-1, parts) * (squares.mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2)
+    return y if weight is None else y * wide(weight)
+
+
+def _gated_rms_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    groups: int,
+    gate_first: bool,
+    weight_grad: bool,
+) -> tuple[Tensor, ...]:
+    gains = x.new_ones(x.shape[-1]) if weight is None else weight
+    found = vjps(
+        lambda x, gate, gains: [gated_rms_norm(x, gate, gains, eps, groups, gate_first)], (x, gate, gains), [grad]
+    )
+    return *found[:2], found[2] if weight_grad else found[2][:0]

@@ -33,7 +33,7 @@ def gated_delta_rule(
         q: `[B, T, H, K]`, with K up to 256 on a GPU.
         k: of q's shape.
         v: `[B, T, Hv, V]`.
-        g: `[B, T, Hv]`, the logarithm of the decay.
+        g: `[B, T, Hv]`, the logarithm of the decay; or `[B, T, Hv, K]`, for each row of the state, as in Kimi Linear.
         beta: `[B, T, Hv]`.
         initial_state: `[sequences, Hv, K, V]`, or None for zeros.
         cu_seqlens: `[sequences + 1]`, rising from 0, for sequences that lie end to end in a batch of 1. Tokens past the

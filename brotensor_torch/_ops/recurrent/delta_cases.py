@@ -34,6 +34,11 @@ def _with_state(make: Make, sample: Sample, name: str = "initial_state", dtype: 
     return sample | {name: make(count, heads, sample["q"].shape[3], values, dtype=dtype or make.wide)}
 
 
+def _by_key(make: Make, sample: Sample) -> Sample:
+    """With a decay for each row of the state."""
+    return sample | {"g": -make(*sample["g"].shape, sample["q"].shape[3], scale=0.2, dtype=make.wide).abs()}
+
+
 def _rules(make: Make) -> Iterator[Sample]:
     offsets = make.exact([0, 2, 2, 7], torch.int32)
     yield _with_state(make, tokens(make, 7, (2, 4), (6, 5), cu_seqlens=offsets, scale=0.7, l2norm_qk=True))
@@ -52,6 +57,14 @@ def _rules(make: Make) -> Iterator[Sample]:
     yield _with_state(make, forgetful | {"g": forgetful["g"].index_fill(1, make.exact([3, 32]), -torch.inf)})
     yield tokens(make, 70, (2, 2), (32, 130), l2norm_qk=True)  # several threads, and strips
     yield _with_state(make, tokens(make, 50, (1, 2), (128, 72), 2, scale=0.3))  # a GPU's widest chunks
+    for sample in (
+        tokens(make, 21, (2, 4), (6, 5), cu_seqlens=make.exact([0, 2, 2, 19]), scale=0.7, l2norm_qk=True),
+        tokens(make, 6, (1, 1), (128, 70), 2),
+        tokens(make, 0),
+        tokens(make, 3, heads=(1, 0)),
+    ):
+        yield _with_state(make, _by_key(make, sample))
+    yield _by_key(make, tokens(make, 17, sizes=(20, 9)))
 
 
 def _bad_tokens(make: Make) -> Bad:

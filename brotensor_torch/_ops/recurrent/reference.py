@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..norm.reference import l2_norm
-from ..reference import ACTIVATIONS, vjps, wide
+from ..reference import ACTIVATIONS, bounded, vjps, wide
 
 
 def causal_conv1d(
@@ -69,7 +69,7 @@ def _causal_conv1d_backward(
 def _recur(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     outputs = [v[:, :0]]
     for query, key, value, decay, rate in zip(*(t.unbind(1) for t in (q, k, v, g.exp(), beta)), strict=True):
-        state = state * decay[..., None, None]
+        state = state * (decay[..., None] if g.dim() == 4 else decay[..., None, None])
         update = rate[..., None] * (value - (key[..., None] * state).sum(2))
         state = state + key[..., None] * update[..., None, :]
         outputs.append((query[..., None] * state).sum(2)[:, None])
@@ -138,6 +138,82 @@ def _gated_delta_rule_backward(
     return vjps(
         lambda *inputs: gated_delta_rule(*inputs, cu_seqlens=cu_seqlens, scale=scale, l2norm_qk=l2norm_qk),  # type: ignore[misc]
         (q, k, v, g, beta, initial_state),
+        (grad, grad_state),
+    )
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_min: float | None = None,
+    dt_max: float | None = None,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """It also serves Mamba 2, whose x has a dimension more."""
+    x, steps, rates = wide(x), wide(dt) + (0 if dt_bias is None else wide(dt_bias)), wide(A)
+    steps = F.softplus(steps, threshold=40) if dt_softplus else steps
+    steps = steps if dt_min is None and dt_max is None else bounded(steps, dt_min, dt_max)
+    B, C = (wide(t).repeat_interleave(x.shape[2] // t.shape[2], 2) for t in (B, C))
+    if x.dim() == 4:
+        steps, rates, B, C = steps[..., None], rates[:, None, None], B[:, :, :, None], C[:, :, :, None]
+        D = D[:, None] if D is not None and D.dim() == 1 else D
+
+    state = x.new_zeros(len(x), *x.shape[2:], B.shape[-1]) if initial_state is None else wide(initial_state)
+    outputs = [x[:, :0]]
+    for i, (value, step, b, c) in enumerate(zip(*(t.unbind(1) for t in (x, steps, B, C)), strict=True)):
+        if seq_idx is not None and i > 0:
+            state = state.where((seq_idx[:, i] == seq_idx[:, i - 1]).view(-1, *[1] * (state.dim() - 1)), 0)
+        state = (step[..., None] * rates).exp() * state + (step * value)[..., None] * b
+        outputs.append((state * c).sum(-1)[:, None])
+    y = torch.cat(outputs, 1) + (0 if D is None else wide(D) * x)
+    return y if z is None else y * F.silu(wide(z)), state
+
+
+def selective_scan_step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    state: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_min: float | None = None,
+    dt_max: float | None = None,
+) -> Tensor:
+    y, last = selective_scan(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_min, dt_max, state)
+    state.copy_(last)
+    return y
+
+
+ssd_scan, ssd_scan_step = selective_scan, selective_scan_step
+
+
+def _scan_backward(
+    grad: Tensor,
+    grad_state: Tensor | None,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    initial_state: Tensor | None,
+    seq_idx: Tensor | None,
+) -> tuple[Tensor, ...]:
+    return vjps(
+        lambda x, dt, A, B, C, first: selective_scan(x, dt, A, B, C, D, initial_state=first, seq_idx=seq_idx),
+        (x, dt, A, B, C, initial_state),
         (grad, grad_state),
     )
 

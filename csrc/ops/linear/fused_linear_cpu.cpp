@@ -24,7 +24,7 @@ void multiply_stacked(const FusedLinearParams& p, RowProduct job) {
 }  // namespace
 
 void multiply_rows(const WeightView& w, const RowProduct& job) {
-  const Operand x = {{job.x_pitch}, 1, kF32, 0}, y = {{job.y_pitch}, 1, kF32, 0};
+  const Operand x = {{job.x_pitch}, 1, job.x_dtype, 0}, y = {{job.y_pitch}, 1, kF32, 0};
   const auto from_first = [&](const void* vector, const Operand& t) {
     return vector ? advance(vector, t.dtype, job.first * t.step) : nullptr;
   };
@@ -53,7 +53,8 @@ void fused_linear(const FusedLinearParams& p, const void* x, const void* norm_we
 
     for (i64 half = 0; half < halves; ++half) {
       float* to = sums + half * p.rows * pitch;
-      multiply_stacked(p, {rows, p.rows, x_pitch, half * p.outputs + first, count, to, pitch, p.int8_activations});
+      multiply_stacked(p,
+                       {rows, kF32, p.rows, x_pitch, half * p.outputs + first, count, to, pitch, p.int8_activations});
     }
 
     for (i64 row = 0; row < p.rows; ++row) {

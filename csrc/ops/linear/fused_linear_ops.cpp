@@ -91,7 +91,8 @@ Tensor fused_linear(const Tensor& x, at::TensorList weights, std::string_view qt
     const std::string_view qtype = qtypes.substr(0, qtypes.find(' '));
     qtypes.remove_prefix(min(qtype.size() + 1, qtypes.size()));
     call.weights.emplace_back(check, AnyWeight::Names{"weights", "qtypes", "scales", "biases"}, weights[i], qtype,
-                              scales.get(i), biases.get(i), x.sym_size(-1));
+                              scales.get(i), biases.get(i));
+    call.weights.back().check_in_features(check, x.sym_size(-1));
     columns += call.weights.back().out_features();
   }
   check.that(!gated || holds((columns % 2).sym_eq(0)), "weights",

@@ -15,7 +15,8 @@ struct WeightView {
 
 // y[m, count] = x[m, columns] times the transpose of `count` rows of the weight, from `first` on, plus their bias.
 struct RowProduct {
-  const float* x;
+  const void* x;
+  DType x_dtype;
   i64 m, x_pitch;
   i64 first, count;
   float* y;

@@ -152,6 +152,12 @@ Tensor pixel_norm(const Tensor& x, double eps) { return normalise(Squares::pixel
 
 Tensor l2_norm(const Tensor& x, double eps) { return normalise(Squares::sum, x, {}, {}, eps, 0, false).y; }
 
+}  // namespace
+
+Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset) {
+  return normalise(Squares::mean, x, std::nullopt, weight, eps, weight_offset, false).y;
+}
+
 std::tuple<Tensor, Tensor> l2_norm_forward(const Tensor& x, double eps) {
   const Normed out = normalise(Squares::sum, x, {}, {}, eps, 0, true);
   return {out.y, out.rstd};
@@ -159,12 +165,6 @@ std::tuple<Tensor, Tensor> l2_norm_forward(const Tensor& x, double eps) {
 
 Tensor l2_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& rstd) {
   return std::get<0>(normalise_backward(Squares::sum, grad, {}, x, {}, rstd, 0, false));
-}
-
-}  // namespace
-
-Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset) {
-  return normalise(Squares::mean, x, std::nullopt, weight, eps, weight_offset, false).y;
 }
 
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {

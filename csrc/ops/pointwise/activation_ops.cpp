@@ -113,6 +113,10 @@ void gate_halves_into(const Check& check, Activation activation, const Tensor& x
   run(Multiply{});
 }
 
+void gate_by_silu(const Check& check, const Tensor& gate, const Tensor& y) {
+  pointwise<Gated<kSilu>>(check, y.sizes(), {y}, {gate, y});
+}
+
 TORCH_LIBRARY_FRAGMENT(brotensor, m) {
   const std::vector tags = {at::Tag::pointwise};
   define(m, "relu(Tensor x) -> Tensor", activate<kRelu>, tags);

@@ -11,4 +11,7 @@ void activate_into(const Check& check, Activation activation, const Tensor& x, c
 // y = activation(the first half of x's rows) times their second half. It may overwrite x.
 void gate_halves_into(const Check& check, Activation activation, const Tensor& x, const Tensor& y);
 
+// y = silu(gate) y.
+void gate_by_silu(const Check& check, const Tensor& gate, const Tensor& y);
+
 }  // namespace bt

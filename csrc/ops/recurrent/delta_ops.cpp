@@ -2,10 +2,14 @@
 
 #include "cpu/threads.h"
 #include "host/library.h"
+#include "ops/norm/rms_norm_ops.h"
 #include "ops/recurrent/delta_chunked_backward_gpu.h"
+#include "ops/recurrent/scan_launch.h"
 
 namespace bt {
 namespace {
+
+constexpr double kNormEps = 1e-6;
 
 // What the forward, the step and the backward have in common, checked.
 struct Call {
@@ -14,6 +18,10 @@ struct Call {
   const OptionalTensor cu_seqlens;
   const std::optional<double> scale;
   const bool normalise;
+
+  // Each row of the state then has its own decay, and the call is a scan.
+  bool decays_by_key() const { return g.dim() == 4; }
+  double query_scale() const { return scale.value_or(1 / std::sqrt(double(q.size(3)))); }
 
   void check_all() const {
     check.rank("q", q, 4, "[B, T, H, K]");
@@ -30,10 +38,9 @@ struct Call {
     check.shape("v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)});
     check.that((v.sym_size(2) % q.sym_size(2)).sym_eq(0), "v", "must have a multiple of q's ", q.sym_size(2),
                " heads, got ", v.sym_size(2));
-    for (const auto& [name, gate] : {std::pair{"g", &g}, std::pair{"beta", &beta}}) {
-      check.floating(name, *gate);
-      check.shape(name, *gate, leading_shape(v));
-    }
+    check.floating("g", g);
+    check.shape("g", g, decays_by_key() ? with_last(v, q.sym_size(3)) : leading_shape(v));
+    check.floating("beta", beta, leading_shape(v));
     if (scale) check.finite("scale", *scale);
     if (given(cu_seqlens)) check_offsets(*cu_seqlens);
   }
@@ -82,8 +89,8 @@ struct Call {
             .offsets = describe(cu_seqlens),
             .o = describe(o),
             .state = describe(state),
-            .scale = real(scale.value_or(1 / std::sqrt(double(q.size(3))))),
-            .eps = real(1e-6),
+            .scale = real(query_scale()),
+            .eps = real(kNormEps),
             .normalise = normalise};
   }
 
@@ -105,6 +112,28 @@ struct Call {
   void run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const;
 };
 
+// q or k as a scan takes it: in the arithmetic type, if it is normalised.
+struct ScanVectors {
+  ScanVectors(const Tensor& t, bool normalise) : values(t) {
+    if (normalise) std::tie(values, inverse_lengths) = l2_norm_forward(raw = t.to(arithmetic_type(t)), kNormEps);
+  }
+  Tensor gradient(const Tensor& grad) const {
+    return raw.defined() ? l2_norm_backward(grad, raw, inverse_lengths) : grad;
+  }
+
+  Tensor values, raw, inverse_lengths;
+};
+
+// A scan has the values' features before the keys'.
+OptionalTensor values_first(const OptionalTensor& state) {
+  return given(state) ? OptionalTensor(state->mT()) : std::nullopt;
+}
+
+ScanCall as_scan(const Call& c, const ScanVectors& q, const ScanVectors& k, const OptionalTensor& initial) {
+  return {kDelta, c.v,          c.beta.unsqueeze(3), c.g, k.values, q.values, {}, values_first(initial),
+          {},     c.cu_seqlens, c.query_scale()};
+}
+
 template <template <int> typename Kernel, typename... Arguments>
 void launch_for(i64 key_size, const Arguments&... arguments) {
   if (key_size <= 64) return gpu::launch<Kernel<64>>(arguments...);
@@ -118,6 +147,7 @@ void launch_for(i64 key_size, const Arguments&... arguments) {
 void Call::run(const OptionalTensor& initial, const Tensor& o, const Tensor& state) const {
   clear_padding(o);
   if (state.numel() == 0) return;
+  if (decays_by_key()) return run_scan(check, as_scan(*this, {q, normalise}, {k, normalise}, initial), o, state.mT());
   const DeltaParams p = params(initial, o, state);
   const cpu::FlushSubnormals flush;
   if (check.on_cpu()) return cpu::launch(cpu::delta_rule, p, q, k, v, g, beta, initial, cu_seqlens, o, state);
@@ -170,6 +200,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
                grad_initial = given(initial_state) ? allocate(*initial_state) : empty_placeholder(q);
   const std::tuple grads = {grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial};
   if (check.fake()) return grads;
+  if (call.decays_by_key()) {
+    const ScanVectors queries(q, l2norm_qk), keys(k, l2norm_qk);
+    const ScanCallGradients found =
+        run_scan_backward(check, as_scan(call, queries, keys, initial_state), grad, values_first(grad_state));
+    grad_q.copy_(queries.gradient(found.c));
+    grad_k.copy_(keys.gradient(found.b));
+    grad_v.copy_(found.x);
+    grad_g.copy_(found.rates);
+    grad_beta.copy_(found.dt.squeeze(3));
+    if (given(initial_state)) grad_initial.copy_(found.initial.mT());
+    return grads;
+  }
 
   const DeltaBackwardParams p = {call.params(initial_state, grad, grad_state),
                                  describe(grad_q),
