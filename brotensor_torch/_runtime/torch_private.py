@@ -92,6 +92,16 @@ def version_of(t: Tensor) -> int:
     return t._version
 
 
+def view_base(t: Tensor) -> Tensor | None:
+    return t._base
+
+
+def can_hook_saved_tensors() -> bool:
+    """Whether such hooks are allowed, and none are set."""
+    autograd: Any = torch._C._autograd
+    return autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None
+
+
 # The compiler. A value that we read outside the traced bytecode is fixed in the graph, so it needs a guard of ours.
 
 disable_dynamo = torch._disable_dynamo
@@ -189,3 +199,9 @@ def replicates_implicitly() -> bool:
     from torch.distributed.tensor import DTensor
 
     return DTensor._op_dispatcher._allow_implicit_replication
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function

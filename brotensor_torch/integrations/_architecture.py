@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from .._code.source import names_in
 from . import _private
 from ._attention_layers import attention_layers
-from ._rebind import names_in
 
 # The `layer_types` whose tokens meet only in attention under a mask.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}

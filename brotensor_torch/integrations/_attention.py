@@ -28,7 +28,7 @@ class SharedMasks:
     """Travels with one call of a model, as `shared_masks`, so that its layers derive a mask once and all save that one.
 
     Attributes:
-        only_hide: transformers built this call's masks, so one of floats holds nothing but 0 and its lowest value.
+        only_hide: transformers built this call's masks, so one of floats hides a key by its lowest value.
     """
 
     def __init__(self, only_hide: bool) -> None:
@@ -48,7 +48,7 @@ def bias_for(query: Tensor, bias: Tensor | None) -> Tensor | None:
     return bias if bias is None or bias.dtype == query.dtype else bias.to(wide_dtype(query))
 
 
-def _with_weights(
+def with_weights(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -90,7 +90,7 @@ def _within_sequences(arguments: dict[str, Any], batch: int, queries: int, keys:
     return within if mask is None else mask & within
 
 
-def _is_marked(arguments: dict[str, Any]) -> bool:
+def is_marked(arguments: dict[str, Any]) -> bool:
     """Whether they say that rows hold several sequences."""
     return arguments.get("seq_idx") is not None or arguments.get("cu_seq_lens_q") is not None
 
@@ -104,7 +104,7 @@ def _packing(arguments: dict[str, Any], lazy: LazyMask | None) -> list[Any]:
     if lazy is None or lazy.offsets is None:
         return [arguments[name] for name in PACKING]
     offsets, longest = lazy.offsets, lazy.shape[2] if torch.compiler.is_compiling() else lazy.longest
-    if _is_marked(arguments):  # an offset that both have leaves an empty sequence between the two
+    if is_marked(arguments):  # an offset that both have leaves an empty sequence between the two
         offsets = torch.cat([offsets, arguments["cu_seq_lens_q"].to(offsets)]).sort().values
     return [offsets, offsets, longest, longest]
 
@@ -113,9 +113,9 @@ def _suits_kernels(lazy: Any, shape: tuple[int, ...], bias: Tensor | None, argum
     """Whether its parts can stand for a lazy mask. Packed sequences take no padding and no bias."""
     if lazy.shape != shape:
         return False
-    if lazy.offsets is None and not _is_marked(arguments):
+    if lazy.offsets is None and not is_marked(arguments):
         return True
-    knows_offsets = _has_offsets(arguments) or not _is_marked(arguments)
+    knows_offsets = _has_offsets(arguments) or not is_marked(arguments)
     return knows_offsets and bias is None and not lazy.has_padding and shape[2] == shape[3]
 
 
@@ -163,7 +163,7 @@ def attention(
     if (wanted := arguments.get("output_attentions")) is None:
         wanted = getattr(getattr(module, "config", None), "output_attentions", False)
     in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD or needs_torchs_ops()
-    is_packed, shared = not is_batched and _is_marked(arguments), arguments.get("shared_masks")
+    is_packed, shared = not is_batched and is_marked(arguments), arguments.get("shared_masks")
 
     # What hides a key: a mask, a bias, and a band from `left` to `right` around the query.
     mask: Any = attention_mask
@@ -198,7 +198,7 @@ def attention(
         earlier = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()
         mask, right = earlier if mask is None else mask & earlier, -1
     if in_torch:
-        out, weights = _with_weights(query, key, value, mask, bias, sinks, scaling, softcap, dropout)
+        out, weights = with_weights(query, key, value, mask, bias, sinks, scaling, softcap, dropout)
         return out, weights if wanted else None
     operands = q, k, v, mask, bias, False, left, right, scaling, softcap, dropout, rng
     return _FLASH_ATTENTION(*operands) if sinks is None else _with_sinks(ops.flash_attention, operands, sinks), None

@@ -5,6 +5,7 @@ import inspect
 import sys
 from typing import Any
 
+from .._code.changes import changed_function
 from .._runtime.imports import after_import
 from . import _private
 from ._architecture import classes_built, is_transformers_model, tables_of_attention, words_in
@@ -126,9 +127,9 @@ def _register_for_sam() -> None:
     table = getattr(sys.modules[_SAM], "SAM_VISION_ATTENTION_CLASSES", {})
     if is_supported() and "sdpa" in table:
         from . import _sam  # noqa: F401
-        from ._swap import changed_in_class, patched_class
+        from ._swap import patched_class
 
-        table[NAME] = table["sdpa"] if changed_in_class(table["sdpa"]) else patched_class(table["sdpa"])
+        table[NAME] = table["sdpa"] if changed_function(table["sdpa"]) else patched_class(table["sdpa"])
 
 
 after_import("transformers.modeling_utils", _register)

@@ -61,3 +61,14 @@ def child(layer: Any, name: str) -> Any:
     """The same for a child."""
     children = layer._modules
     return children[name] if name in children else getattr(layer, name)
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def has_values(t: Tensor) -> bool:
+    """Whether they can be read now."""
+    if torch.compiler.is_compiling() or t.is_meta or isinstance(t, FakeTensor):
+        return False
+    return not (t.is_cuda and torch.cuda.is_current_stream_capturing())

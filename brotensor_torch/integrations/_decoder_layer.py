@@ -1,56 +1,23 @@
-"""A decoder's layer as six fused calls, and reading one out of a transformers layer."""
+"""A decoder's layer as six fused calls, and finding that in a layer's graph."""
 
-import functools
-import inspect
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn import Module
 
-from .._ops.attention.projection import LARGEST_HEAD
+from .._code.evaluate import match
+from .._code.source import Unreadable
+from .._code.terms import Term, is_a
 from .._runtime.library import ops
-from ..nn import PackedLinear
-from ..nn._half import HalfLinear
-from ..nn._plain import is_defined_in
-from . import _private
-from ._calls import ORDINARY
-from ._changes import bindings_of, changed_function
-from ._guards import Guards
-from ._rebind import names_in
-from ._swap import has_own_forward, helper_methods, is_patched, name_of
+from ..nn._experts import Gate
+from ._eager_attention import eager_form
+from ._layer_graph import HIDDEN, Part
+from ._sublayers import NO_NORM, Norm, Products, Projections, other_addend, products, read_mlp, read_output
+from ._sublayers import read_projections, require
 
-_FUSED_LINEAR, _ROPE_APPEND = ops.fused_linear.default, ops.qkv_rope_append.default
-_ATTEND = ops.flash_attention_decode.default
-
-
-class Norm(NamedTuple):
-    weight: Tensor | None = None
-    eps: float = 0.0
-    offset: float = 0.0
-
-
-_NO_NORM = Norm()
-
-
-class Products(NamedTuple):
-    """Linear layers that share an input, as `fused_linear` takes them."""
-
-    weights: list[Tensor]
-    qtypes: str
-    scales: list[Tensor | None]
-    biases: list[Tensor | None]
-    int8_activations: bool
-
-    def __call__(self, x: Tensor, norm: Norm = _NO_NORM, gate: str = "none", residual: Tensor | None = None) -> Tensor:
-        weights = self.weights, self.qtypes, self.scales, self.biases
-        return _FUSED_LINEAR(x, *weights, *norm, gate, gate != "none", residual, self.int8_activations)
-
-    def added_to(self, residual: Tensor, x: Tensor, norm: Norm | None) -> Tensor:
-        """Gemma norms the product before it adds it."""
-        if norm is None:
-            return self(x, residual=residual)
-        return ops.add.Tensor(residual, ops.rms_norm.default(self(x), *norm))
+_ROPE_APPEND, _ATTEND = ops.qkv_rope_append.default, ops.flash_attention_decode.default
+# Our attention takes no notice of these, as the masks say the same.
+_IDLE_OPTIONS = {"sliding_window", "position_ids", "use_cache", "cache_position", "shared_masks", "output_attentions"}
+_IDLE_OPTIONS |= {"output_hidden_states", "output_router_logits"}
 
 
 class Positions(NamedTuple):
@@ -64,215 +31,155 @@ class Positions(NamedTuple):
     window: int
 
 
-class FusedLayer(NamedTuple):
-    attention_norm: Norm
-    qkv: Products
-    q_norm: Norm
-    k_norm: Norm
-    kv_heads: int
-    head_size: int
-    scale: float
-    softcap: float
-    out: Products
-    out_norm: Norm | None
-    mlp_norm: Norm
-    gate_up: Products
-    activation: str
+def _added(residual: Tensor, y: Tensor, norm: Norm) -> Tensor:
+    return ops.add.Tensor(residual, y if norm.weight is None else ops.rms_norm.default(y, *norm))
+
+
+def _product_added(layer: Products, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+    """Gemma norms the product before it adds it."""
+    return layer(x, residual=residual) if norm.weight is None else _added(residual, layer(x), norm)
+
+
+class DenseMlp(NamedTuple):
+    up: Products
     down: Products
-    down_norm: Norm | None
+
+    def __call__(self, x: Tensor, before: Norm, after: Norm) -> Tensor:
+        return _product_added(self.down, self.up(x, before), after, x)
+
+
+class SparseMlp(NamedTuple):
+    """
+    Attributes:
+        normalised: the chosen experts' weights add up to 1.
+        experts: the `Part` for that module, and then the arguments of `moe_experts` that it gives.
+    """
+
+    router: Products
+    choices: int
+    normalised: bool
+    gate: Gate
+    experts: Any
+
+    def __call__(self, x: Tensor, before: Norm, after: Norm) -> Tensor:
+        rows = (x if before.weight is None else ops.rms_norm.default(x, *before)).flatten(0, 1)
+        logits = self.router(rows)
+        best, chosen = ops.top_k_rows.default(logits if self.normalised else ops.softmax.default(logits), self.choices)
+        routing = ops.softmax.default(best) if self.normalised else best
+        return _added(x, ops.moe_experts.default(rows, chosen, routing, *self.experts).view(x.shape), after)
+
+
+class FusedLayer(NamedTuple):
+    """
+    Attributes:
+        attention: the `Part` for that module.
+        mask, cache: the terms for those arguments.
+    """
+
+    before_attention: Norm
+    projections: Projections
+    scale: float | None
+    softcap: float
+    sinks: Any
+    out: Products
+    after_attention: Norm
+    before_mlp: Norm
+    mlp: DenseMlp | SparseMlp
+    after_mlp: Norm
     cache_index: int
+    attention: Part
+    mask: Term
+    cache: Term
 
     def __call__(self, x: Tensor, at: Positions, keys: Tensor, values: Tensor) -> Tensor:
-        qkv = self.qkv(x, self.attention_norm).unflatten(2, (-1, self.head_size))
-        q = _ROPE_APPEND(qkv, at.cos, at.sin, keys, values, at.start, self.q_norm.weight, *self.k_norm)
-        mixed = _ATTEND(q, keys, values, at.end, at.key_mask, at.window, self.scale, self.softcap)
-        x = self.out.added_to(x, mixed.flatten(2), self.out_norm)
-        return self.down.added_to(x, self.gate_up(x, self.mlp_norm, self.activation), self.down_norm)
+        qkv, _, _, size, q_norm, k_norm, (form, _, _) = self.projections
+        heads = qkv(x, self.before_attention).unflatten(2, (-1, size))
+        q = _ROPE_APPEND(heads, at.cos, at.sin, keys, values, at.start, q_norm.weight, *k_norm, form.interleaved)
+        mixed = _ATTEND(q, keys, values, at.end, at.key_mask, at.window, self.scale, self.softcap, 0, None, self.sinks)
+        x = _product_added(self.out, mixed.flatten(2), self.after_attention, x)
+        return self.mlp(x, self.before_mlp, self.after_mlp)
 
 
-class Unfusable(Exception):
-    """Says why a model's step runs layer by layer."""
+def _split_norm(term: Any) -> tuple[Any, Norm]:
+    return (term.args[0], Norm(*term.args[1:])) if is_a(term, "rms_norm") else (term, NO_NORM)
 
 
-class _Shape(NamedTuple):
-    """What sets a family's layers apart from Llama's."""
-
-    joined_products: bool = False  # qkv_proj and gate_up_proj, and dropouts before the sums
-    qk_norm: bool = False
-    softcap: bool = False
-    four_norms: bool = False  # which also add 1 to their weights
+def _without(term: Any, *ops: str) -> Any:
+    while is_a(term, *ops):
+        term = term.args[0]
+    return term
 
 
-SHAPES = {
-    "Llama": _Shape(),
-    "Mistral": _Shape(),
-    "Qwen2": _Shape(),
-    "Qwen3": _Shape(qk_norm=True),
-    "Phi3": _Shape(joined_products=True),
-    "Gemma2": _Shape(softcap=True, four_norms=True),
-    "Gemma3": _Shape(qk_norm=True, four_norms=True),
-}
-
-_ACTIVATION_MODULES = "torch.nn.modules.activation", "transformers.activations"
-# By the name of a class there.
-ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu_exact"}
-ACTIVATIONS |= {"GELUTanh": "gelu", "NewGELUActivation": "gelu"}
-
-# A forward may use these without our reading them: the masks hold the window, and the shapes say the rest.
-_IMPLIED = {"sliding_window", "num_key_value_groups"}
+def _rows_of(term: Any) -> Any:
+    while found := match("view(X, -1, _)", term):
+        term = found["X"]
+    return term
 
 
-@functools.cache
-def _names_used(forward: Any) -> set[str]:
-    return names_in(inspect.unwrap(forward))
+def _read_sparse_mlp(term: Term) -> tuple[Term, SparseMlp]:
+    rows, chosen, routing, part, gate = term.args
+    found = require("topk(SCORES, K, -1)[1]", chosen, "router")
+    best, scores, routing = Term("getitem", chosen.args[0], 0), _without(found["SCORES"], "to"), _without(routing, "to")
+    if probabilities := match("softmax(LOGITS, -1, _)", scores):
+        logits, normalised = _without(probabilities["LOGITS"], "to"), routing is not best
+        if normalised:
+            require("BEST / sum(BEST, -1, True)", routing, "router", BEST=best)
+    else:
+        logits, normalised = scores, True
+        if require("softmax(BEST, DIM, _)", routing, "router", BEST=best)["DIM"] not in (1, -1):
+            raise Unreadable("its router is not one that we fuse")
+    if not is_a(logits, "linear") or not is_a(logits.args[0], "view") or _rows_of(logits.args[0]) is not _rows_of(rows):
+        raise Unreadable("its router is not one that we fuse")
+    return _rows_of(rows), SparseMlp(products(logits.args[1]), found["K"], normalised, gate, part)
 
 
-class LayerReader:
-    """Reads layers, with a guard on each thing that the result depends on. It raises `Unfusable`."""
+def _read_any_mlp(term: Any) -> tuple[Term, DenseMlp | SparseMlp]:
+    if is_a(term, "view") and is_a(term.args[0], "experts"):
+        return _read_sparse_mlp(term.args[0])
+    x, up, down = read_mlp(term)
+    return x, DenseMlp(up, down)
 
-    def __init__(self, config: Any, guards: Guards) -> None:
-        self.config, self.guards = config, guards
-        self.tensors: list[Tensor] = []
-        self.norm_weights: list[Tensor] = []
-        self._read: dict[Module, set[str]] = {}
-        self._checked: set[type] = set()
 
-    def layer(self, layer: Module) -> FusedLayer:
-        self._read.clear()
-        kind = self._plain(layer)
-        family = kind.__name__.removesuffix("DecoderLayer")
-        if family not in SHAPES or not kind.__module__.startswith("transformers.models."):
-            raise Unfusable(f"we have no fused step for a {kind.__name__}")
-        shape, prefix = SHAPES[family], f"{kind.__module__}.{family}"
-        attention = self._child(layer, "self_attn", f"{prefix}Attention")
-        mlp = self._child(layer, "mlp", f"{prefix}MLP")
+def _read_options(name: str, eager: Any, given: Term) -> tuple[float | None, float, Any]:
+    """The scale, the soft cap and the sinks."""
+    options = {key: value for key, value in given.args if value is not None and key not in _IDLE_OPTIONS}
+    if name == "eager":
+        form = eager_form(eager)
+        if form is None or (form.has_sinks and "s_aux" not in options) or "scaling" not in options:
+            raise Unreadable("its eager attention is not one that we know")
+        options = {key: value for key, value in options.items() if key not in form.ignored}
+    if options.pop("dropout", 0) != 0:
+        raise Unreadable("it is in training mode, with dropout")
+    scale, softcap, sinks = options.pop("scaling", None), options.pop("softcap", 0.0), options.pop("s_aux", None)
+    if options or isinstance(scale, Term) or isinstance(softcap, Term) or not (sinks is None or is_a(sinks, "tensor")):
+        raise Unreadable(f"its attention is given {min(options, default='a value that it computes')}")
+    return scale, softcap, sinks and sinks.args[0]
 
-        def norm(parent: Module, name: str) -> Norm:
-            return self._norm(self._child(parent, name, f"{prefix}RMSNorm"), shape.four_norms)
 
-        size = self._member(attention, "head_dim")
-        if shape.joined_products:
-            qkv, gate_up = self._products(attention, "qkv_proj"), self._products(mlp, "gate_up_proj")
-            kv_heads = self._member(attention, "num_key_value_heads")
-            for name in ("resid_attn_dropout", "resid_mlp_dropout"):
-                self._refuse_dropout(self._child(layer, name, name_of(torch.nn.Dropout)), "p")
-        else:
-            qkv = self._products(attention, "q_proj", "k_proj", "v_proj")
-            gate_up, kv_heads = self._products(mlp, "gate_proj", "up_proj"), len(qkv.weights[1]) // size
-        self._refuse_dropout(attention, "attention_dropout")
-        if not self._member(attention, "is_causal") or self._member(attention, "config") is not self.config:
-            raise Unfusable("its attention is not causal, or has a configuration of its own")
-        if size > LARGEST_HEAD:
-            raise Unfusable(f"its heads have over {LARGEST_HEAD} features")
+def read_decoder_layer(graph: Any, method_calls: list[Term]) -> FusedLayer:
+    """For `_layer_graph.read`. Each sublayer may have an RMS norm before it, and one after it."""
+    streams = [each for each in graph.args if is_a(each, "add") and HIDDEN in each.args] if is_a(graph, "add") else []
+    if not streams:
+        raise Unreadable("its residual stream is not one that we fuse")
+    mlp_term, after_mlp = _split_norm(other_addend(graph, streams[0]))
+    attention_term, after_attention = _split_norm(other_addend(streams[0], HIDDEN))
+    mlp_input, mlp = _read_any_mlp(mlp_term)
+    mixed, out = read_output(attention_term)
 
-        fused = FusedLayer(
-            attention_norm=norm(layer, "input_layernorm"),
-            qkv=qkv,
-            q_norm=norm(attention, "q_norm") if shape.qk_norm else _NO_NORM,
-            k_norm=norm(attention, "k_norm") if shape.qk_norm else _NO_NORM,
-            kv_heads=kv_heads,
-            head_size=size,
-            scale=self._member(attention, "scaling"),
-            softcap=(self._member(attention, "attn_logit_softcapping") or 0.0) if shape.softcap else 0.0,
-            out=self._products(attention, "o_proj"),
-            out_norm=norm(layer, "post_attention_layernorm") if shape.four_norms else None,
-            mlp_norm=norm(layer, "pre_feedforward_layernorm" if shape.four_norms else "post_attention_layernorm"),
-            gate_up=gate_up,
-            activation=self._activation(self._member(mlp, "activation_fn" if shape.joined_products else "act_fn")),
-            down=self._products(mlp, "down_proj"),
-            down_norm=norm(layer, "post_feedforward_layernorm") if shape.four_norms else None,
-            cache_index=self._member(attention, "layer_idx"),
-        )
-        if fused.q_norm.eps != fused.k_norm.eps:
-            raise Unfusable("its q and k have norms with different eps")
-        for module in (layer, attention, mlp):
-            self._refuse_unread(module)
-        return fused
-
-    def watch_class(self, kind: type, method: str = "forward") -> None:
-        """Nobody may have replaced the method, or a function that it runs."""
-        if changed := changed_function(kind, method):
-            raise Unfusable(f"the {changed} that {kind.__name__} runs was replaced")
-        for owner, name, _ in bindings_of(kind, method):
-            self.guards.attribute(owner, name)
-
-    def _plain(self, module: Module) -> type:
-        """The class whose code a call of the module runs, with nothing around it."""
-        own: Any = self.guards.type_of(module)
-        kind = own.__base__ if is_patched(own) else own
-        if own not in self._checked or kind not in self._checked:
-            forward = self.guards.attribute(own, "forward")
-            if is_patched(own) and forward is not own._choosing_forward:
-                raise Unfusable(f"the forward of {kind.__name__} was replaced")
-            if kind.__module__ not in _ACTIVATION_MODULES:
-                self.watch_class(next(base for base in kind.__mro__ if "forward" in vars(base)))
-            elif not is_defined_in(self.guards.attribute(kind, "forward"), kind.__module__):
-                raise Unfusable(f"the forward of {kind.__name__} was replaced")
-            self._checked |= {own, kind}
-        hooks = module._forward_pre_hooks, module._forward_hooks
-        self.guards.size(vars(module), *hooks)
-        if hooks[0] or not all(map(_private.is_output_recorder, hooks[1].values())):
-            raise Unfusable(f"a {kind.__name__} has hooks")
-        if "forward" in vars(module):
-            self.guards.item(vars(module), "forward")
-        if has_own_forward(module) or not vars(module).keys().isdisjoint(helper_methods(kind)):
-            raise Unfusable(f"a {kind.__name__} has a method of its own")
-        return kind
-
-    def _member(self, module: Module, name: str) -> Any:
-        self._read.setdefault(module, set()).add(name)
-        for place in (module._modules, module._parameters, module._buffers):
-            if name in place and name not in vars(module):
-                return self.guards.item(place, name)
-        if name not in vars(module):
-            raise Unfusable(f"this version of {type(module).__name__} has no {name}")
-        return self.guards.item(vars(module), name)
-
-    def _refuse_unread(self, module: Module) -> None:
-        own = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-        if unread := _names_used(type(module).forward) & own - self._read[module] - _IMPLIED:
-            raise Unfusable(f"this version of {type(module).__name__} uses {min(unread)}, which ours would ignore")
-
-    def _refuse_dropout(self, module: Module, rate: str) -> None:
-        self._read.setdefault(module, set()).add("training")
-        if self._member(module, rate) and self._member(module, "training"):
-            raise Unfusable("it is in training mode, with dropout")
-
-    def _child(self, parent: Module, name: str, kind: str) -> Module:
-        if name_of(self._plain(child := self._member(parent, name))) != kind:
-            raise Unfusable(f"its {name} is a {name_of(type(child))}")
-        return child
-
-    def _tensor(self, module: Module, name: str) -> Any:
-        if (t := self._member(module, name)) is not None:
-            if type(t) not in ORDINARY or t.layout != torch.strided:
-                raise Unfusable(f"a {type(module).__name__}'s {name} is a {type(t).__name__} of {t.layout}")
-            self.tensors.append(t)
-        return t
-
-    def _norm(self, module: Module, zero_centred: bool) -> Norm:
-        self.norm_weights.append(weight := self._tensor(module, "weight"))
-        return Norm(weight, self._member(module, "eps" if zero_centred else "variance_epsilon"), float(zero_centred))
-
-    def _activation(self, module: Module) -> str:
-        kind = self._plain(module) if isinstance(module, Module) else type(module)
-        if kind.__module__ not in _ACTIVATION_MODULES or kind.__name__ not in ACTIVATIONS:
-            raise Unfusable(f"we have no gated unit for {kind.__name__}")
-        return ACTIVATIONS[kind.__name__]
-
-    def _products(self, parent: Module, *names: str) -> Products:
-        weights, qtypes, scales, biases, rounds = [], [], [], [], set()
-        for name in names:
-            kind = self._plain(linear := self._member(parent, name))
-            if kind not in (torch.nn.Linear, HalfLinear, PackedLinear):
-                raise Unfusable(f"its {name} is a {name_of(kind)}")
-            is_packed = kind is PackedLinear
-            weights.append(self._tensor(linear, "packed" if is_packed else "weight"))
-            qtypes.append(self._member(linear, "qtype") if is_packed else "float")
-            scales.append(self._tensor(linear, "scales") if qtypes[-1] == "int8" else None)
-            biases.append(self._tensor(linear, "bias"))
-            if is_packed:
-                rounds.add(self._member(linear, "int8_activations"))
-        if len(rounds) > 1:
-            raise Unfusable(f"only some of {', '.join(names)} have int8 activations")
-        return Products(weights, " ".join(qtypes), scales, biases, any(rounds))
+    found = require("attention(NAME, EAGER, MODULE, Q, UPDATE[0], UPDATE[1], MASK, OPTIONS)", mixed, "attention")
+    update = found["UPDATE"]
+    if method_calls != [update] or update.op != "update" or not isinstance(update.args[3], int):
+        raise Unreadable("it does more with its cache than add its keys and values")
+    cache, k, v, cache_index = update.args[:4]
+    attention_input, projections = read_projections(found["Q"], k, v)
+    if projections.rotary is None or projections.q_norm[1:] != projections.k_norm[1:]:
+        raise Unreadable("it has no rotary embedding, or its q and k have different norms")
+    (first, before_attention), (second, before_mlp) = _split_norm(attention_input), _split_norm(mlp_input)
+    if first is not HIDDEN or second is not streams[0] or not (found["MASK"] is None or is_a(found["MASK"], "input")):
+        raise Unreadable("its norms or its mask are not ones that we fuse")
+    options = _read_options(found["NAME"], found["EAGER"], found["OPTIONS"])
+    return FusedLayer(
+        *(before_attention, projections, *options, out, after_attention),
+        *(before_mlp, mlp, after_mlp),
+        *(cache_index, found["MODULE"], found["MASK"], cache),
+    )

@@ -1,4 +1,4 @@
-"""Swaps for the blocks of diffusers' U-Nets."""
+"""Swaps for the layers of diffusers that are listed by name."""
 
 from typing import Any
 
@@ -6,24 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops.attention.projection import LARGEST_HEAD
+from .._code.rebind import module_like
 from .._runtime.library import ops
 from ..nn._plain import is_plain
-from ._attention import bias_for
-from ._calls import suits_cpu, suits_us
-from ._rebind import module_like, rebind
-from ._swap import SWAPS, Swap, name_of, redirects, replaces
-
-_PROCESSOR = "diffusers.models.attention_processor.AttnProcessor2_0"
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    plain = not any(options.values()) and query.dim() == 4 and max(query.shape[3], value.shape[3]) <= LARGEST_HEAD
-    if not plain or not suits_cpu(query):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
-    mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return ops.flash_attention.default(q, k, v, mask, bias_for(query, bias)).transpose(1, 2)
+from ._calls import ORDINARY, parameter, suits_cpu, suits_us
+from ._expressions import product_with_epilogue
+from ._swap import SWAPS, Swap, replaces
 
 
 def _interpolate(input: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -32,49 +20,41 @@ def _interpolate(input: Tensor, *args: Any, **options: Any) -> Tensor:
     return F.interpolate(input, *args, **options)
 
 
-def _functional(torchs: Any) -> Any:
-    return module_like(vars(torchs), {"scaled_dot_product_attention": _attend, "interpolate": _interpolate})
-
-
-def _processor() -> Any:
-    from diffusers.models.attention_processor import AttnProcessor2_0
-
-    return AttnProcessor2_0
-
-
-def _with_our_processor(forward: Any) -> Any:
-    """The processor stays, as diffusers and its users test for its class, and may set another at any time."""
-    usual = _processor()
-    process = rebind(usual.__call__, {"F": _functional(F)})
-
-    def attention(
-        self: Any,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        **others: Any,
-    ) -> Tensor:
-        if type(self.processor) is not usual or any(name != "temb" for name in others):
-            return forward(self, hidden_states, encoder_hidden_states, attention_mask, **others)
-        return process(self.processor, self, hidden_states, encoder_hidden_states, attention_mask, **others)
-
-    return attention
-
-
-def _attention_obstacle(layer: Any) -> str | None:
-    if name_of(type(layer.processor)) != _PROCESSOR:
-        return f"its processor is {type(layer.processor).__name__}"
-    return f"its heads are wider than {LARGEST_HEAD}" if layer.inner_dim > LARGEST_HEAD * layer.heads else None
-
-
-SWAPS["diffusers.models.attention_processor.Attention"] = Swap(
-    "flash_attention",
-    _with_our_processor,
-    obstacle=_attention_obstacle,
+SWAPS["diffusers.models.upsampling.Upsample2D"] = Swap(
+    "upsample_nearest_2x",
+    calls={"F": lambda torchs: module_like(vars(torchs), {"interpolate": _interpolate})},
     cpu_only=True,
-    watches=lambda: [(_processor(), "__call__")],
 )
-redirects("diffusers.models.upsampling.Upsample2D", calls={"F": _functional}, ops="upsample_nearest_2x", cpu_only=True)
+
+
+@replaces("diffusers.models.normalization.RMSNorm", reads="weight bias eps", ops="rms_norm")
+def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    weight = parameter(self, "weight")
+    is_usual = weight is None or (weight.dtype == hidden_states.dtype and weight.shape == hidden_states.shape[-1:])
+    if not is_usual or self.bias is not None or not suits_us(hidden_states, weight):
+        return self._unpatched_forward(hidden_states)
+    return ops.rms_norm.default(hidden_states, weight, self.eps)
+
+
+@replaces("diffusers.models.normalization.FP32LayerNorm", reads="normalized_shape weight bias eps", ops="layer_norm")
+def _float32_layer_norm(self: Any, inputs: Tensor) -> Tensor:
+    weight, bias = parameter(self, "weight"), parameter(self, "bias")
+    is_usual = inputs.shape[-1:] == self.normalized_shape and (bias is None or type(bias) in ORDINARY)
+    if not is_usual or not suits_us(inputs, weight):
+        return self._unpatched_forward(inputs)
+    return ops.layer_norm.default(inputs, weight, bias, self.eps)
+
+
+@replaces(
+    "diffusers.models.activations.GELU",
+    reads="proj",
+    ops="linear with its activation",
+    absorbs=("proj",),
+    cpu_only=True,
+)
+def _gelu(self: Any, hidden_states: Tensor) -> Tensor:
+    found = product_with_epilogue("gelu" if self.approximate == "tanh" else "gelu_exact", self.proj, hidden_states)
+    return self._unpatched_forward(hidden_states) if found is None else found
 
 
 @replaces("diffusers.models.activations.GEGLU", reads="proj", ops="geglu_exact")

@@ -10,7 +10,7 @@ from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUA
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
-from ..nn._packed import unpack_all_
+from ..nn._packed_experts import unpack_all_
 from . import _private
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import BrotensorConfig, Method

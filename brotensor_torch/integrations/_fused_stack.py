@@ -11,6 +11,7 @@ import itertools
 import sys
 import textwrap
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,14 +22,15 @@ from .._runtime.torch_private import count_dispatch_modes, in_any_autocast
 from . import _private
 from ._attention_layers import choice_obstacle
 from ._calls import GPU_DTYPES, suits_us
-from ._decoder_layer import LayerReader, Unfusable
 from ._guards import Guards
-from ._step import LayerArguments, Step
+from ._step import LayerArguments, Step, Unfusable, cache_in, fused_layer
+from ._swap import Swap, recogniser
 
 _ENABLED = "_fuses_steps"
+_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 # A layer may be given these, and any other argument that is None.
 _UNDERSTOOD = {"attention_mask", "position_embeddings", "position_ids", "cache", "past_key_values", "use_cache"}
-_UNDERSTOOD |= {"cache_position", "shared_masks", "output_attentions", "output_hidden_states"}
+_UNDERSTOOD |= {"cache_position", "shared_masks", *_OUTPUTS}
 
 # By model and by cache; None for a pair that cannot be fused. A step holds neither, so it goes when either does.
 _STEPS: weakref.WeakKeyDictionary[Module, weakref.WeakKeyDictionary[Any, Step | None]] = weakref.WeakKeyDictionary()
@@ -51,19 +53,14 @@ class _Deferred:
         return getattr(self._layer, name)
 
 
-def _step_for(stack: Any, layers: list[Module], x: Tensor, arguments: LayerArguments) -> Step | None:
-    cache: Any = arguments.get("cache")
-    cache = arguments.get("past_key_values") if cache is None else cache
+def _step_for(stack: Any, layers: list[Module], x: Tensor, calls: list[LayerArguments]) -> Step | None:
+    arguments = calls[0]
+    cache = cache_in(arguments)
     if type(cache) is not sys.modules["transformers.cache_utils"].DynamicCache or cache.offloading:
         return None
-    if (
-        type(x) is not Tensor
-        or not suits_us(x)
-        or x.dtype not in GPU_DTYPES
-        or x.dim() != 3
-        or not x.numel()
-        or x.is_meta
-    ):
+    if type(x) is not Tensor or not suits_us(x) or x.dtype not in GPU_DTYPES or x.is_meta:
+        return None
+    if x.dim() != 3 or not x.numel() or "attention_mask" not in arguments:
         return None
     if x.shape[1] > 1 and not x.is_cpu:  # torch's attention serves a GPU's prompts
         return None
@@ -72,10 +69,10 @@ def _step_for(stack: Any, layers: list[Module], x: Tensor, arguments: LayerArgum
 
     if (steps := _STEPS.get(stack)) is None:
         steps = _STEPS[stack] = weakref.WeakKeyDictionary()
-    if cache in steps and ((step := steps[cache]) is None or step.is_current(layers, cache, x)):
+    if cache in steps and ((step := steps[cache]) is None or step.is_current(layers, arguments, x)):
         return step
     try:
-        steps[cache] = Step(layers, stack.config, cache, x)
+        steps[cache] = Step(layers, calls, stack.config, x)
     except Unfusable:
         steps[cache] = None
     return steps[cache]
@@ -84,7 +81,7 @@ def _step_for(stack: Any, layers: list[Module], x: Tensor, arguments: LayerArgum
 def _run_layers(
     stack: Any, layers: list[Module], calls: list[LayerArguments], x: Tensor, has_own_masks: bool
 ) -> Tensor:
-    if layers and (step := _step_for(stack, layers, x, calls[0])):
+    if layers and (step := _step_for(stack, layers, x, calls)):
         try:
             return step(x, calls, has_own_masks)
         except Unfusable:
@@ -97,15 +94,14 @@ def _run_layers(
 def _may_fuse(stack: Any, arguments: dict[str, Any]) -> bool:
     if _ENABLED not in vars(stack) or torch.is_grad_enabled() or in_any_autocast() or count_dispatch_modes():
         return False
-    for name in ("output_hidden_states", "output_attentions"):
-        wanted = arguments.get(name)
-        if (wanted is not None and wanted is not False) or getattr(stack.config, name, False):
+    for name, wanted in (*arguments.items(), *((name, getattr(stack.config, name, None)) for name in _OUTPUTS)):
+        if name.startswith("output_") and wanted is not None and wanted is not False:
             return False
     return choice_obstacle(_private.attention_name(stack.config), on_cpu=True) is None
 
 
-def with_fused_step(forward: Any) -> Any:
-    """For `redirects`, around the forward of the model that holds the layers."""
+def _with_fused_step(forward: Any) -> Any:
+    """Around the forward of the model that holds the layers."""
 
     def fused(self: Any, *args: Any, **arguments: Any) -> Any:
         if torch.compiler.is_compiling() or not _may_fuse(self, arguments):
@@ -143,23 +139,31 @@ def _only_chains_layers(forward: Any) -> bool:
     return False
 
 
-def lasting_obstacle(stack: Any, spared: set[Module]) -> str | None:
-    """Why the model should never take a fused step."""
-    if not _only_chains_layers(inspect.unwrap(type(stack).forward)):
-        return "this version of it does more than call one layer after another"
-    if not spared.isdisjoint(stack.layers.modules()):
-        return "skip holds a module whose work it would take over"
-    return None
+def is_decoder_stack(kind: Any) -> bool:
+    parameters = list(inspect.signature(kind.forward).parameters)
+    has_cache = not {"cache", "past_key_values"}.isdisjoint(parameters) and parameters[2:3] == ["attention_mask"]
+    return has_cache and kind.__module__.startswith("transformers") and _only_chains_layers(inspect.unwrap(kind.forward))
+
+
+def _unless_enabled(stack: Module) -> str | None:
+    return None if _ENABLED in vars(stack) else "it takes no fused step"
+
+
+@recogniser
+def _recognise(kind: Any) -> Iterator[Swap]:
+    if is_decoder_stack(kind):
+        yield Swap("", forward=_with_fused_step, obstacle=_unless_enabled, is_guess=True)
 
 
 def present_obstacle(stack: Any) -> str | None:
-    """Why it takes none as it is now. It will once, say, its hooks are removed or its adapters merged."""
-    try:
-        reader = LayerReader(stack.config, Guards())
-        for layer in stack.layers:
-            reader.layer(layer)
-    except Unfusable as cause:
-        return str(cause)
+    """Why it takes no fused step as it is now. It will once, say, its hooks are removed or its adapters merged."""
+    for layer in stack.layers:
+        parameters = inspect.signature(layer.forward).parameters
+        arguments = {"position_embeddings": (..., ...), "cache" if "cache" in parameters else "past_key_values": ...}
+        try:
+            fused_layer(layer, arguments, stack.config, Guards())
+        except Unfusable as cause:
+            return str(cause)
     return None
 
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from .._gguf.reader import GGUFError, PackedTensor, StoredTensor, open_gguf, refuse_more_than_memory
+from .._runtime.library import ops
 from ..nn import PackedLinear
+from ..nn._experts import is_experts
 from ..nn._half import HalfEmbedding, HalfLinear, ScaledHalfEmbedding
 from ..nn._matrix import Matrix
 from ..nn._packed import pack_
+from ..nn._packed_experts import pack_stack_
 from ._gguf_config import configuration, suppressed_tokens
 from ._gguf_keys import Unsuitable
 from ._gguf_layout import as_transformers_has_it, split_joined, stored_name
@@ -37,14 +40,31 @@ class _Weights:
         self.taken: dict[str, Any] = {}
         self.on_read: Callable[[int], object] = lambda size: None
 
+    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (stored := self.tensors.get(name)) is None:
+            raise Unsuitable(f"the tensor {name} is missing")
+        if stored.shape != shape:
+            raise Unsuitable(f"the tensor {name} must have shape {list(shape)}, got {list(stored.shape)}")
+        return stored
+
+    def take_experts(self, names: list[str], shape: tuple[int, ...], interleaved: bool) -> tuple[Tensor, str | None]:
+        """Values or blocks, with their type. Each expert's rows come from these tensors, one after the other or in turns."""
+        parts = [self._stored(name, (shape[0], shape[1] // len(names), *shape[2:])) for name in names]
+        if len({(part.qtype, part.dtype) for part in parts}) > 1:
+            raise Unsuitable(f"{' and '.join(names)} must have the same type")
+        if not (parts[0].dtype.is_floating_point or (parts[0].qtype and len(shape) == 3)):
+            raise Unsuitable(f"the tensor {names[0]} must hold floats, got {parts[0].qtype or parts[0].dtype}")
+        read = [part.read(self.mmap) for part in parts]
+        t = read[0] if len(read) == 1 else torch.stack(read, 2 if interleaved else 1).flatten(1, 2)
+        self.taken |= dict.fromkeys(names)
+        self.on_read(sum(part.nbytes for part in parts))
+        keeps_dtype = parts[0].qtype or (self.keeps_half_matrices and len(shape) == 3 and t.element_size() == 2)
+        return t.to(self.device, t.dtype if keeps_dtype else self.dtype), parts[0].qtype
+
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         """A `PackedTensor` or a parameter. A file without a head of its own uses the embeddings."""
         name = "token_embd.weight" if name == "output.weight" and name not in self.tensors else name
-        if (stored := self.tensors.get(name)) is None:
-            raise Unsuitable(f"the tensor {name} is missing")
-        flat = (shape[0], shape[2]) if len(shape) == 3 else shape  # a depthwise filter is stored as a matrix
-        if stored.shape != flat:
-            raise Unsuitable(f"the tensor {name} must have shape {list(flat)}, got {list(stored.shape)}")
+        stored = self._stored(name, (shape[0], shape[2]) if len(shape) == 3 else shape)  # a filter is stored as a matrix
         if name not in self.taken:
             self.taken[name] = self._read(name, stored, shape)
             self.on_read(stored.nbytes)
@@ -90,10 +110,38 @@ def _default_to_zero_bias(layer: Any, state: dict[str, Tensor], prefix: str, *_:
         state.setdefault(prefix + "bias", torch.zeros_like(layer.bias))
 
 
+def _fill_experts(layer: Any, block: str, weights: _Weights, int8_activations: bool) -> None:
+    for own, parameter in list(layer._parameters.items()):
+        is_bias, is_down = own.endswith("bias"), own.startswith("down")
+        role, is_turned = "bias" if is_bias else "weight", layer.is_transposed and not is_bias
+        is_joined = layer.is_concatenated and f"{block}.ffn_gate_up_exps.{role}" in weights.tensors
+        parts = ["down"] if is_down else ["gate_up"] if is_joined else ["gate", "up"]
+        names, shape = [f"{block}.ffn_{part}_exps.{role}" for part in parts], (parameter.mT if is_turned else parameter).shape
+        t, qtype = weights.take_experts(names, shape, interleaved=not layer.is_concatenated)
+        if qtype:
+            pack_stack_(layer, own, Matrix(t.flatten(0, 1), None, qtype, weights.dtype), int8_activations)
+        else:
+            setattr(layer, own, torch.nn.Parameter(t.mT.contiguous() if is_turned else t))
+
+
+def _fill_router(layer: Any, name: str, weights: _Weights) -> None:
+    """It multiplies by its weight itself, so that has the activations' dtype."""
+    for role, parameter in list(layer._parameters.items()):
+        t = weights.take(stored_name(f"{name}.{role}", weights.config), parameter.shape)
+        values = ops.gguf_dequantize.default(*t) if isinstance(t, PackedTensor) else t.detach()
+        setattr(layer, role, torch.nn.Parameter(values.to(weights.dtype)))
+
+
 def _fill(model: Any, weights: _Weights, int8_activations: bool) -> None:
     unsaved: list[str] = []
     holders: dict[int, Any] = {}  # the first layer that took each packed matrix
     for name, layer in list(model.named_modules()):
+        if is_experts(layer):
+            _fill_experts(layer, f"blk.{name.split('.')[2]}", weights, int8_activations)
+            continue
+        if name.endswith((".mlp.gate", ".mlp.router")):
+            _fill_router(layer, name, weights)
+            continue
         if "weight" not in layer._parameters:
             for role, parameter in list(layer._parameters.items()):
                 setattr(layer, role, weights.take(stored_name(f"{name}.{role}", model.config), parameter.shape))
@@ -150,9 +198,9 @@ def load_gguf(
 ) -> Any:
     """Opens a GGUF file as a transformers model for causal language modelling, already patched.
 
-    It may be a Llama, a Mistral, a Qwen2, 3 or 3.5, a Gemma 2 or 3, or a Phi-3. Quantised matrices become
-    `PackedLinear` and `PackedEmbedding` layers, and are never expanded. The model owns its weights, which take about
-    the file's size, and is in evaluation mode.
+    It may be a Llama, a Mistral or Mixtral, a Qwen2, 3, 3-MoE or 3.5, a Gemma 2 or 3, a Phi-3 or a gpt-oss. Quantised
+    matrices stay packed, and are never expanded. The model owns its weights, which take about the file's size, and is
+    in evaluation mode.
 
     Args:
         path: the file, or any shard of a split one. With `gguf_file`, a folder or a name on the Hugging Face Hub.

@@ -44,11 +44,38 @@ def _refuse_a_window(keys: Keys) -> None:
         raise Unsuitable(f"a sliding window of {window} tokens is not supported for {keys.kind}")
 
 
+def _experts(keys: Keys, count_name: str) -> Settings:
+    count, used = keys.positive("expert_count"), keys.positive("expert_used_count")
+    if used > count:
+        raise Unsuitable(f"{keys.kind}.expert_used_count must be at most the {count} experts, got {used}")
+    return {count_name: count, "num_experts_per_tok": used}
+
+
+def _sliding_layers(keys: Keys, common: Settings, window: int | None, period: int) -> Settings:
+    """Every `period`-th layer sees all keys."""
+    layers, pattern = common["num_hidden_layers"], "attention.sliding_window_pattern"
+    if (slides := keys.per_layer(pattern, layers)) is None:
+        every = keys.unless_zero(pattern, period)
+        slides = [every is None or (i + 1) % every > 0 for i in range(layers)]
+    return {
+        "sliding_window": window or common["max_position_embeddings"],
+        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
+    }
+
+
+def _refuse_a_second_theta(keys: Keys, common: Settings) -> None:
+    theta = common["rope_parameters"]["rope_theta"]
+    if (other := keys.real("rope.freq_base_swa", theta)) != theta:
+        raise Unsuitable(f"{keys.kind}.rope.freq_base_swa must be the other layers' {theta}, got {other}")
+
+
 # Each of these gives what an architecture adds to the settings that all have.
 
 
 def _llama(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
-    """Mistral's files are Llama's, with a window."""
+    """Mistral's files are Llama's with a window, and Mixtral's with experts."""
+    if keys.raw("expert_count"):
+        return {"model_type": "mixtral", "sliding_window": _window(keys)} | _experts(keys, "num_local_experts")
     if window := _window(keys):
         return {"model_type": "mistral", "sliding_window": window}
     biased = _biased_parts(tensors)
@@ -66,6 +93,17 @@ def _qwen3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
     return {"model_type": "qwen3", "attention_bias": "attn" in _biased_parts(tensors)}
 
 
+def _qwen3_moe(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    own = {"model_type": "qwen3_moe", "moe_intermediate_size": common["intermediate_size"], "norm_topk_prob": True}
+    return _qwen3(keys, tensors, common) | own | _experts(keys, "num_experts")
+
+
+def _gpt_oss(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
+    _refuse_a_second_theta(keys, common)
+    layers = _sliding_layers(keys, common, keys.positive("attention.sliding_window"), 2)
+    return {"model_type": "gpt_oss"} | layers | _experts(keys, "num_local_experts")
+
+
 def _phi3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
     context = keys.unless_zero("rope.scaling.original_context_length")
     is_long = common["rope_parameters"]["rope_type"] == "longrope"
@@ -78,23 +116,14 @@ def _phi3(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
 
 
 def _gemma(keys: Keys, common: Settings, window: int | None, period: int, layers_of_27b: int) -> Settings:
-    """Every `period`-th layer sees all keys. No key holds the 27B models' own scale, so their depth stands for it."""
-    layers, pattern = common["num_hidden_layers"], "attention.sliding_window_pattern"
-    if (slides := keys.per_layer(pattern, layers)) is None:
-        every = keys.unless_zero(pattern, period)
-        slides = [every is None or (i + 1) % every > 0 for i in range(layers)]
-    width_of_a_head = common["hidden_size"] // common["num_attention_heads"]
-    return {
-        "sliding_window": window or common["max_position_embeddings"],
-        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
-        "query_pre_attn_scalar": width_of_a_head if layers == layers_of_27b else common["head_dim"],
-    }
+    """No key holds the 27B models' own scale, so their depth stands for it."""
+    is_27b = common["num_hidden_layers"] == layers_of_27b
+    scalar = common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
+    return _sliding_layers(keys, common, window, period) | {"query_pre_attn_scalar": scalar}
 
 
 def _gemma2(keys: Keys, tensors: Tensors, common: Settings) -> Settings:
-    theta = common["rope_parameters"]["rope_theta"]
-    if (other := keys.real("rope.freq_base_swa", theta)) != theta:
-        raise Unsuitable(f"gemma2.rope.freq_base_swa must be the other layers' {theta}, got {other}")
+    _refuse_a_second_theta(keys, common)
     return _gemma(keys, common, keys.unless_zero("attention.sliding_window", 4096), 2, 46) | {
         "model_type": "gemma2",
         "attn_logit_softcapping": keys.unless_zero("attn_logit_softcapping", 50.0, (float,)),
@@ -148,6 +177,8 @@ _ARCHITECTURES: dict[str, Callable[[Keys, Tensors, Settings], Settings]] = {
     "mistral3": _llama,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3moe": _qwen3_moe,
+    "gpt-oss": _gpt_oss,
     "qwen35": _qwen3_5,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
@@ -160,21 +191,20 @@ def configuration(header: Header) -> Settings:
     keys, tensors = Keys(header.metadata), header.tensors
     if keys.kind not in list(_ARCHITECTURES):
         raise Unsuitable(f"the architecture {keys.kind!r:.80} is not supported, only {', '.join(_ARCHITECTURES)}")
-    if keys.raw("expert_count"):
-        raise Unsuitable("a mixture of experts is not supported")
     width, heads = keys.positive("embedding_length"), keys.positive("attention.head_count")
     size, context = keys.positive("attention.key_length", width // heads), keys.positive("context_length")
     if heads % (key_heads := keys.positive("attention.head_count_kv", heads)):
         raise Unsuitable(f"{heads} heads cannot share {key_heads} key heads")
     layers = keys.positive("block_count")
-    table, down = "token_embd.weight", f"blk.{layers - 1}.ffn_down.weight"
-    for name in (table, down):
-        if name not in tensors or len(tensors[name].shape) != 2:
+    has_experts = bool(keys.values.get("expert_count"))
+    table, down = "token_embd.weight", f"blk.{layers - 1}.ffn_down{'_exps' if has_experts else ''}.weight"
+    for name, rank in ((table, 2), (down, 3 if has_experts else 2)):
+        if name not in tensors or len(tensors[name].shape) != rank:
             raise Unsuitable(f"the matrix {name} is missing")
     found = {
         "vocab_size": tensors[table].shape[0],
         "hidden_size": width,
-        "intermediate_size": tensors[down].shape[1],
+        "intermediate_size": tensors[down].shape[-1],
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": key_heads,

@@ -12,6 +12,7 @@ _REQUIRED: Any = object()
 _WITHOUT_EFFECT = {
     "vocab_size",  # the matrices' shapes say it
     "feed_forward_length",  # likewise
+    "expert_feed_forward_length",
     "attention.layer_norm_epsilon",  # of a kind of norm that these models do not have
     "rope.scaling.finetuned",
     "pooling_type",  # how a caller would make one embedding of the hidden states
@@ -19,7 +20,9 @@ _WITHOUT_EFFECT = {
 
 # Features that these models do not have, and the values that switch each off.
 _OFF: dict[str, tuple[Any, ...]] = {
+    "expert_count": (0,),
     "expert_used_count": (0,),
+    "expert_weights_scale": (0, 1),
     "expert_shared_count": (0,),
     "expert_group_count": (0,),
     "expert_group_used_count": (0,),

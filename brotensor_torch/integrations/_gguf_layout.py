@@ -29,6 +29,8 @@ _INNER = {
     "mlp.up_proj": "ffn_up",
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
@@ -38,6 +40,7 @@ _INNER = {
     "linear_attn.out_proj": "ssm_out",
 }
 _NOT_OF_A_LAYER = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
+_NOT_OF_A_LAYER |= {"self_attn.sinks": "attn_sinks.weight"}
 # Their norms add 1 to the weight, which a file has added already.
 _ZERO_CENTRED = "gemma2", "gemma3_text", "qwen3_5_text"
 
@@ -47,7 +50,7 @@ def stored_name(parameter: str, config: Any) -> str:
         module, _, role = parameter.rpartition(".")
         return f"{_OUTER[module]}.{role}"
     module, _, role = inner[2].rpartition(".")
-    if module == "post_attention_layernorm" and config.model_type in _ZERO_CENTRED:
+    if module == "post_attention_layernorm" and config.model_type in (*_ZERO_CENTRED, "gpt_oss"):
         return f"blk.{inner[1]}.post_attention_norm.{role}"
     return f"blk.{inner[1]}." + (_NOT_OF_A_LAYER.get(inner[2]) or f"{_INNER[module]}.{role}")
 
@@ -113,7 +116,7 @@ def _by_key_head(part: str, t: Tensor, qtype: str | None, config: Any) -> tuple[
 def as_transformers_has_it(name: str, t: Tensor, qtype: str | None, config: Any) -> tuple[Tensor, str | None]:
     """From the values or the blocks of a tensor of the file. Most come back as they are."""
     part = name.split(".")[2 if name.startswith("blk.") else 0]
-    if config.model_type in ("llama", "mistral") and part in ("attn_q", "attn_k"):
+    if config.model_type in ("llama", "mistral", "mixtral") and part in ("attn_q", "attn_k"):
         return _in_halves(t, config.head_dim), qtype
     if config.model_type in _ZERO_CENTRED and part.endswith("_norm") and part != "ssm_norm":
         return t.float() - 1, None

@@ -40,6 +40,21 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
 
 
 @replaces(
+    "torch.nn.modules.normalization.RMSNorm",
+    reads="normalized_shape weight eps",
+    ops="rms_norm",
+    obstacle=lambda layer: "it normalises several dimensions" if len(layer.normalized_shape) > 1 else None,
+    cpu_only=True,
+)
+def _rms_norm(self: Any, x: Tensor) -> Tensor:
+    weight = parameter(self, "weight")
+    fits = suits_cpu(x, weight) and x.shape[-1:] == self.normalized_shape and (weight is None or weight.dtype == x.dtype)
+    if not fits or (self.eps is None and x.element_size() == 2):  # whose default eps depends on torch's release
+        return self._unpatched_forward(x)
+    return ops.rms_norm.default(x, weight, torch.finfo(x.dtype).eps if self.eps is None else self.eps)
+
+
+@replaces(
     "torch.nn.modules.normalization.GroupNorm", reads="num_groups weight bias eps", ops="group_norm", cpu_only=True
 )
 def _group_norm(self: Any, input: Tensor) -> Tensor:

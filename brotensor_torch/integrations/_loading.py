@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..nn import LoRALinear
+from ..nn._experts import is_experts, stack_names
 from ..nn._matrix import check_options, quantize, zeros
 from ..nn._packed import PLACEHOLDER_SHAPE, _Packed, pack_
+from ..nn._packed_experts import pack_stack_, stack_as_rows
 from ..nn._packed_weight import Tie
 from ..nn._selection import as_rows, is_product, select, warn_of_what_is_left
 from . import _private
@@ -28,14 +30,19 @@ class FloatCheckpoint:
         warn_of_what_is_left(_CALLER, model, selection, config.qtype)
         # For the key of each weight to pack, the layers that share it.
         self.groups = {f"{name}.weight": names for names in selection.groups for name in names}
+        self.groups |= {key: [] for key in selection.stacks}
 
     def pack(self, model: Module, key: str, weight: Tensor) -> list[str]:
         """Returns the keys that this one stands for. A weight of another shape is left to the library, and has none."""
-        name = key.removesuffix(".weight")
+        name, _, own = key.rpartition(".")
         layer: Any = model.get_submodule(name)
-        if weight.shape != layer.weight.shape:
+        if weight.shape != getattr(layer, own).shape:
             del self.groups[key]
             return []
+        if is_experts(layer):
+            matrix = quantize(f"{_CALLER}: {key}", stack_as_rows(layer, weight), self.config.qtype)
+            pack_stack_(layer, own, matrix, self.config.int8_activations)
+            return [key]
         matrix = quantize(f"{_CALLER}: {name}", as_rows(layer, weight), self.config.qtype)
         if not isinstance(layer, _Packed):
             tie = Tie()
@@ -69,6 +76,8 @@ class PackedCheckpoint:
         for saved, entry in sorted(config.layers.items(), key=lambda item: "tied_to" in item[1]):
             if name := _name_in(model, saved):
                 self._restore(model.get_submodule(name), name, saved, entry)
+            elif name := _name_in(model, saved.rpartition(".")[0]):
+                self._restore_stack(model.get_submodule(name), name, saved, entry)
 
         self.hook = model.register_state_dict_post_hook(lambda _, state, prefix, metadata: self._hide(state, prefix))
         ignored = [rf"^{re.escape(name)}\.(weight|format|alpha)$" for name in (*config.layers, *config.adapters)]
@@ -96,6 +105,16 @@ class PackedCheckpoint:
         self.hidden += [f"{name}.{key}" for key in (("packed", "scales") if owner in self.layers else ())]
         self.hidden.append(f"{name}.format")
         self.layers.setdefault(owner, layer)
+
+    def _restore_stack(self, layer: Any, name: str, saved: str, entry: dict[str, Any]) -> None:
+        if is_experts(layer) and (own := saved.rpartition(".")[2]) in stack_names(layer):
+            weight = getattr(layer, own)
+            rows, columns = stack_as_rows(layer, weight).shape
+            check_options(f"{_CALLER}: {saved}", entry["qtype"], columns)
+            matrix = zeros(rows, columns, entry["qtype"], "meta", torch.float32 if entry.get("float32") else weight.dtype)
+            pack_stack_(layer, own, matrix, entry.get("int8_activations", False))
+            self.layers[saved] = getattr(layer, own)
+            self.hidden.append(f"{name}.{own}.format")
 
     def _hide(self, state: dict[str, Any], prefix: str) -> None:
         for key in self.hidden:

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from .._code.changes import changed_function
 from .._runtime.library import has_kernels
 from . import _by_name, _private
-from ._architecture import is_transformers_model
 from ._attention import NAME
-from ._attention_layers import UNTIMED, attention_layers, choice_obstacle
+from ._attention_layers import UNTIMED, attention_layers, choice_obstacle, interface_obstacle
 from ._calls import CPU_DTYPES, GPU_DTYPES, ORDINARY
-from ._swap import SWAPS, changed_in_class, has_own_forward, helper_methods, name_of
-from ._transformers import has_transformers_loss, is_covered
+from ._swap import Swap, has_own_forward, helper_methods, swaps_of
+from ._transformers import has_transformers_loss
 
-SKIPPED = "it is in skip"
+SKIPPED, NO_RULE = "it is in skip", "patch has no rule for its class"
+ABSORBS_SKIPPED = "skip holds a module whose work it would take over"
 
 
 def device_of(module: Module, default: str = "cpu") -> str:
@@ -45,8 +46,6 @@ def _code_obstacle(layer: Module) -> str | None:
     if has_own_forward(layer):
         is_offloaded = _private.forward_behind_hooks(layer) is not None
         return "accelerate's hooks give it a forward of its own" if is_offloaded else _own("forward")
-    if changed := changed_in_class(type(layer)):
-        return f"the {changed} that its class runs was replaced"
     kind: Any = type(layer)
     return next((_own(name) for name in helper_methods(kind) if name in vars(layer)), None)
 
@@ -56,19 +55,24 @@ def _own(method: str) -> str:
 
 
 def layer_obstacle(layer: Module, device: str, spared: set[Module]) -> str | None:
+    """Why it can take no swap at all."""
     if layer in spared:
         return SKIPPED
-    swap = SWAPS.get(name_of(type(layer)))
-    if swap is None:
-        base = next((kind for kind in type(layer).__mro__ if name_of(kind) in SWAPS), None)
-        return f"it is a subclass of {base.__name__}" if base else "patch has no rule for its class"
+    kind = type(layer)
+    if not swaps_of(kind):
+        is_a_librarys = "forward" in vars(kind) and kind.__module__.startswith(("torch.nn.", "transformers.", "diffusers."))
+        if is_a_librarys and (changed := changed_function(kind)):
+            return f"the {changed} that its class runs was replaced"
+        base = next(filter(swaps_of, kind.__mro__), None)
+        return f"it is a subclass of {base.__name__}" if base else NO_RULE
     if obstacle := _device_obstacle(device) or _weight_obstacle(layer, device) or _code_obstacle(layer):
         return obstacle
-    if swap.cpu_only and device != "cpu":
-        return UNTIMED
-    if any(layer._modules.get(child) in spared for child in swap.absorbs):
-        return "skip holds a module whose work it would take over"
-    return swap.mismatch(layer) or swap.obstacle(layer)
+    absorbed = (layer._modules.get(child) for swap in swaps_of(type(layer)) for child in swap.absorbs)
+    return None if spared.isdisjoint(absorbed) else ABSORBS_SKIPPED
+
+
+def swap_obstacle(swap: Swap, layer: Module, device: str) -> str | None:
+    return UNTIMED if swap.cpu_only and device != "cpu" else swap.obstacle(layer)
 
 
 def attention_obstacle(model: Any, device: str, obstacles: dict[Module, str | None]) -> str | None:
@@ -78,16 +82,13 @@ def attention_obstacle(model: Any, device: str, obstacles: dict[Module, str | No
         return None
     if not _by_name.is_supported():
         return "this needs transformers 5"
-    if not is_covered(model):
-        for part in filter(is_transformers_model, model.modules()):
-            if cause := _by_name.refusal(type(part)):
-                return cause
-        if name in ("eager", "sdpa"):
-            return f'patch has no rule for it; attn_implementation="{NAME}" asks for ours'
     if obstacle := _device_obstacle(device) or choice_obstacle(name, device == "cpu"):
         return obstacle
     layers = attention_layers(model)
-    left = [obstacle for layer in layers if (obstacle := obstacles.get(layer))]
+    causes = (SKIPPED if obstacles[layer] == SKIPPED else interface_obstacle(layer, name) or obstacles[layer] for layer in layers)
+    left = [cause for cause in causes if cause]
+    if len(left) == len(layers):
+        return left[0]
     return f"in {len(left)} of {len(layers)} layers: {left[0]}" if left else None
 
 

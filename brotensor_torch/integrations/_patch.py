@@ -13,18 +13,26 @@ from . import _obstacles, _private, _rules  # noqa: F401
 from ._architecture import is_transformers_model
 from ._attention import NAME
 from ._attention_layers import attention_layers
-from ._fused_stack import disable_fused_step, enable_fused_step, lasting_obstacle, present_obstacle
+from ._encoder_step import disable_encoder_step, enable_encoder_step, is_encoder_layer
+from ._fused_stack import disable_fused_step, enable_fused_step, is_decoder_stack, present_obstacle
 from ._patch_report import PatchReport as PatchReport
 from ._separator import add_separator, remove_separator
 from ._stored import restore_attention
-from ._swap import SWAPS, has_own_forward, is_patched, name_of, patched_class
-from ._transformers import FUSED_STACKS, causal_lm_loss, is_covered
+from ._swap import has_own_forward, is_patched, patched_class, swaps_of
+from ._transformers import causal_lm_loss
 
 
-def _check_model(function: str, model: Any) -> None:
-    if not isinstance(model, Module):
-        hint = "; pass a pipeline's models one by one" if "Pipeline" in type(model).__name__ else ""
-        raise TypeError(f"brotensor::{function}: model must be a torch.nn.Module, got {type(model).__name__}{hint}")
+def _as_module(function: str, model: Any) -> Module:
+    """A diffusers pipeline becomes a module that holds its models, by their names."""
+    if isinstance(model, Module):
+        return model
+    if not any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__):
+        raise TypeError(
+            f"brotensor::{function}: model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}"
+        )
+    holder = Module()
+    holder._modules.update({name: part for name, part in model.components.items() if isinstance(part, Module)})
+    return holder
 
 
 def _spared(model: Module, skip: Iterable[str]) -> set[Module]:
@@ -47,10 +55,10 @@ def _become(module: Module, kind: type[Module]) -> None:
 
 
 def _is_listed(module: Module) -> bool:
-    """Whether it has a swap, has weights, or computes something with no children."""
+    """Whether it has a likely swap, has weights, or computes something with no children."""
     has_weights = any(t is not None for t in (*module._parameters.values(), *module._buffers.values()))
     is_leaf = not module._modules and inspect.getattr_static(module, "forward") is not Module.forward
-    return has_weights or is_leaf or name_of(type(module)) in SWAPS
+    return has_weights or is_leaf or not all(swap.is_guess for swap in swaps_of(type(module)))
 
 
 def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, Any], report: PatchReport) -> None:
@@ -62,7 +70,7 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
         report._note(
             f"{prefix}<attention>", f"{title}'s attention", "flash_attention", obstacle and (skipped or obstacle)
         )
-    if getattr(model, "loss_type", None) == "ForCausalLM" and is_covered(model):
+    if getattr(model, "loss_type", None) == "ForCausalLM":
         own = "it has a loss_function of its own" if _private.assigned_loss(model) is not None else None
         obstacle = skipped or own or _obstacles.loss_obstacle(device)
         report._note(f"{prefix}<loss>", f"{title}'s loss", "softmax_xent", obstacle)
@@ -73,58 +81,85 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
 
 
 def _fuse_step(stack: Any, prefix: str, obstacle: str | None, spared: set[Module], report: PatchReport) -> None:
-    obstacle = obstacle or lasting_obstacle(stack, spared)
+    if not obstacle and not spared.isdisjoint(stack.layers.modules()):
+        obstacle = _obstacles.ABSORBS_SKIPPED
     if not obstacle:
         enable_fused_step(stack)
     title = f"{type(stack).__name__}'s inference step"
     report._note(f"{prefix}<step>", title, "fused_linear and qkv_rope_append", obstacle or present_obstacle(stack))
 
 
-def patch(model: Module, *, skip: Iterable[str] = ()) -> PatchReport:
+def _encoder_layers(model: Module, spared: set[Module]) -> list[Module]:
+    """A decoder's would pass for them when they have no cache, and have a step of their own."""
+    stacks = [module for module in model.modules() if is_transformers_model(module) and is_decoder_stack(type(module))]
+    others = spared.union(*(stack.modules() for stack in stacks))
+    return [layer for layer in model.modules() if is_encoder_layer(layer) and others.isdisjoint(layer.modules())]
+
+
+def _swap(module: Module, name: str, device: str, obstacle: str | None, report: PatchReport) -> dict[str, str]:
+    """Returns the ops that now do its children's work, by their names in it."""
+    kind: Any = type(module)
+    causes = [] if obstacle else [(swap, _obstacles.swap_obstacle(swap, module, device)) for swap in swaps_of(kind)]
+    if taken := [swap for swap, cause in causes if not cause]:
+        if names := " and ".join(dict.fromkeys(swap.ops for swap in taken if swap.ops)):
+            report._note(name, kind.__name__, names, None)
+        _become(module, patched_class(kind))
+    elif _is_listed(module) or obstacle not in (None, _obstacles.NO_RULE, _obstacles.SKIPPED):
+        likely = (cause for swap, cause in causes if not swap.is_guess)
+        report._note(name, kind.__name__, "", obstacle or next(likely, _obstacles.NO_RULE))
+    return {child: swap.ops for swap in taken for child in swap.absorbs}
+
+
+def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False) -> PatchReport:
     """Puts one model on the pack's ops, in place, wherever they are faster than what it has.
 
     Its parameters, `state_dict` keys, configuration and hooks stay as they are, and no other model changes. The choices
     suit its present device and dtype, so move it first; calling this again chooses afresh. For a call that our op
     cannot serve, as under `torch.func` or after you change its forward, a layer runs the code that it had.
 
-    Torch's linear, convolution and norm layers are swapped in any model. Attention, RMS norms, gated units, rotary
-    embeddings and the delta rule are swapped in transformers' Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 2 and 3,
-    Phi-3, Whisper, T5 and SAM, and in diffusers' U-Nets. Those decoders, but for Qwen3.5, also get a fused inference
-    step. Any transformers model then keeps packed sequences apart, or refuses them.
+    Layers are recognised by what their code computes, in any library and in your own: RMS norms, gated units, rotary
+    embeddings, adaptive norms, attention, experts and recurrences, beside torch's linear, convolution and norm layers.
+    Whole layers of an encoder or a decoder become a few fused calls for inference. A transformers model then keeps
+    packed sequences apart, or refuses them.
 
     Args:
+        model: a module, such as a `SentenceTransformer`, or a diffusers pipeline.
         skip: the modules to leave alone, with all that they hold: names, or patterns such as `"*.q_proj"`.
+        skip_padding: an encoder's layers compute only the real tokens, and their outputs at padded positions are not
+            defined. Some models, such as ColBERT, read those.
 
     Returns:
         What was swapped, and what was left and why.
     """
-    _check_model("patch", model)
+    model = _as_module("patch", model)
     spared = _spared(model, skip)
+    if skip_padding and not _encoder_layers(model, spared):
+        raise ValueError(f"brotensor::patch: skip_padding needs an encoder's layers, and {type(model).__name__} has none that we fuse")
     _undo(model, "patch")
 
     modules, home = dict(model.named_modules()), _obstacles.device_of(model)
     devices = {module: _obstacles.device_of(module, home) for module in modules.values()}
     obstacles = {module: _obstacles.layer_obstacle(module, device, spared) for module, device in devices.items()}
+    for layer in _encoder_layers(model, spared):
+        if not obstacles[layer] and (skip_padding or devices[layer] == "cpu"):
+            enable_encoder_step(layer, skip_padding)
     report, absorbed = PatchReport(), dict[str, str]()
     for name, module in modules.items():
         kind: Any = type(module)
         prefix = f"{name}." if name else ""
         if is_transformers_model(module):
             _patch_model(module, prefix, devices[module], obstacles, report)
-        if name_of(kind) in FUSED_STACKS:
-            _fuse_step(module, prefix, obstacles[module], spared, report)
-        if name in absorbed:
+            if is_decoder_stack(kind):
+                _fuse_step(module, prefix, obstacles[module], spared, report)
+        if kind.__module__.startswith("brotensor_torch."):
+            report._note(name, kind.__name__, "our ops already", None)
+        elif name in absorbed:
+            _swap(module, name, devices[module], obstacles[module], PatchReport())  # for the calls that still reach it
             if module._parameters:
                 report._note(name, kind.__name__, absorbed[name], None)
-        elif kind.__module__.startswith("brotensor_torch."):
-            report._note(name, kind.__name__, "our ops already", None)
-        elif obstacles[module] is None:
-            swap = SWAPS[name_of(kind)]
-            report._note(name, kind.__name__, swap.ops, None)
-            absorbed |= {prefix + child: f"{swap.ops}, in its parent" for child in swap.absorbs}
-            _become(module, patched_class(kind))
-        elif _is_listed(module):
-            report._note(name, kind.__name__, "", obstacles[module])
+        else:
+            inside = _swap(module, name, devices[module], obstacles[module], report)
+            absorbed |= {prefix + child: f"{ops}, in its parent" for child, ops in inside.items()}
     return report
 
 
@@ -138,6 +173,7 @@ def _undo(model: Module, function: str) -> None:
             )
     for module in patched.values():
         _become(module, type(module).__bases__[0])
+        disable_encoder_step(module)
     inner: Any
     for inner in filter(is_transformers_model, model.modules()):
         restore_attention(inner)
@@ -148,7 +184,6 @@ def _undo(model: Module, function: str) -> None:
             _private.remove_assigned_loss(inner)
 
 
-def unpatch(model: Module) -> None:
+def unpatch(model: Any) -> None:
     """Undoes `patch`, in place. A model that is not patched is left as it is."""
-    _check_model("unpatch", model)
-    _undo(model, "unpatch")
+    _undo(_as_module("unpatch", model), "unpatch")

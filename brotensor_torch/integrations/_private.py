@@ -5,6 +5,7 @@ tests/end_to_end/test_private_names.py holds each function here against the libr
 hooks that our quantisers override, whose names have to stand in their classes.
 """
 
+import sys
 from collections.abc import Collection
 from types import FunctionType
 from typing import Any
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn import Module
 
 # As they appear in a model's code.
-ATTENTION_ATTRIBUTE, INITIALISER = "_attn_implementation", "_init_weights"
+ATTENTION_ATTRIBUTE, EXPERTS_ATTRIBUTE = "_attn_implementation", "_experts_implementation"
+INITIALISER = "_init_weights"
 
 
 def attention_name(config: Any) -> str:
@@ -52,6 +54,23 @@ def mask_part(function: Any) -> tuple[str, tuple[Any, ...]] | None:
 def is_output_recorder(hook: Any) -> bool:
     """Whether it is a hook that transformers leaves on a layer, which is idle unless a call wants outputs."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def is_recording(kind: str = "") -> bool:
+    """Whether those hooks are now collecting outputs whose name ends so, such as "attentions"."""
+    collected = sys.modules["transformers.utils.output_capturing"]._active_collector.get()
+    return collected is not None and any(name.endswith(kind) for name in collected)
+
+
+def experts_name(config: Any) -> str | None:
+    """Such as "eager" or "grouped_mm"."""
+    return config._experts_implementation
+
+
+def has_native_attention() -> bool:
+    """Whether diffusers' default attention is now torch's SDPA."""
+    registry = sys.modules["diffusers.models.attention_dispatch"]._AttentionBackendRegistry
+    return registry.get_active_backend()[0].value == "native"
 
 
 def takes_flash(kind: Any) -> bool:

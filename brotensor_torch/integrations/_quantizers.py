@@ -7,7 +7,8 @@ from typing import Any
 from torch.nn import Module
 
 from .._runtime.imports import after_import
-from ..nn._packed import PackedEmbedding, _Packed, unpack_all_
+from ..nn._packed import PackedEmbedding, _Packed
+from ..nn._packed_experts import unpack_all_
 from . import _by_name
 from ._saving import edit_for_saving, our_layers
 

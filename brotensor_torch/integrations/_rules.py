@@ -1,3 +1,5 @@
-"""Importing this fills `SWAPS`."""
+"""Importing this declares every swap. A class's swaps are reported, and wrap its forward, in this order."""
 
-from . import _diffusers, _layers, _qwen3_5, _sam, _transformers  # noqa: F401
+# ruff: noqa: F401, I001
+from . import _layers, _norms, _attention_layers, _rotary, _expressions, _mixers, _experts, _transformers, _sam
+from . import _diffusers, _processors, _encoder_step, _fused_stack

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from ..nn import LoRALinear
 from ..nn._packed import PLACEHOLDER_SHAPE, _Packed, is_conv1d
+from ..nn._packed_experts import PackedStack, float_shape
 from ..nn._packed_weight import PackedWeight
 from ._quantization_config import BrotensorConfig, Method
 
@@ -42,6 +43,11 @@ def _ties(layers: dict[str, Any]) -> dict[str, str]:
     return {name: owner for name, owner in owners.items() if owner != name}
 
 
+def _user_of(model: Module, name: str, layer: Module) -> Module:
+    """The layer that multiplies by its matrix."""
+    return model.get_submodule(name.rpartition(".")[0]) if isinstance(layer, PackedStack) else layer
+
+
 def describe(model: Any, present: Any) -> BrotensorConfig:
     """`present` is the quantisation config that the model has, if any."""
     if method_of(present) not in (None, Method.BROTENSOR):
@@ -59,7 +65,7 @@ def describe(model: Any, present: Any) -> BrotensorConfig:
             continue
         flags = {
             "bias": getattr(layer, "bias", None) is not None,
-            "int8_activations": getattr(layer, "int8_activations", False),
+            "int8_activations": getattr(_user_of(model, name, layer), "int8_activations", False),
             "float32": layer.weight.dtype == torch.float32 != model.dtype,  # as T5 keeps some in a float16 model
             "tied_to": ties.get(name),
         }
@@ -87,6 +93,10 @@ def check_loads_again(model: Module, build: Callable[[], Module]) -> None:
             continue
         if isinstance(layer, LoRALinear):
             layer = layer.base
+        if isinstance(layer, PackedStack):
+            parent, _, own = name.rpartition(".")
+            if getattr(getattr(fresh.get(parent), own, None), "shape", None) == float_shape(modules[parent], layer):
+                continue
         theirs: Any = fresh.get(name)
         if theirs is None or _kind(theirs) != _kind(layer) or theirs.weight.shape != layer.weight.shape:
             raise NotImplementedError(

@@ -11,20 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import FakeTensor, assert_async, eval_frame
+from .._runtime.torch_private import assert_async, eval_frame
 from . import _architecture, _private
 from ._attention import SharedMasks
 from ._attention_layers import runs_our_attention
-from ._calls import is_exporting_to_onnx
+from ._calls import has_values, is_exporting_to_onnx
+from ._mixers import is_delta_layer
 from ._packing import numbers_from_positions, offsets_from_numbers, sequence_numbers
 from ._swap import runs_swap
 
 _ATTRIBUTE = "_sequence_separator"
 _PAD = "pad the sequences into a batch instead"
-
-
-def _has_values(t: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or t.is_meta or isinstance(t, FakeTensor))
 
 
 def _text_positions(positions: Any, batch: int, length: int) -> Tensor | None:
@@ -123,7 +120,7 @@ class Separator:
     def after(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """A token that continued this cache would see all of its sequences."""
         numbers = kwargs.get("seq_idx")
-        if numbers is None or "shared_masks" not in kwargs or not _has_values(numbers):
+        if numbers is None or "shared_masks" not in kwargs or not has_values(numbers):
             return
         if isinstance(output, dict | tuple):
             for value in output.values() if isinstance(output, dict) else output:
@@ -137,7 +134,7 @@ class Separator:
         """The arguments to set."""
         stack = model.get_submodule(self.stack)
         starts = None if call.numbers is None else call.numbers.diff() != 0
-        if starts is None or (_has_values(starts) and not starts.any()):
+        if starts is None or (has_values(starts) and not starts.any()):
             wants_sharing = call.is_marked or _private.attention_name(stack.config) == "eager"
             return self._for_our_layers(call, None) if wants_sharing and self._is_all_ours(stack, call) else {}
 
@@ -152,7 +149,7 @@ class Separator:
             cause, changes = self._through_masks(stack, call, starts)
         if cause is None:
             return changes | (self._for_our_layers(call, call.numbers) if self.has_recurrence else {})
-        if _has_values(starts):
+        if has_values(starts):
             raise ValueError(self._refusal(model, cause))
         assert_async(~starts.any(), self._refusal(model, cause))
         return {}
@@ -166,10 +163,10 @@ class Separator:
             return f"it was given a cache, which holds one sequence in a row; {_PAD}"
         if not self.has_recurrence:
             return None
-        recurrent = [layer for name, layer in stack.named_modules() if name.endswith(".linear_attn")]
+        recurrent = [layer for layer in stack.modules() if is_delta_layer(layer)]
         if recurrent and self.passes_keywords and all(runs_swap(layer) for layer in recurrent):
             return None
-        if any(type(layer).__name__ == "Qwen3_5GatedDeltaNet" for layer in recurrent):
+        if recurrent:
             return f"its delta layers are not all on our ops; patch the whole model, or {_PAD}"
         return f"its tokens also meet outside attention, where no mask reaches; {_PAD}"
 
@@ -184,7 +181,7 @@ class Separator:
             return changes
         changes["seq_idx"] = numbers
         # With these, a layer needs no dense mask.
-        if call.given.get("cu_seq_lens_q") is None and _has_values(numbers) and (numbers.diff() >= 0).all():
+        if call.given.get("cu_seq_lens_q") is None and has_values(numbers) and (numbers.diff() >= 0).all():
             offsets = offsets_from_numbers(numbers)
             longest = int(offsets.diff().max())
             changes |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets)
@@ -213,9 +210,9 @@ class Separator:
         plain = f"its {name} attention needs use_cache=False and no attention_mask"
         # transformers then starts a sequence at any position that is not the next, a gap too.
         breaks = call.positions.diff() != 1
-        if use_cache or (changes and not _has_values(starts)):
+        if use_cache or (changes and not has_values(starts)):
             return plain, {}
-        if not _has_values(starts):
+        if not has_values(starts):
             assert_async((breaks | ~starts).all(), self._refusal(stack, "position_ids must restart with each"))
         elif (starts & ~breaks).any():
             return f"its {name} attention needs position_ids that restart with each sequence", {}

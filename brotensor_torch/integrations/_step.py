@@ -8,15 +8,49 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from .._code.changes import watched
+from .._code.terms import Term
 from .._runtime.torch_private import GLOBAL_FORWARD_HOOKS
-from ._decoder_layer import FusedLayer, LayerReader, Positions, Unfusable
+from ..nn._experts import operands_of
+from ._decoder_layer import FusedLayer, Positions, SparseMlp, read_decoder_layer
 from ._growing_cache import GrowingLayers, window_of
 from ._guards import Guards
+from ._layer_graph import fill, read, resolve
 from ._lazy_mask import LazyMask, is_intact
 from ._replay import Replay
+from ._sublayers import Norm
 
 # What a model passes to one of its layers, by keyword.
 LayerArguments = dict[str, Any]
+
+
+class Unfusable(Exception):
+    """Says why a model's step runs layer by layer."""
+
+
+def cache_in(arguments: LayerArguments) -> Any:
+    cache = arguments.get("cache")
+    return arguments.get("past_key_values") if cache is None else cache
+
+
+def fused_layer(module: Module, arguments: LayerArguments, config: Any, guards: Guards) -> tuple[FusedLayer, list[Tensor]]:
+    """With the tensors that it reads. It is read as if it had a mask, which a step has made its own anyway."""
+    given = {0: ..., **arguments, "attention_mask": ...}
+    reading, modules, tensors = read(module, given, read_decoder_layer, is_bypassed=True)
+    if reading.result is None:
+        raise Unfusable(reading.cause)
+    reading.guard(modules, guards)
+    layer: FusedLayer = fill(reading.result, tensors)
+    attention = vars(modules[layer.attention.number])
+    if "is_causal" not in attention or not guards.item(attention, "is_causal") or attention.get("config") is not config:
+        raise Unfusable("its attention is not causal, or has a configuration of its own")
+    if layer.mask is not Term("input", "attention_mask") or resolve(layer.cache, given) is not cache_in(arguments):
+        raise Unfusable("its attention has a mask or a cache of its own")
+    if isinstance(layer.mlp, SparseMlp):
+        experts = modules[layer.mlp.experts.number]
+        guards.address(*experts.parameters(), *experts.buffers())  # the operands may be views of these
+        layer = layer._replace(mlp=layer.mlp._replace(experts=operands_of(experts, layer.mlp.gate)))
+    return layer, [t for t in tensors if t is not None]
 
 
 class _Group:
@@ -25,24 +59,27 @@ class _Group:
     def __init__(self, places: list[int], layers: list[FusedLayer], cache: Any) -> None:
         self.places = places
         self.cache = GrowingLayers([cache.layers[layers[i].cache_index] for i in places])
-        self.shapes = [(layers[i].kv_heads, layers[i].head_size) for i in places]
-
-    def shared(self, calls: list[LayerArguments]) -> tuple[Any, Any]:
-        mask, tables = calls[self.places[0]]["attention_mask"], calls[self.places[0]]["position_embeddings"]
-        for i in self.places:
-            if calls[i]["attention_mask"] is not mask or calls[i]["position_embeddings"] is not tables:
-                raise Unfusable("layers of one type were given different masks or tables")
-        return mask, tables
+        self.shapes = [(layers[i].projections.kv_heads, layers[i].projections.head_size) for i in places]
+        self.rotary, self.head_size = layers[places[0]].projections.rotary, self.shapes[0][1]
+        if any((layers[i].projections.rotary, layers[i].projections.head_size) != (self.rotary, self.head_size) for i in places):
+            raise Unfusable("layers of one type rotate their heads in different ways")
 
     def positions(self, x: Tensor, calls: list[LayerArguments], has_own_masks: bool) -> Positions:
-        mask, (cos, sin) = self.shared(calls)
+        (form, *terms), first = self.rotary, calls[self.places[0]]
+        for name in {"attention_mask", *(term.args[0] for term in terms)}:
+            if any(calls[i][name] is not first[name] for i in self.places):
+                raise Unfusable("layers of one type were given different masks or tables")
+        cos, sin = (resolve(term, first) for term in terms)
         cache, tokens = self.cache, x.shape[1]
-        kept, window = _visible_keys(mask, (len(x), 1, tokens, cache.end - cache.first + tokens), has_own_masks)
+        fits = cos.dim() == 3 and len(cos) in (1, len(x)) and cos.shape[1] == tokens
+        if not fits or (tables := form.tables(cos, sin, self.head_size)) is None:
+            raise Unfusable("its rotary tables do not have one angle for each pair")
+        shape = len(x), 1, tokens, cache.end - cache.first + tokens
+        kept, window = _visible_keys(first["attention_mask"], shape, has_own_masks)
         if kept is not None:
             kept = F.pad(kept, (cache.first, cache.capacity - cache.end - tokens))
-        pairs = cos.shape[-1] // 2  # transformers has each table twice over
         start, end = torch.tensor((cache.end, cache.end + tokens), device="cpu").unbind()
-        return Positions(cos[..., :pairs], sin[..., :pairs], start, end, kept, cache.window if tokens == 1 else window)
+        return Positions(*tables, start, end, kept, cache.window if tokens == 1 else window)
 
 
 def _visible_keys(mask: Any, shape: tuple[int, int, int, int], has_own_masks: bool) -> tuple[Tensor | None, int]:
@@ -61,21 +98,28 @@ def _visible_keys(mask: Any, shape: tuple[int, int, int, int], has_own_masks: bo
     raise Unfusable("its mask is not padding and a window")
 
 
+def _signature(x: Tensor, arguments: LayerArguments) -> tuple[Any, ...]:
+    """What a step was made for."""
+    flags = [value if value is None or type(value) is bool else ... for name, value in arguments.items() if name != "attention_mask"]
+    return x.dtype, x.device, len(x), torch.is_inference_mode_enabled(), *arguments, *flags
+
+
 class Step:
     """It serves while `is_current`. A call that it cannot serve raises `Unfusable`, and caches nothing."""
 
-    def __init__(self, modules: list[Module], config: Any, cache: Any, x: Tensor) -> None:
-        self._modules, self._guards = modules, Guards()
-        self._activations = x.dtype, x.device, len(x), torch.is_inference_mode_enabled()
-        reader = LayerReader(config, self._guards)
-        self._layers = [reader.layer(module) for module in modules]
-        self._weights = reader.tensors
-        if any(t.device != x.device for t in reader.tensors) or any(t.dtype != x.dtype for t in reader.norm_weights):
+    def __init__(self, modules: list[Module], calls: list[LayerArguments], config: Any, x: Tensor) -> None:
+        self._modules, self._guards, cache = modules, Guards(), cache_in(calls[0])
+        self._call = _signature(x, calls[0])
+        fused = [fused_layer(*each, config, self._guards) for each in zip(modules, calls, strict=True)]
+        self._layers, self._weights = [layer for layer, _ in fused], [t for _, tensors in fused for t in tensors]
+        norms = [norm for layer in self._layers for norm in (*layer, *layer.projections) if isinstance(norm, Norm)]
+        vectors = [norm.weight for norm in norms] + [layer.sinks for layer in self._layers]
+        if any(t.device != x.device for t in self._weights) or any(t is not None and t.dtype != x.dtype for t in vectors):
             raise Unfusable("its weights have another device or dtype than its activations")
         self._guards.size(*GLOBAL_FORWARD_HOOKS)
         if any(GLOBAL_FORWARD_HOOKS):
             raise Unfusable("there are hooks on all modules")
-        self._prepare_cache(cache, reader, x)
+        self._prepare_cache(cache, x)
 
         types = getattr(config, "layer_types", None) or ()
         places: dict[Any, list[int]] = {}
@@ -84,7 +128,7 @@ class Step:
         self._groups = [_Group(each, self._layers, cache) for each in places.values()]
         self._replays: dict[Any, Replay] = {}
 
-    def _prepare_cache(self, cache: Any, reader: LayerReader, x: Tensor) -> None:
+    def _prepare_cache(self, cache: Any, x: Tensor) -> None:
         caches, indices = sys.modules["transformers.cache_utils"], [layer.cache_index for layer in self._layers]
         if len({*indices}) < len(indices) or "update" in vars(cache):
             raise Unfusable("its layers share a cache, or that has an update of its own")
@@ -92,13 +136,17 @@ class Step:
         if any(type(held) not in known or "update" in vars(held) for held in cache.layers):
             raise Unfusable("the cache's layers are not plain dynamic ones")
         for kind in (caches.Cache, *known):
-            reader.watch_class(kind, "update")
+            bindings, changed = watched(kind, "update")
+            if changed:
+                raise Unfusable(f"the {changed} that {kind.__name__} runs was replaced")
+            for owner, name, _ in bindings:
+                self._guards.attribute(owner, name)
         if self._guards.attribute(caches.DynamicCache, "update") is not caches.Cache.update:
             raise Unfusable("the cache's update was replaced")
 
         for layer in self._layers:
             if cache.get_seq_length(layer.cache_index) == 0:  # the cache may not have made this layer yet
-                nothing = x.new_empty(len(x), layer.kv_heads, 0, layer.head_size)
+                nothing = x.new_empty(len(x), layer.projections.kv_heads, 0, layer.projections.head_size)
                 cache.update(nothing, nothing, layer.cache_index)
             held = self._guards.item(cache.layers, layer.cache_index)
             self._guards.size(vars(held))
@@ -106,11 +154,11 @@ class Step:
                 raise Unfusable("the cache keeps what has left its window")
         self._cache_layers = cache.layers
 
-    def is_current(self, modules: list[Module], cache: Any, x: Tensor) -> bool:
+    def is_current(self, modules: list[Module], arguments: LayerArguments, x: Tensor) -> bool:
         return (
-            self._activations == (x.dtype, x.device, len(x), torch.is_inference_mode_enabled())
+            self._call == _signature(x, arguments)
             and modules == self._modules
-            and cache.layers is self._cache_layers
+            and cache_in(arguments).layers is self._cache_layers
             and self._guards.hold()
         )
 

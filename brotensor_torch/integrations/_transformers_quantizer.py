@@ -21,7 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._ops.quant.formats import FORMATS
 from ..nn import LoRALinear
-from ..nn._packed import unpack_all_
+from ..nn._packed_experts import unpack_all_
 from . import _private, _quantization_config
 from ._loading import FloatCheckpoint, PackedCheckpoint
 from ._quantization_config import Method

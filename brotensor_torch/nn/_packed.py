@@ -387,16 +387,6 @@ def pack_(layer: Any, matrix: Matrix, int8_activations: bool, tie: Tie | None = 
     layer._hold(matrix, tie)
 
 
-def unpack_all_(model: Module) -> list[Parameter]:
-    """Makes every packed layer float, and returns the new weights."""
-    weights = []
-    for layer in model.modules():
-        if isinstance(layer, _Packed):
-            layer.weight.data = layer.weight.dequantize()
-            weights.append(layer.weight)
-    return weights
-
-
 def accept_packed_state(layer: Module, int8_activations: bool) -> None:
     """Lets a float linear layer load blocks. 0.1.0's `quantize_` packed some layers that now stay as they are."""
     if isinstance(layer, torch.nn.Linear):

@@ -26,8 +26,26 @@ def is_plain(layer: torch.nn.Module, kind: type[torch.nn.Module] = torch.nn.Line
     return is_defined_in(forward, kind.__module__)  # a user may have replaced the forward of the whole class
 
 
-def activation_name(layer: torch.nn.Module) -> str | None:
-    """The name of its class, if it is one of torch's or transformers' activations, and plain."""
+# By the name of a class of torch's or transformers', its name in our ops.
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "ReLU": "relu", "ReLUSquaredActivation": "relu2"}
+_ACTIVATIONS |= {"GELUActivation": "gelu_exact", "GELUTanh": "gelu", "NewGELUActivation": "gelu"}
+_ACTIVATIONS |= {"QuickGELUActivation": "quick_gelu"}
+ACTIVATION_MODULES = "torch.nn.modules.activation", "transformers.activations"
+_SILU = torch.nn.functional.silu
+
+
+def activation_of_class(layer: Any) -> str | None:
     kind = type(layer)
-    is_known = kind.__module__ in ("torch.nn.modules.activation", "transformers.activations")
-    return kind.__name__ if is_known and is_plain(layer, kind) else None
+    if kind.__module__ not in ACTIVATION_MODULES:
+        return None
+    if kind.__name__ == "GELU":
+        return "gelu" if layer.approximate == "tanh" else "gelu_exact"
+    return _ACTIVATIONS.get(kind.__name__)
+
+
+def activation_of(activation: Any) -> str | None:
+    """The name in our ops of a plain activation layer, or of `F.silu`."""
+    if not isinstance(activation, torch.nn.Module):
+        return "silu" if activation is _SILU else None
+    name, kind = activation_of_class(activation), type(activation)
+    return name if name and is_plain(activation, kind.__mro__[hasattr(kind, "_choosing_forward")]) else None

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from ._half import HalfEmbedding, HalfLinear, ScaledHalfEmbedding
 from ._matrix import check_options, quantize
 from ._packed import accept_packed_state, pack_
+from ._packed_experts import pack_stack_, stack_as_rows
 from ._packed_weight import Tie
 from ._selection import as_rows, is_product, select, warn_of_what_is_left
 
@@ -40,8 +41,8 @@ def quantize_(
 ) -> _Model:
     """Replaces a model's linear layers with packed ones, in place, and returns it.
 
-    Those are `torch.nn.Linear` and GPT-2's `Conv1D`, but not peft's adapters. A table that is tied to one of them is
-    packed with it, and stays tied. A warning names each layer that cannot be packed, as when its rows are not whole
+    Those are `torch.nn.Linear`, GPT-2's `Conv1D` and transformers' experts, but not peft's adapters. A table that is
+    tied to one of them is packed with it, and stays tied. A warning names each layer that cannot be packed, as when its rows are not whole
     blocks, and any other large weight. After an error, nothing has changed.
 
     Args:
@@ -64,6 +65,8 @@ def quantize_(
 
     packed: dict[Module, Module] = {}  # a layer that appears twice stays one
     total = sum(modules[names[0]].weight.numel() for names in selection.groups)
+    total += sum(model.get_parameter(name).numel() for name in selection.stacks)
+    stacks = []
     with tqdm(
         desc=f"Packing as {qtype}", total=total, unit=" weights", unit_scale=True, delay=_SECONDS_BEFORE_PROGRESS
     ) as progress:
@@ -76,8 +79,15 @@ def quantize_(
                 packed[layer] = _copy(layer)
                 pack_(packed[layer], matrix, int8_activations, tie)
             progress.update(first.weight.numel())
+        for key in selection.stacks:
+            (name, _, own), weight = key.rpartition("."), model.get_parameter(key)
+            matrix = quantize(f"quantize_: {key}", stack_as_rows(modules[name], weight), qtype)
+            stacks.append((modules[name], own, matrix))
+            progress.update(weight.numel())
     warn_of_what_is_left("quantize_", model, selection, qtype)
 
+    for experts, own, matrix in stacks:
+        pack_stack_(experts, own, matrix, int8_activations)
     for name, layer in modules.items():
         if layer in packed:
             parent, _, child = name.rpartition(".")

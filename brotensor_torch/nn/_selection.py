@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from .._ops.quant.formats import FORMATS
+from ._experts import is_experts, stack_names
 from ._half import HalfLinear
 from ._lora import LoRALinear
 from ._packed import _Packed, is_conv1d
@@ -25,12 +26,14 @@ class Selection:
     """
     Attributes:
         groups: the names of the layers to pack, one list for each weight.
+        stacks: the names of the experts' parameters to pack.
         left: the names of the layers that cannot be packed, by the reason.
         spared: adapters, and what `skip` names.
         held_back: the layers that stay float only for being adapters, or for being tied to a weight that does.
     """
 
     groups: list[list[str]] = field(default_factory=list)
+    stacks: list[str] = field(default_factory=list)
     left: dict[str, list[str]] = field(default_factory=dict)
     spared: set[Module] = field(default_factory=set)
     held_back: set[Module] = field(default_factory=set)
@@ -63,12 +66,15 @@ def _obstacle(layer: Any, qtype: str) -> str | None:
         conv1d = [kind for kind in type(layer).__mro__ if kind.__name__ == "Conv1D"][-1:]
         if not any(is_plain(layer, kind) for kind in (torch.nn.Linear, HalfLinear, *conv1d)):
             return "hooks" if has_hooks(layer) else "a forward of its own"
-    weight = layer._parameters.get("weight")
-    if type(weight) is not Parameter or weight.dim() != 2:
+    return _weight_obstacle(layer._parameters.get("weight"), 2, 0 if is_conv1d(layer) else 1, qtype)
+
+
+def _weight_obstacle(weight: Any, rank: int, along: int, qtype: str) -> str | None:
+    if type(weight) is not Parameter or weight.dim() != rank:
         return "a weight that is computed, sharded or packed already"
     if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"{str(weight.dtype).removeprefix('torch.')} weights"
-    if as_rows(layer, weight).shape[1] % FORMATS[qtype].values:
+    if weight.shape[along] % FORMATS[qtype].values:
         return f"rows that are not a multiple of {FORMATS[qtype].values} values"
     return None
 
@@ -128,7 +134,25 @@ def select(
         elif name not in taken:
             selection.groups.append([other for other, _ in owners_of[name]])
             taken.update(selection.groups[-1])
+
+    shared = {owner for owners in _owners(dict(model.named_modules()), {}) if len(owners) > 1 for owner in owners}
+    for name, layer in model.named_modules():
+        for own in stack_names(layer) if is_experts(layer) and layer not in spared else ():
+            key = f"{name}.{own}".removeprefix(".")
+            if isinstance(stack := layer._modules.get(own), _Packed):
+                if stack.qtype != qtype:
+                    selection.left.setdefault(f"{stack.qtype} weights already", []).append(key)
+            elif reason := "a weight that is tied" if (name, own) in shared else _stack_obstacle(layer, own, qtype):
+                selection.left.setdefault(reason, []).append(key)
+            else:
+                selection.stacks.append(key)
     return selection
+
+
+def _stack_obstacle(layer: Any, name: str, qtype: str) -> str | None:
+    if "forward" in vars(layer):
+        return "a forward of its own"
+    return _weight_obstacle(layer._parameters.get(name), 3, 1 if layer.is_transposed else 2, qtype)
 
 
 def _some(names: list[str]) -> str:
@@ -141,8 +165,9 @@ def warn_of_what_is_left(caller: str, model: Module, selection: Selection, qtype
         f"{len(names)} layers were not packed as {qtype}, for having {reason}: {_some(names)}"
         for reason, names in selection.left.items()
     ]
-    named = [name for names in (*selection.groups, *selection.left.values()) for name in names]
-    known = selection.spared | {model.get_submodule(name) for name in named}
+    named = [name for names in (*selection.groups, selection.stacks, *selection.left.values()) for name in names]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    known = selection.spared | {modules.get(name, modules[name.rpartition(".")[0]]) for name in named}
     known |= {module for module in model.modules() if isinstance(module, LoRALinear)}
     known_weights = {id(parameter) for module in known for parameter in module._parameters.values()}
     packed = [module for module in model.modules() if isinstance(module, _Packed)]
@@ -158,7 +183,7 @@ def warn_of_what_is_left(caller: str, model: Module, selection: Selection, qtype
         messages.append("the model has no torch.nn.Linear layer to pack")
     if large:
         messages.append(
-            f"{len(large)} large weights stay float, as only linear layers are packed, and tables with tables=True: "
+            f"{len(large)} large weights stay float, as only linear layers and experts are packed, and tables with tables=True: "
             + _some(large)
         )
     for message in messages:

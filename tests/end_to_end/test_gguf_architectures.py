@@ -8,7 +8,7 @@ import transformers
 
 import brotensor_torch as bt
 from tests.support.gguf_files import edited, write_model
-from tests.support.models import assert_near, decoder, greedy, padded_batch
+from tests.support.models import assert_near, decoder, greedy, ops_of, padded_batch
 
 IDS = torch.arange(1, 41)[None]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.06}
@@ -18,7 +18,12 @@ LONG = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.7
 LONG |= {"short_factor": [1 + i / 24 for i in range(24)], "long_factor": [1.0 + i for i in range(24)]}
 DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 FULL = {"use_sliding_window": False, "layer_types": None}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 32.0, "original_max_position_embeddings": 64}
 FILES = {
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True}),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"sliding_window": 6, "rope_parameters": YARN | {"truncate": False}}),
     "llama": ("llama", {}),
     "mistral": ("mistral", {}),
     "qwen2": ("qwen2", FULL),
@@ -59,6 +64,27 @@ def test_greedy_text_and_saving(tmp_path, name):
     assert not any(report.values())
     bt.patch(again)
     assert_near(again(IDS).logits, theirs(IDS).logits, 1e-4)
+
+
+@pytest.mark.parametrize("qtype", ["MXFP4", "Q4_K"])
+def test_experts_stay_packed_and_take_the_fused_step(tmp_path, qtype):
+    theirs = decoder("gpt_oss", **WIDE | FILES["gpt-oss"][1])
+    write_model(tmp_path / "m.gguf", theirs, lambda name: qtype if "experts" in name else "Q8_0")
+    ours, inputs = bt.load_gguf(tmp_path / "m.gguf"), padded_batch()
+    assert ours.model.layers[1].mlp.experts.gate_up_proj.qtype == qtype
+    assert sum(t.nbytes for t in ours.state_dict().values()) < 1.01 * (tmp_path / "m.gguf").stat().st_size
+    assert {"brotensor::moe_experts", "brotensor::qkv_rope_append"} <= ops_of(lambda: greedy(ours, inputs, 2))
+    assert_near(greedy(ours, inputs)[1], greedy(theirs, inputs)[1], 1e-4)
+
+
+def test_experts_in_half_precision_and_joined_ones(tmp_path):
+    theirs = written(tmp_path / "m.gguf", "mixtral", [None])
+    joined = (weight := theirs.model.layers[0].mlp.experts.gate_up_proj).copy_(weight.half()).half()
+    changes = dict.fromkeys(["blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"])
+    ours = bt.load_gguf(edited(tmp_path / "m.gguf", tmp_path / "h.gguf", changes | {"blk.0.ffn_gate_up_exps.weight": joined}))
+    assert ours.model.layers[0].mlp.experts.gate_up_proj.dtype == torch.float16
+    assert_near(ours(IDS).logits, theirs(IDS).logits, 1e-4)
+    assert_near(greedy(ours, {"input_ids": IDS}, 3)[1], greedy(theirs, {"input_ids": IDS}, 3)[1], 1e-4)
 
 
 def test_gemmas_half_table_keeps_its_scale_also_when_it_is_packed_or_saved(tmp_path):
@@ -109,6 +135,10 @@ def test_the_blocks_that_draft_tokens_are_left_out(tmp_path):
     ("name", "change", "reason"),
     [
         ("gemma2", {"gemma2.rope.freq_base_swa": 5.0}, "freq_base_swa must be the other layers' 10000.0, got 5.0"),
+        ("mixtral", {"llama.expert_used_count": 5}, "expert_used_count must be at most the 4 experts, got 5"),
+        ("mixtral", {"llama.expert_weights_scale": 2.5}, "llama.expert_weights_scale is not supported, got 2.5"),
+        ("mixtral", {"blk.0.ffn_up_exps.weight": torch.ones(4, 256, 256).half()}, "must have the same type"),
+        ("gpt-oss", {"blk.0.ffn_down_exps.bias": None}, "the tensor blk.0.ffn_down_exps.bias is missing"),
         ("gemma3", {"gemma3.attn_logit_softcapping": 5.0}, "gemma3.attn_logit_softcapping is not supported"),
         ("gemma3", {"gemma3.attention.sliding_window_pattern": [True]}, "a bool for each of 2 layers, got \\[True"),
         ("phi3 with LongRoPE", {"rope_factors_short.weight": None}, "rope_factors_short.weight must hold 24 positive"),

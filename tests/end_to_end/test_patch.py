@@ -13,7 +13,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import brotensor_torch as bt
-from brotensor_torch.integrations import _obstacles, _rebind
+from brotensor_torch._code import rebind as _rebind
+from brotensor_torch.integrations import _obstacles
 from tests.support.models import assert_near, decoder, ops_of, patched, shaken, unet
 from tests.support.processes import python
 
@@ -48,7 +49,7 @@ def test_no_other_model_changes_even_if_it_has_the_same_configuration():
     second = type(first)(first.config)
     before = second(IDS).logits
     bt.patch(first)
-    assert first.config is second.config and "flash_attention" in ours_in(lambda: first(IDS))
+    assert first.config is second.config and "flash_attention_decode" in ours_in(lambda: first(IDS))
     assert not ours_in(lambda: second(IDS, labels=IDS)) and torch.equal(second(IDS).logits, before)
     bt.unpatch(first)
     assert not ours_in(lambda: first(IDS, labels=IDS))
@@ -63,10 +64,11 @@ def test_the_report():
         "     1 Qwen3ForCausalLM's loss       softmax_xent",
         "     1 Qwen3Model's attention        flash_attention",
         "     1 Qwen3Model                    lazy masks",
-        "     2 Qwen3Attention                rope_apply",
+        "     2 Qwen3Attention                flash_attention and rope_apply",
         "    14 Linear                        linear",
         "     9 Qwen3RMSNorm                  rms_norm",
         "left:",
+        "     1 Qwen3Model's inference step   it has a torch.nn.modules.activation.Tanh",
         "     1 Embedding                     patch has no rule for its class",
         "     2 Qwen3MLP                      we have no gated unit for Tanh",
         "     2 Tanh                          patch has no rule for its class",
@@ -153,9 +155,9 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(ValueError, match=r"brotensor::patch: skip must name modules of the model, got 'head'"):
         bt.patch(model, skip=["lm_head", "head"])
     assert "linear" in ours_in(lambda: model.lm_head(torch.ones(64)))
-    with pytest.raises(TypeError, match=r"patch: model must be a torch.nn.Module, got FluxPipeline; pass a pipeline's"):
+    with pytest.raises(TypeError, match=r"patch: model must be a torch.nn.Module or a diffusers pipeline, got Flux"):
         bt.patch(type("FluxPipeline", (), {})())
-    with pytest.raises(TypeError, match=r"brotensor::unpatch: model must be a torch.nn.Module, got str$"):
+    with pytest.raises(TypeError, match=r"brotensor::unpatch: model must be a torch.nn.Module or .*, got str$"):
         bt.unpatch("model")
 
 
@@ -194,16 +196,6 @@ def test_a_patched_model_can_be_quantised_and_adapted():
     ours = patched(theirs)
     assert_near(bt.quantize_(ours, "Q8_0")(IDS).logits, bt.quantize_(theirs, "Q8_0")(IDS).logits)
     assert isinstance(ours.lm_head, bt.nn.PackedLinear) and "lm_head" not in bt.patch(ours).left
-
-
-def test_another_architecture_gets_torchs_layers_and_keeps_its_attention():
-    theirs = decoder("mistral")
-    report = bt.patch(ours := copy.deepcopy(theirs))
-    assert (
-        set(report.swapped.values()) == {"linear"}
-        and 'attn_implementation="brotensor" asks' in report.left["<attention>"]
-    )
-    assert_near(ours(IDS).logits, theirs(IDS).logits)
 
 
 def test_our_attention_is_not_recommended_to_a_model_that_cannot_use_it():
@@ -272,7 +264,7 @@ def test_on_a_gpu_only_what_takes_torch_several_kernels_is_swapped(built, monkey
                 setattr(module, name, nn.Parameter(torch.empty(t.shape, device="cuda")))
     report = bt.patch(model)
     assert {*report.swapped.values()} == (
-        {"rms_norm", "rope_apply", "a gated unit", "softmax_xent"} if built else set()
+        {"rms_norm", "rope_apply", "a gated unit", "softmax_xent", "fused_linear and qkv_rope_append"} if built else set()
     )
     reason = "torch's GPU kernel is not known to be slower" if built else "this build has no kernels for cuda"
     assert report.left["lm_head"] == report.left["<attention>"] == reason
@@ -305,21 +297,12 @@ def test_a_layer_that_somebody_else_wrapped():
     assert all(type(layer) is nn.Linear for layer in model)
 
 
-def test_a_version_of_a_class_that_does_something_else_is_left_alone(monkeypatch):
-    model, modeling = decoder(), transformers.models.llama.modeling_llama
-    model.model.layers[0].mlp.limit = 7
-    release = """
-class LlamaMLP:
-    def forward(self, x): return self.up_proj(x).clamp(max=self.limit)
-class LlamaAttention:
-    def forward(self, x): return ALL_ATTENTION_FUNCTIONS.get_interface(x)
-"""
-    exec(release, vars(modeling), classes := {})
-    for name, kind in classes.items():
-        monkeypatch.setattr(getattr(modeling, name), "forward", kind.forward)
-    left = bt.patch(model, skip="model.layers.1.mlp").left
-    assert left["model.layers.0.mlp"] == "this version of it uses limit, which ours would ignore"
-    assert left["model.layers.0.self_attn"] == "this version of it does not call apply_rotary_pos_emb"
+def test_a_version_of_a_listed_class_that_does_something_else_is_left_alone(monkeypatch):
+    (layer := nn.Linear(2, 2)).limit = 7
+    release = "class Linear:\n    def forward(self, x): return F.linear(x, self.weight).clamp(max=self.limit)"
+    exec(release, vars(nn.modules.linear), classes := {})
+    monkeypatch.setattr(nn.Linear, "forward", classes["Linear"].forward)
+    assert bt.patch(layer).left == {"": "this version of it uses limit, which ours would ignore"}
 
 
 def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_original():

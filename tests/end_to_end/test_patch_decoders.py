@@ -38,11 +38,11 @@ def labels_of(inputs):
 def test_the_work_is_done_by_our_ops(kind):
     ours, inputs = decoder(kind), padded_batch()
     report = bt.patch(ours)
-    assert {type(ours.get_submodule(name)).__name__[-9:] for name in report.left} == {"Embedding"}
-    ran = ops_of(torch.no_grad()(lambda: ours(**inputs, labels=labels_of(inputs))))
+    assert {type(ours.get_submodule(name)).__name__[-9:] for name in report.left if "<" not in name and "dropout" not in name} == {"Embedding"}
+    ran = ops_of(torch.no_grad()(lambda: ours(**inputs, labels=labels_of(inputs), use_cache=False)))
     wanted = {"linear", "rms_norm", "rope_apply", "flash_attention", "softmax_xent"}
-    wanted |= {"geglu" if kind == "gemma2" else "swiglu"}
-    wanted |= {"causal_conv1d", "gated_delta_rule"} if kind == "qwen3_5_text" else set()
+    wanted |= {"geglu" if "gemma" in kind else "swiglu"}
+    wanted |= {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"} if kind == "qwen3_5_text" else set()
     assert {name.removeprefix("brotensor::") for name in ran if name.startswith("brotensor::")} == wanted
     assert not ran & {"aten::linear", "aten::softmax", "aten::rsqrt", "aten::scaled_dot_product_attention"}
 
@@ -204,7 +204,7 @@ def test_a_model_that_was_compiled_before_it_was_patched_compiles_again():
     theirs, ids, seen = decoder(num_hidden_layers=1), torch.ones(1, 4).long(), []
 
     def backend(graph, inputs):
-        seen.append("brotensor.rope_apply" in graph.code)
+        seen.append("brotensor.rms_norm" in graph.code)
         return graph
 
     compiled = torch.compile(theirs, backend=backend, fullgraph=True)
@@ -218,7 +218,7 @@ def test_a_patched_model_exports_with_dynamic_shapes():
     theirs, inputs = decoder("qwen3"), padded_batch(lengths=(7, 23))
     shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in inputs} | {"use_cache": None}
     program = torch.export.export(patched(theirs), (), padded_batch() | {"use_cache": False}, dynamic_shapes=shapes)
-    assert all(f"brotensor.{op}" in program.graph_module.code for op in ("linear", "rope_apply", "flash_attention"))
+    assert all(f"brotensor.{op}" in program.graph_module.code for op in ("linear", "rms_norm", "flash_attention"))
     kept = inputs["attention_mask"].bool()
     assert_near(program.module()(**inputs, use_cache=False).logits[kept], theirs(**inputs).logits[kept])
 

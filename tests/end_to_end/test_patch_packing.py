@@ -14,6 +14,11 @@ SEQUENCES = [list(range(3, 12)), [50], list(range(20, 28))]
 REFUSED = "cannot keep packed sequences apart: "
 
 
+def keeping_its_attention(model):
+    bt.patch(ours := copy.deepcopy(model), skip="*.self_attn")
+    return ours
+
+
 def collated(**options):
     return transformers.DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in SEQUENCES])
 
@@ -112,14 +117,14 @@ def test_a_mask_of_the_callers_decides():
         (lambda: decoder("qwen3_5_text", "brotensor"), {}, "its delta layers are not all on our ops"),
         (lambda: patched(decoder("lfm2", full_attn_idxs=[1])), {}, "its tokens also meet outside attention"),
         (lambda: patched(decoder("bloom")), {}, "its eager attention is not told where they start"),
-        (lambda: patched(decoder("mistral")), {"use_cache": True}, "its sdpa attention needs use_cache=False"),
+        (lambda: keeping_its_attention(decoder("mistral")), {"use_cache": True}, "its sdpa attention needs use_cache=False"),
         (
-            lambda: patched(decoder("mistral")),
+            lambda: keeping_its_attention(decoder("mistral")),
             {"attention_mask": (torch.arange(18) < 17)[None]},
             "its sdpa attention needs use_cache=False and no attention_mask",
         ),
         (
-            lambda: patched(decoder("mistral")),
+            lambda: keeping_its_attention(decoder("mistral")),
             {"position_ids": torch.arange(18)[None], "seq_idx": (torch.arange(18) > 8).int()[None]},
             "its sdpa attention needs position_ids that restart",
         ),
@@ -202,7 +207,7 @@ def test_one_graph_serves_a_packed_row_and_a_plain_one(kind):
 
 def test_a_graph_that_cannot_keep_them_apart_raises():
     theirs, batch = decoder("mistral", num_hidden_layers=1), collated()
-    ours = patched(theirs)
+    ours = keeping_its_attention(theirs)
     compiled = torch.compile(lambda at: ours(batch["input_ids"], None, at).logits, backend="aot_eager", fullgraph=True)
     assert_near(compiled(torch.arange(18)[None]), theirs(batch["input_ids"]).logits)
     with pytest.raises(RuntimeError, match=REFUSED + "its sdpa attention needs use_cache=False"):

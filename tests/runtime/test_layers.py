@@ -10,7 +10,7 @@ from tests.support.processes import ROOT
 LAYERS = (
     {"_build"},
     {"_runtime"},
-    {"_testing"},
+    {"_testing", "_code"},
     {"_ops"},
     {"_gguf"},
     {"nn", "optim"},

@@ -28,6 +28,7 @@ def add_floats(writer, name, t):
 
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_5_text": "qwen35"}
+ARCHITECTURES |= {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
 
 
 def _add_rope(writer, model, size):
@@ -43,6 +44,8 @@ def _add_rope(writer, model, size):
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
+    if "truncate" in rope:
+        writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", rope["truncate"])
     if rope["rope_type"] == "longrope":
         writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
         for which in ("long", "short"):
@@ -61,6 +64,9 @@ def _add_settings(writer, model, kind):
         sizes |= {"attention.key_length": size, "attention.value_length": size}
     if getattr(config, "sliding_window", None):
         sizes["attention.sliding_window"] = config.sliding_window
+    if hasattr(config, "num_experts_per_tok"):
+        sizes |= {"expert_count": config.num_local_experts, "expert_used_count": config.num_experts_per_tok}
+        sizes["expert_feed_forward_length"] = getattr(config, "moe_intermediate_size", config.intermediate_size)
     if kind == "qwen35":
         sizes |= {"ssm.conv_kernel": config.linear_conv_kernel_dim, "ssm.state_size": config.linear_key_head_dim}
         sizes |= {"ssm.group_count": config.linear_num_key_heads, "ssm.time_step_rank": config.linear_num_value_heads}
@@ -99,6 +105,30 @@ def _stored_values(name, t, kind):
     return -t.exp() if name.endswith("A_log") else t.squeeze(1) if t.dim() == 3 else t
 
 
+def _add_packed(writer, name, values, qtype):
+    """Returns what the gguf package reads back."""
+    rows = values.flatten(0, -2)
+    if qtype in TUNED_FORMATS:
+        blocks = bt.gguf_quantize(rows, qtype)
+    else:
+        count = rows.shape[1] // BLOCK_FORMATS[qtype].values
+        blocks = random_blocks(Make(torch.float32, rows.device), qtype, len(rows), count)
+    blocks = blocks.unflatten(0, values.shape[:-1]).numpy()
+    writer.add_tensor(name, blocks, raw_dtype=Type[qtype])
+    return torch.from_numpy(gguf.dequantize(blocks, Type[qtype])).to(values)
+
+
+def _add_experts(writer, name, parameter, kind, qtype):
+    role, block = "bias" if name.endswith("bias") else "weight", f"blk.{name.split('.')[2]}"
+    rows = parameter.mT if kind == "gpt-oss" and role == "weight" else parameter
+    halves = (rows[:, ::2], rows[:, 1::2]) if kind == "gpt-oss" else rows.chunk(2, 1)
+    for part, t in ({"down": rows} if "down" in name else dict(zip(("gate", "up"), halves, strict=True))).items():
+        if qtype and role == "weight":
+            t.copy_(_add_packed(writer, f"{block}.ffn_{part}_exps.{role}", t, qtype))
+        else:
+            add_floats(writer, f"{block}.ffn_{part}_exps.{role}", t.contiguous())
+
+
 def write_model(path, model, qtype_of, tokenizer_folder=None):
     """Packs a transformers model into a file, and leaves it holding what the gguf package reads back."""
     config, kind = model.config, ARCHITECTURES.get(model.config.model_type, model.config.model_type)
@@ -118,20 +148,20 @@ def write_model(path, model, qtype_of, tokenizer_folder=None):
         writer.add_token_types([3 if token in special else 1 for token in tokens])
         gguf.SpecialVocab(tokenizer_folder, load_merges=True).add_to_gguf(writer)
 
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH[kind.upper()], config.num_hidden_layers)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
+    names = gguf.TensorNameMap(architecture, config.num_hidden_layers)
     for name, parameter in model.requires_grad_(False).named_parameters():
-        order, qtype = _stored_order(name, parameter, config, kind), qtype_of(name) if parameter.dim() == 2 else None
-        stored = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+        if ".experts." in name:
+            _add_experts(writer, name, parameter, kind, qtype_of(name))
+            continue
+        is_packable = parameter.dim() == 2 and not name.endswith((".gate.weight", ".router.weight"))
+        order, qtype = _stored_order(name, parameter, config, kind), qtype_of(name) if is_packable else None
+        stored = name.replace("dt_bias", "dt_proj.bias").replace(".sinks", ".sinks.weight")
+        stored = names.get_name(stored, (".weight", ".bias"))
         if qtype is None:
             add_floats(writer, stored, _stored_values(name, parameter[order], kind))
-            continue
-        if qtype in TUNED_FORMATS:
-            blocks = bt.gguf_quantize(parameter[order], qtype)
         else:
-            count = parameter.shape[1] // BLOCK_FORMATS[qtype].values
-            blocks = random_blocks(Make(torch.float32, parameter.device), qtype, len(parameter), count)
-        parameter[order] = torch.from_numpy(gguf.dequantize(blocks.numpy(), Type[qtype])).to(parameter)
-        writer.add_tensor(stored, blocks.numpy(), raw_dtype=Type[qtype])
+            parameter[order] = _add_packed(writer, stored, parameter[order], qtype)
     finish(writer)
 
 

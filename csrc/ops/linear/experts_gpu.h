@@ -3,7 +3,7 @@
 #pragma once
 #include "ops/linear/experts.h"
 #include "ops/linear/linear_gpu.h"
-#include "ops/quant/linear_gpu.h"
+#include "ops/quant/products.h"
 
 namespace bt {
 namespace gpu {

@@ -7,8 +7,9 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
+from torch.nn import Module
 
-from ._rebind import function_in, names_in
+from .source import function_in, names_in
 
 _CACHED = type(functools.cache(len))
 
@@ -24,6 +25,8 @@ class Binding(NamedTuple):
         """Whether the library, such as "transformers", defined the function and its decorators for this place."""
         is_method = isinstance(self.owner, type)
         function = function_in(self.function, self.name)
+        if isinstance(function, Module):  # an activation that a library keeps as a global
+            return type(function).__module__.partition(".")[0] in (library, "torch")
         # transformers decorates with the `kernels` package. A method under one of torch's decorators is a user's doing.
         packages = {library, "kernels"} if is_method else {library, "kernels", "torch"}
         while True:
@@ -35,6 +38,8 @@ class Binding(NamedTuple):
             if not hasattr(function, "__wrapped__"):
                 break
             function = function.__wrapped__
+        if isinstance(function, BuiltinFunctionType) and function.__name__ == f"_{self.name}":
+            return True
         if is_method:
             return function.__qualname__ == f"{self.owner.__qualname__}.{self.name}"
         # Each of transformers' models has a file to itself, so a function from another's was put here by a user.
@@ -45,7 +50,7 @@ class Binding(NamedTuple):
 
 def bindings_of(kind: type, method: str = "forward") -> list[Binding]:
     """The method, and what it calls among its class's methods, its module's functions and `F`'s, at any depth."""
-    home, found = sys.modules[kind.__module__], dict[tuple[Any, str], Binding]()
+    home, found = sys.modules.get(kind.__module__, sys), dict[tuple[Any, str], Binding]()
 
     def visit(owner: Any, name: str) -> None:
         if (owner, name) in found:
@@ -66,7 +71,19 @@ def bindings_of(kind: type, method: str = "forward") -> list[Binding]:
     return list(found.values())
 
 
+_KNOWN: dict[tuple[type, str], tuple[list[Binding], str | None]] = {}
+
+
+def watched(kind: type, method: str = "forward") -> tuple[list[Binding], str | None]:
+    """`bindings_of` and `changed_function`. They are found again only once a binding has changed."""
+    known = _KNOWN.get((kind, method))
+    if known is None or any(getattr(owner, name) is not function for owner, name, function in known[0]):
+        bindings, library = bindings_of(kind, method), kind.__module__.partition(".")[0]
+        changed = next((binding.name for binding in bindings if not binding.is_original(library)), None)
+        known = _KNOWN[kind, method] = bindings, changed
+    return known
+
+
 def changed_function(kind: type, method: str = "forward") -> str | None:
     """The name of a function that the method runs and that is not its library's."""
-    library = kind.__module__.partition(".")[0]
-    return next((binding.name for binding in bindings_of(kind, method) if not binding.is_original(library)), None)
+    return watched(kind, method)[1]

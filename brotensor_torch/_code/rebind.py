@@ -9,15 +9,9 @@ import sys
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .source import function_in, names_in
+
 _numbers = itertools.count()
-
-
-def names_in(function: Any) -> set[str]:
-    """The globals and attributes that its code mentions."""
-    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
-    if code is None:
-        return set()
-    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def module_like(original: dict[str, Any], replacements: dict[str, Any]) -> ModuleType:
@@ -32,16 +26,17 @@ def _holds(cell: CellType, value: Any) -> bool:
     return cell != CellType() and cell.cell_contents is value
 
 
-def _copy(function: Any, home: dict[str, Any], scope: dict[str, Any]) -> Any:
+def _copy(function: Any, home: dict[str, Any], scope: dict[str, Any], codes: dict[CodeType, CodeType]) -> Any:
     """With `scope` in the place of the globals `home`, under all its decorators."""
     closure, inner = function.__closure__, getattr(function, "__wrapped__", None)
     if inner is not None:
-        copied = _copy(inner, home, scope)
+        copied = _copy(inner, home, scope, codes)
         if function.__globals__["__name__"].startswith("kernels."):
             return copied  # this decorator prepares for functions that `function_in` has unwrapped
         closure = tuple(CellType(copied) if _holds(cell, inner) else cell for cell in closure)
     # torch.compile keeps its graphs on the code object, so that is copied too.
-    code, names = function.__code__.replace(), scope if function.__globals__ is home else function.__globals__
+    code = codes.get(function.__code__, function.__code__).replace()
+    names = scope if function.__globals__ is home else function.__globals__
     new = FunctionType(code, names, function.__name__, function.__defaults__, closure)
     new.__kwdefaults__, new.__annotations__ = function.__kwdefaults__, function.__annotations__
     vars(new).update(vars(function) | ({} if inner is None else {"__wrapped__": copied}))
@@ -53,13 +48,6 @@ def _can_copy(function: Any) -> bool:
         return False
     inner = getattr(function, "__wrapped__", None)
     return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and _can_copy(inner))
-
-
-def function_in(value: Any, name: str) -> Any:
-    """The `kernels` package turns a function into a torch module, whose forward closes over it."""
-    cells = getattr(getattr(type(value), "forward", None), "__closure__", None) or ()
-    held = (cell.cell_contents for cell in cells if cell != CellType())
-    return next((inner for inner in held if isinstance(inner, FunctionType) and inner.__name__ == name), value)
 
 
 def _callees(caller: Any, home: dict[str, Any]) -> dict[str, Any]:
@@ -80,8 +68,8 @@ def names_reached(function: Any) -> set[str]:
     return seen & home.keys()
 
 
-def rebind(function: Any, replacements: dict[str, Any]) -> Any:
-    """The copy, which calls copies of its module's other functions."""
+def rebind(function: Any, replacements: dict[str, Any], codes: dict[CodeType, CodeType] | None = None) -> Any:
+    """The copy, which calls copies of its module's other functions. `codes` has new code for some, by their old."""
     if not _can_copy(function):
         return function
     home = inspect.unwrap(function).__globals__
@@ -92,6 +80,6 @@ def rebind(function: Any, replacements: dict[str, Any]) -> Any:
             if name not in done:
                 done.add(name)
                 scope[name] = follow(callee)
-        return _copy(caller, home, scope)
+        return _copy(caller, home, scope, codes or {})
 
     return follow(function)
