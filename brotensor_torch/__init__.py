@@ -33,6 +33,7 @@ from ._ops.linear.experts import *  # noqa: F403
 from ._ops.linear.fused_linear import *  # noqa: F403
 from ._ops.linear.linear import *  # noqa: F403
 from ._ops.linear.lora import *  # noqa: F403
+from ._ops.loss.linear_xent import *  # noqa: F403
 from ._ops.loss.loss import *  # noqa: F403
 from ._ops.norm.channel_norm import *  # noqa: F403
 from ._ops.norm.gated_rms_norm import *  # noqa: F403

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.torch_private import assert_async, tree_map
+from .._runtime.torch_private import assert_async, in_functorch_transform, layers_of, outside_transforms, tree_map
 
 Sizes = Sequence[int]
 
@@ -38,7 +38,10 @@ def bounded(x: Tensor, low: float | None, high: float | None) -> Tensor:
 
 def require(condition: Tensor, message: str) -> None:
     """Raises unless it holds everywhere, without waiting for the device."""
-    assert_async(condition.all(), f"brotensor::{message}")
+    if not in_functorch_transform():
+        return assert_async(condition.all(), f"brotensor::{message}")
+    with outside_transforms():  # vmap cannot map an assertion
+        return require(layers_of(condition)[-1], message)
 
 
 def vjp(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 `torch.library.register_autocast` would fix the dtype in advance, and cast written arguments, which loses the write.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,21 +16,28 @@ from .torch_private import OpOverload, exclude_keys, key_set
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 
+def cast(op: OpOverload, rule: Autocast, device: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    places = _places(op, rule)
+    chosen = {
+        i: t for i, t in enumerate(args) if i in places and t is not None and t.is_floating_point() and t.dtype != torch.float64
+    }
+    if rule.policy == "promote" and len({t.dtype for t in chosen.values()}) <= 1:
+        return args
+    dtype = torch.get_autocast_dtype(device) if rule.policy == "lower" else torch.float32
+    return tuple(t.to(dtype) if i in chosen else t for i, t in enumerate(args))
+
+
+@functools.cache
+def _places(op: OpOverload, rule: Autocast) -> list[int]:
+    return [list(defaults_of(op)).index(name) for name in rule.arguments]
+
+
 def _kernel(op: OpOverload, rule: Autocast, device: str) -> Callable[..., Any]:
-    places = [list(defaults_of(op)).index(name) for name in rule.arguments]
-    keys, lowers = key_set(_KEYS[device]), rule.policy == "lower"
+    keys = key_set(_KEYS[device])
 
     def kernel(*args: Any) -> Any:
-        chosen = {
-            i: t
-            for i, t in enumerate(args)
-            if i in places and t is not None and t.is_floating_point() and t.dtype != torch.float64
-        }
         with exclude_keys(keys):
-            if lowers or len({t.dtype for t in chosen.values()}) > 1:
-                dtype = torch.get_autocast_dtype(device) if lowers else torch.float32
-                args = tuple(t.to(dtype) if i in chosen else t for i, t in enumerate(args))
-            return op(*args)
+            return op(*cast(op, rule, device, args))
 
     return kernel
 

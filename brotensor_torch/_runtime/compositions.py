@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .autograd import Saved, differentiate
 from .dtensor import call_sharded, holds_dtensor
 from .library import FRAGMENT, defaults_of, install_gate, op_named
 from .records import Backward, composition_of
-from .torch_private import in_forward_mode
 
 
 def register(name: str, function: Callable[..., Any], opaque: bool) -> Callable[..., Any]:
@@ -31,23 +29,12 @@ def register(name: str, function: Callable[..., Any], opaque: bool) -> Callable[
             return call_sharded(op, args, {})
         return function(*args, *defaults[len(args) :])
 
-    def call_without_tangents(*args: Any) -> Any:
-        """The gate would refuse one in the name of a part."""
-        if in_forward_mode():
-            for argument, t in zip(defaults_of(op), args, strict=False):
-                if isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None:
-                    raise NotImplementedError(
-                        f"brotensor::{name}: {argument} has a tangent, "
-                        "but forward-mode differentiation is not supported"
-                    )
-        return call(*args)
-
     if opaque:
         FRAGMENT.impl(op, call, "CompositeExplicitAutograd")
         torch.library.register_fake(op, call, lib=FRAGMENT)
         install_gate(op)
     else:
-        FRAGMENT.impl(op, call_without_tangents, "CompositeImplicitAutograd")
+        FRAGMENT.impl(op, call, "CompositeImplicitAutograd")
     return call
 
 

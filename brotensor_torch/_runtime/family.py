@@ -7,6 +7,7 @@ import torch
 
 from . import autocast, autograd, compositions, dtensor, flops, tracing
 from .fallback import fallback
+from .func import dispatch
 from .library import FRAGMENT
 from .records import RECORDS, Gradient, Kernels, Record
 
@@ -20,6 +21,7 @@ def _register(record: Record) -> None:
     autocast.register(record)
     flops.register(record)
     dtensor.register(record.op)
+    dispatch.register(record)
 
 
 class Family:
@@ -35,7 +37,7 @@ class Family:
             FRAGMENT.impl(record.op, fallback(record.op), "CompositeExplicitAutograd")
             tracing.register(record.op)
 
-    def compose(self, schema: str, *, gradient: Gradient, **facts: Any) -> Callable[[Function], Function]:
+    def compose(self, schema: str, *, gradient: Gradient | None, **facts: Any) -> Callable[[Function], Function]:
         """Defines an op by the decorated function, as `compositions.py` describes."""
 
         def declare(function: Function) -> Function:

@@ -21,9 +21,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from .imports import after_import
 
@@ -86,6 +88,28 @@ def allow_autograd() -> AbstractContextManager[Any]:
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_transformed(t: Tensor) -> bool:
+    """Whether it is one of `torch.func`'s wrappers."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(t)
+
+
+def layers_of(t: Tensor) -> list[Tensor]:
+    """The tensor, and what each of those wrappers holds, down to a plain tensor with all of `vmap`'s samples."""
+    return [t, *layers_of(torch._C._functorch.get_unwrapped(t))] if is_transformed(t) else [t]
+
+
+def is_functionalizing() -> bool:
+    """Under `torch.func.functionalize`."""
+    functorch = torch._C._functorch
+    return any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack() or ())
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 def version_of(t: Tensor) -> int:

@@ -21,6 +21,7 @@ from .._ops.indexing.rows import embedding_lookup
 from .._ops.reference import require
 from .._ops.rope.rope import rope_apply
 from .._runtime.check import Check
+from .._runtime.func.plain import may_vary
 
 __all__ = [
     "flash_attn_func",
@@ -183,7 +184,7 @@ def flash_attn_varlen_func(
         check.rank("block_table", block_table, 2, "[sequences, blocks of a sequence]")
         check.shape("block_table", block_table, (len(cu_seqlens_k) - 1, block_table.shape[1]))
         check.rank("k", k, 4, "[blocks, block size, Hk, D] with a block_table")
-        if dropout_p == 0 and not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))):
+        if dropout_p == 0 and not (torch.is_grad_enabled() and any(map(may_vary, (q, k, v)))):
             scoring = None, left + 1, softmax_scale, softcap, 0 if causal else right, alibi_slopes, None
             packing = block_table, cu_seqlens_q, max_seqlen_q
             found = flash_attention_decode(

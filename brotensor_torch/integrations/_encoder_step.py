@@ -19,7 +19,7 @@ from ._attention_layers import choice_obstacle, chooser_for, interface_obstacle,
 from ._calls import GPU_DTYPES, suits_us
 from ._eager_attention import MODIFIERS
 from ._encoder_layer import EncoderLayer, Mixing, read_encoder_layer
-from ._layer_graph import fill, read, resolve
+from ._layer_graph import read, resolve
 from ._lazy_mask import is_intact
 from ._swap import Swap, recogniser
 
@@ -155,7 +155,7 @@ def _with_encoder_step(forward: Any) -> Any:
             arguments = dict(enumerate(args)) | kwargs
             reading, modules, tensors = read(self, arguments, read_encoder_layer, is_bypassed=False)
             if reading.result is not None and not (reading.has_recorders and _private.is_recording()):
-                layer = fill(reading.result, tensors)
+                layer = reading.filled(tensors)
                 if layer.keeps(args[0].dtype) and (y := _run(layer, modules, arguments, skips_padding)) is not None:
                     return (y,) if layer.returns_tuple else y
         return forward(self, *args, **kwargs)

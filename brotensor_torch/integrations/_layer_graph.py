@@ -91,6 +91,11 @@ class Reading:
         self.bindings: dict[Binding, None] = {}
 
     @functools.cached_property
+    def filled(self) -> Any:
+        """Given the tensors, it returns the result with those for its slots."""
+        return _filler(self.result)
+
+    @functools.cached_property
     def _columns(self) -> tuple[Any, ...]:
         return tuple(zip(*self.bindings, strict=True)) or ((), (), ())
 
@@ -387,13 +392,22 @@ def resolve(value: Any, arguments: dict[Any, Any]) -> Any:
     return arguments[value.args[0]] if len(value.args) == 1 else arguments[value.args[0]][value.args[1]]
 
 
-def fill(template: Any, tensors: list[Tensor]) -> Any:
-    """Lists and named tuples, with tensors for their slots."""
-    if type(template) is Slot:
-        return tensors[template.number]
-    if type(template) is list:
-        return [fill(each, tensors) for each in template]
-    return template._make([fill(each, tensors) for each in template]) if hasattr(template, "_make") else template
+def _filler(template: Any) -> Callable[[list[Tensor]], Any] | None:
+    """The function that copies lists and named tuples with tensors for their slots. None if there are no slots."""
+    kind = type(template)
+    if kind is Slot:
+        return operator.itemgetter(template.number)
+    if kind is not list and not hasattr(template, "_make"):
+        return None
+    fillers = [(i, filler) for i, each in enumerate(template) if (filler := _filler(each))]
+
+    def fill(tensors: list[Tensor]) -> Any:
+        values = [*template]
+        for i, filler in fillers:
+            values[i] = filler(tensors)
+        return values if kind is list else tuple.__new__(kind, values)
+
+    return fill if fillers else None
 
 
 Interpreter = Callable[[Any, list[Term]], Any]

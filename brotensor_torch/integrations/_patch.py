@@ -14,6 +14,7 @@ from ._architecture import is_transformers_model
 from ._attention import NAME
 from ._attention_layers import attention_layers
 from ._encoder_step import disable_encoder_step, enable_encoder_step, is_encoder_layer
+from ._fused_loss import disable_fused_loss, enable_fused_loss, fused_loss_obstacle
 from ._fused_stack import disable_fused_step, enable_fused_step, is_decoder_stack, present_obstacle
 from ._patch_report import PatchReport as PatchReport
 from ._separator import add_separator, remove_separator
@@ -61,7 +62,30 @@ def _is_listed(module: Module) -> bool:
     return has_weights or is_leaf or not all(swap.is_guess for swap in swaps_of(type(module)))
 
 
-def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, Any], report: PatchReport) -> None:
+def _has_causal_loss(model: Any) -> bool:
+    """transformers gives it to a model whose name says nothing of its loss, such as `GPT2LMHeadModel`."""
+    kind = getattr(model, "loss_type", None)
+    return kind == "ForCausalLM" or (kind is None and type(model).__name__.endswith("LMHeadModel"))
+
+
+def _loss_obstacle(model: Any, device: str) -> str | None:
+    has_own = _private.assigned_loss(model) not in (None, causal_lm_loss)
+    return "it has a loss_function of its own" if has_own else _obstacles.loss_obstacle(device)
+
+
+def _check_can_fuse_loss(model: Module, spared: set[Module]) -> None:
+    causal = [inner for inner in model.modules() if is_transformers_model(inner) and _has_causal_loss(inner)]
+    cause = None if causal else "it holds no causal language model of transformers"
+    for inner in causal:
+        device = _obstacles.device_of(inner)
+        cause = cause or _loss_obstacle(inner, device) or fused_loss_obstacle(inner)
+        if not cause and (inner in spared or not is_patched(type(inner))):
+            cause = _obstacles.layer_obstacle(inner, device, spared)
+    if cause:
+        raise ValueError(f"brotensor::patch: fused_loss cannot be given to this {type(model).__name__}: {cause}")
+
+
+def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, Any], fused_loss: bool, report: PatchReport) -> None:
     """What a transformers model has beside its layers."""
     title = type(model).__name__
     skipped = _obstacles.SKIPPED if obstacles[model] == _obstacles.SKIPPED else None
@@ -70,12 +94,13 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
         report._note(
             f"{prefix}<attention>", f"{title}'s attention", "flash_attention", obstacle and (skipped or obstacle)
         )
-    if getattr(model, "loss_type", None) == "ForCausalLM":
-        own = "it has a loss_function of its own" if _private.assigned_loss(model) is not None else None
-        obstacle = skipped or own or _obstacles.loss_obstacle(device)
-        report._note(f"{prefix}<loss>", f"{title}'s loss", "softmax_xent", obstacle)
+    if _has_causal_loss(model):
+        obstacle = skipped or _loss_obstacle(model, device)
+        report._note(f"{prefix}<loss>", f"{title}'s loss", "linear_softmax_xent" if fused_loss else "softmax_xent", obstacle)
         if not obstacle:
             model.loss_function = causal_lm_loss
+        if fused_loss:
+            enable_fused_loss(model)
     if _by_name.is_supported():
         add_separator(model)
 
@@ -110,7 +135,7 @@ def _swap(module: Module, name: str, device: str, obstacle: str | None, report: 
     return {child: swap.ops for swap in taken for child in swap.absorbs}
 
 
-def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False) -> PatchReport:
+def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False, fused_loss: bool = False) -> PatchReport:
     """Puts one model on the pack's ops, in place, wherever they are faster than what it has.
 
     Its parameters, `state_dict` keys, configuration and hooks stay as they are, and no other model changes. The choices
@@ -127,6 +152,8 @@ def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False) -
         skip: the modules to leave alone, with all that they hold: names, or patterns such as `"*.q_proj"`.
         skip_padding: an encoder's layers compute only the real tokens, and their outputs at padded positions are not
             defined. Some models, such as ColBERT, read those.
+        fused_loss: in training mode and with labels, a causal model takes its loss from `linear_softmax_xent`, which
+            never holds the logits. Its `outputs.logits` is then None.
 
     Returns:
         What was swapped, and what was left and why.
@@ -135,6 +162,8 @@ def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False) -
     spared = _spared(model, skip)
     if skip_padding and not _encoder_layers(model, spared):
         raise ValueError(f"brotensor::patch: skip_padding needs an encoder's layers, and {type(model).__name__} has none that we fuse")
+    if fused_loss:
+        _check_can_fuse_loss(model, spared)
     _undo(model, "patch")
 
     modules, home = dict(model.named_modules()), _obstacles.device_of(model)
@@ -148,7 +177,7 @@ def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False) -
         kind: Any = type(module)
         prefix = f"{name}." if name else ""
         if is_transformers_model(module):
-            _patch_model(module, prefix, devices[module], obstacles, report)
+            _patch_model(module, prefix, devices[module], obstacles, fused_loss, report)
             if is_decoder_stack(kind):
                 _fuse_step(module, prefix, obstacles[module], spared, report)
         if kind.__module__.startswith("brotensor_torch."):
@@ -178,6 +207,7 @@ def _undo(model: Module, function: str) -> None:
     for inner in filter(is_transformers_model, model.modules()):
         restore_attention(inner)
         disable_fused_step(inner)
+        disable_fused_loss(inner)
         if _private.attention_name(inner.config) != NAME:
             remove_separator(inner)
         if _private.assigned_loss(inner) is causal_lm_loss:

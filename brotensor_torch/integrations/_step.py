@@ -15,7 +15,7 @@ from ..nn._experts import operands_of
 from ._decoder_layer import FusedLayer, Positions, SparseMlp, read_decoder_layer
 from ._growing_cache import GrowingLayers, window_of
 from ._guards import Guards
-from ._layer_graph import fill, read, resolve
+from ._layer_graph import read, resolve
 from ._lazy_mask import LazyMask, is_intact
 from ._replay import Replay
 from ._sublayers import Norm
@@ -40,7 +40,7 @@ def fused_layer(module: Module, arguments: LayerArguments, config: Any, guards: 
     if reading.result is None:
         raise Unfusable(reading.cause)
     reading.guard(modules, guards)
-    layer: FusedLayer = fill(reading.result, tensors)
+    layer: FusedLayer = reading.filled(tensors)
     attention = vars(modules[layer.attention.number])
     if "is_causal" not in attention or not guards.item(attention, "is_causal") or attention.get("config") is not config:
         raise Unfusable("its attention is not causal, or has a configuration of its own")

@@ -69,9 +69,15 @@ def causal_lm_loss(
         original = sys.modules["transformers.loss.loss_utils"].LOSS_MAPPING["ForCausalLM"]
         options = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, "shift_labels": shift_labels}
         return original(logits=logits, labels=labels, vocab_size=vocab_size, **options, **model_arguments)
-    if shift_labels is None:
-        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = shift_labels.reshape(-1).to(logits.device)
-    total = ops.softmax_xent.default(logits.reshape(-1, vocab_size), targets, None, ignore_index).sum()
+    targets = next_tokens(labels, shift_labels, ignore_index).reshape(-1).to(logits.device)
+    losses = ops.softmax_xent.default(logits.reshape(-1, vocab_size), targets, None, ignore_index)
+    return mean_loss(losses, targets, ignore_index, num_items_in_batch)
+
+
+def next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+
+
+def mean_loss(losses: Tensor, targets: Tensor, ignore_index: int, num_items_in_batch: Tensor | int | None) -> Tensor:
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    return losses.sum() / (count.to(losses.device) if isinstance(count, Tensor) else count)

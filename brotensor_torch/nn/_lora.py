@@ -8,7 +8,7 @@ from torch import Tensor
 from .._ops.gradients import wide_dtype
 from .._ops.random.draw import rand_bernoulli
 from .._runtime.library import ops
-from ._packed import PackedLinear, drop_placeholder
+from ._packed import PackedLinear, _PackedProduct, drop_placeholder
 from ._plain import is_plain
 
 
@@ -92,6 +92,9 @@ class LoRALinear(torch.nn.Module):
         base, scale, drops = self.base, self.alpha / self.rank, self.training and self.dropout > 0
         if is_plain(base) and not drops:
             return ops.lora_linear.default(x, base.weight, base.bias, self.down, self.up, scale)
+        if type(base) is PackedLinear and is_plain(base, _PackedProduct) and not drops and type(base.packed) is Tensor:
+            packing = base.qtype, base.scales, base.int8_activations
+            return ops.lora_linear.default(x, base.packed, base.bias, self.down, self.up, scale, None, *packing)
         narrow = ops.linear.default(_dropout(x, self.dropout) if drops else x, self.down)
         return torch.add(base(x), ops.linear.default(narrow, self.up), alpha=scale)
 

@@ -49,6 +49,9 @@ struct Multiply {
 template <typename A>
 void multiply(const Multiply<A>& job);
 
+// multiply() for one tile's rows of a, with a unit step. Meanwhile it prefetches the same stretch of `next`.
+void multiply_and_prefetch(const Multiply<float>& job, const Block& next);
+
 // The rows that dots() serves in one pass over b.
 inline constexpr int kDotRows = kRegisters >= 32 ? 6 : kRegisters >= 16 ? 3 : 1;
 
@@ -120,7 +123,7 @@ BT_FN void for_four_streams(const T* data, i64 stride, i64 n, Body&& body) {
   }
 }
 
-// Either driver, as suits two matrices in memory. They may have any strides and floating dtypes, and the right one
+// The driver that suits two matrices in memory. They may have any strides and floating dtypes, and the right one
 // int8.
 template <typename A>
 void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typename Gemm<A>::Finish finish);

@@ -107,6 +107,40 @@ void stream_rows(i64 m, i64 n, i64 depth, const Block& left, const Block& right,
   stream_columns<A>(m, n, depth, compute, finish);
 }
 
+// With up to this many rows, and values in all of them, packing the right operand takes too large a share of the time.
+constexpr i64 kMaxRowsInLanes = 64, kMaxValuesInLanes = 1 << 17;
+
+// The transpose of the product, whose lanes are the rows of the left operand. So that one is packed, and stays in L2,
+// and the right one streams from memory in the order in which it is stored.
+void stream_transposed(i64 m, i64 n, i64 depth, const Block& left, const Block& right, Gemm<float>::Finish finish) {
+  constexpr i64 kSlab = 512, kBand = std::lcm(kTileRows, 16);
+  const i64 pitch = round_up(m, kLanes<float>);
+  const Scratch<float> packed(depth * pitch);
+  read_block<float>(left.transposed(), depth, m, packed, pitch);
+  const auto compute = [&](i64 column, i64 count, float* sums, i64 sums_pitch) {
+    const Scratch<float> transposed(kBand * pitch), widened(kTileRows * kSlab);
+    for (i64 band = 0; band < count; band += kBand) {
+      const i64 height = min(kBand, count - band);
+      for (i64 row = 0; row < height; row += kTileRows) {
+        for (i64 k = 0; k < depth; k += kSlab) {
+          const Block tile = right.at(column + band + row, k);
+          Multiply<float> job = {min<i64>(kTileRows, height - row), m, min(kSlab, depth - k),
+                                 static_cast<const float*>(tile.data), tile.stride, 1,
+                                 packed + k * pitch, pitch, transposed + row * pitch, pitch, k > 0};
+          if (tile.dtype != kF32) {
+            read_block<float>(tile, job.m, job.depth, widened, kSlab);
+            job.a = widened;
+            job.a_stride = kSlab;
+          }
+          multiply_and_prefetch(job, tile.at(kTileRows, 0));
+        }
+      }
+      read_block<float>({transposed, kF32, 1, pitch}, m, height, sums + band, sums_pitch);
+    }
+  };
+  stream_columns<float>(m, n, depth, compute, finish);
+}
+
 }  // namespace
 
 // A task owns a block of the result. For each slab of the depth it packs its panels of the right operand,
@@ -173,6 +207,11 @@ void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typena
   const i64 words = product == Product::plain ? depth : depth / 2, pitch = round_up(words, kLanes<A>);
   const MatrixLoader<A> load_left = {left, product, false};
   if (m > 2 * kDotRows || right.step != 1) {
+    if constexpr (std::is_same_v<A, float>) {
+      const bool is_small = m <= kMaxRowsInLanes && m * depth <= kMaxValuesInLanes;
+      if (is_small && depth > 0 && right.step == 1 && product == Product::plain)
+        return stream_transposed(m, n, depth, left, right, finish);
+    }
     return gemm<A>({m, n, words, load_left, MatrixLoader<A>{right, product, true}, finish, product});
   }
   const Scratch<A> rows(m * pitch);

@@ -18,13 +18,14 @@ BT_FN Vec<A> multiply_add(Vec<A> a, Vec<A> b, Vec<A> sum) {
   return at::vec::fmadd(a, b, sum);
 }
 
-template <int kRows, int kVectors, Product kProduct, typename A>
-__attribute__((noinline)) void multiply_tile(const Multiply<A>& job, const A* a, const A* b, A* c) {
+template <int kRows, int kVectors, Product kProduct, bool kPrefetches = false, typename A>
+__attribute__((noinline)) void multiply_tile(const Multiply<A>& job, const A* a, const A* b, A* c,
+                                             const Block* next = nullptr) {
   const i64 a_stride = job.a_stride, a_step = job.a_step, b_pitch = job.b_pitch, c_pitch = job.c_pitch;
   Vec<A> sum[kRows * kVectors];
   BT_UNROLLED
   for (int i = 0; i < kRows * kVectors; ++i) sum[i] = Vec<A>(0);
-  for (i64 k = job.depth; k > 0; --k, a += a_step, b += b_pitch) {
+  const auto step = [&]() BT_INLINE {
     Vec<A> right[kVectors];
     BT_UNROLLED
     for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes<A>);
@@ -36,7 +37,21 @@ __attribute__((noinline)) void multiply_tile(const Multiply<A>& job, const A* a,
         sum[r * kVectors + v] = multiply_add<kProduct>(left, right[v], sum[r * kVectors + v]);
       }
     }
+    a += a_step;
+    b += b_pitch;
+  };
+  i64 k = job.depth;
+  if constexpr (kPrefetches) {
+    constexpr int kRun = 16;
+    const char* ahead = static_cast<const char*>(next->data);
+    const i64 size = size_of(next->dtype), row_bytes = next->stride * size;
+    for (; k >= kRun; k -= kRun, ahead += kRun * size) {
+      BT_UNROLLED
+      for (int r = 0; r < kRows; ++r) __builtin_prefetch(ahead + r * row_bytes, 0, 2);
+      for (int i = 0; i < kRun; ++i) step();
+    }
   }
+  for (; k > 0; --k) step();
   // Adding c last, instead of starting from it, makes a long product a sum of short ones.
   const bool accumulate = job.accumulate;
   BT_UNROLLED
@@ -119,6 +134,18 @@ void multiply(const Multiply<A>& job) {
   }
 #endif
   multiply_tiles<Product::plain>(job);
+}
+
+void multiply_and_prefetch(const Multiply<float>& job, const Block& next) {
+  if (job.m < kTileRows) return multiply(job);
+  with_constant<kTileVectors>(ceil_div(job.n, kLanes<float>), [&](auto vectors) {
+    multiply_tile<kTileRows, vectors.value, Product::plain, true>(job, job.a, job.b, job.c, &next);
+  });
+  Multiply<float> rest = job;
+  rest.n -= kPanelWidth<float>;
+  rest.b += kPanelWidth<float>;
+  rest.c += kPanelWidth<float>;
+  multiply(rest);
 }
 
 template <typename A>

@@ -35,21 +35,26 @@ bool returns_floats(const c10::OperatorHandle& op, const Stack& stack) {
 
 void gate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const bool recording = c10::GradMode::is_enabled();
-  const c10::Argument* wants_gradient = nullptr;
+  const c10::Argument *wants_gradient = nullptr, *has_tangent = nullptr;
   for_each_tensor(op, *stack, [&](const c10::Argument& argument, const at::Tensor& t) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!t._fw_grad(0).defined(), op.schema().name(), ": ", argument.name(),
-                                " has a tangent, but forward-mode differentiation is not supported");
+    if (!has_tangent && t._fw_grad(0).defined()) has_tangent = &argument;
     if (recording && !wants_gradient && t.requires_grad()) wants_gradient = &argument;
   });
-  if (wants_gradient && op.hasKernelForDispatchKey(c10::DispatchKey::Autograd)) {
+  // The kernel for torch.func serves forward mode too.
+  constexpr c10::DispatchKey kTransforms = c10::DispatchKey::FuncTorchDynamicLayerFrontMode;
+  if (has_tangent && op.hasKernelForDispatchKey(kTransforms)) return op.callBoxedForDispatchKey(kTransforms, *stack);
+  if (wants_gradient && !has_tangent && op.hasKernelForDispatchKey(c10::DispatchKey::Autograd)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
-  // The op has no backward. If a gradient is wanted, it may go on only if it writes nothing and returns integers.
-  if (!wants_gradient || !op.schema().is_mutable()) {
+  // The op has no derivative. If one is wanted, it may go on only if it writes nothing and returns integers.
+  const bool is_wanted = wants_gradient || has_tangent;
+  if (!is_wanted || !op.schema().is_mutable()) {
     const at::AutoDispatchBelowAutograd guard;
     op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-    if (!wants_gradient || !returns_floats(op, *stack)) return;
+    if (!is_wanted || !returns_floats(op, *stack)) return;
   }
+  TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent, op.schema().name(), ": ", has_tangent->name(),
+                              " has a tangent, but this op has no derivative; detach the tensor");
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(), ": ", wants_gradient->name(),
                               " requires a gradient, but this op has no derivative; ",
                               op.schema().name().starts_with("brotensor::_")

@@ -156,9 +156,10 @@ def test_refusals(tmp_path, name, change, reason):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_logits_are_llama_cpps(tmp_path, name):
-    """llama.cpp keeps keys and values in float16, and has no window for Mistral or Phi-3."""
+    """llama.cpp keeps keys and values in float16, has no window for Mistral or Phi-3, and always truncates YaRN's ramp."""
     llama_cpp = pytest.importorskip("llama_cpp")
-    written(tmp_path / "m.gguf", name, [None], **({"sliding_window": 40} if name in ("mistral", "phi3") else {}))
+    changes = dict.fromkeys(["mistral", "phi3"], {"sliding_window": 40}) | {"gpt-oss": {"rope_parameters": YARN}}
+    written(tmp_path / "m.gguf", name, [None], **changes.get(name, {}))
     with torch.no_grad():
         ours = bt.load_gguf(tmp_path / "m.gguf")(IDS).logits[0]
     peer = llama_cpp.Llama(str(tmp_path / "m.gguf"), n_ctx=64, logits_all=True, verbose=False)

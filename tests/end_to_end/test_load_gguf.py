@@ -287,7 +287,7 @@ def test_a_packed_model_is_saved_and_comes_back_the_same(name, tmp_path):
     ("change", "reason"),
     [
         ({"general.architecture": "bert"}, "the architecture 'bert' is not supported, only llama, mistral3, qwen2"),
-        ({"llama.expert_count": 8}, "a mixture of experts is not supported"),
+        ({"llama.expert_count": 8}, "the matrix blk.1.ffn_down_exps.weight is missing"),
         ({"llama.block_count": None}, "the key llama.block_count is missing"),
         ({"llama.block_count": 2**30}, "the matrix blk.1073741823.ffn_down.weight is missing"),
         ({"llama.block_count": 1}, "it has tensors that a llama model would not use, such as 'blk.1.attn_k.weight'"),

@@ -46,6 +46,11 @@ def test_a_missing_gradient_raises(entry):
         else:
             with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} requires a gradient"):
                 entry.op(**wanting)
-    for name in floats:
-        with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} has a tangent"):
-            torch.func.jvp(lambda t, name=name: entry.op(**sample | {name: t}), (sample[name],), (sample[name],))
+
+            def call(t, name=name):
+                return results(entry, entry.op, copy_of(sample) | {name: t.clone()})[0].sum()
+
+            with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} requires a gradient"):
+                torch.func.grad(call)(sample[name])
+            with pytest.raises(NotImplementedError, match=f"{entry.function_name}: {name} has a tangent"):
+                torch.func.jvp(call, (sample[name],), (sample[name],))

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._runtime.check import Check
 from ..._runtime.compositions import recompute
 from ..._runtime.family import Family
+from ..._runtime.func.plain import may_vary
 from ..._runtime.library import ops
 from ..._runtime.records import Gradient, lower
 from ..._runtime.torch_private import parse_schema
@@ -215,7 +216,7 @@ def _project_kv(
         projection.check_parts(check, context.shape[2], num_heads, "num_heads")
     # Detached, because autograd refuses a write to a view that a custom op returns.
     keys, values = (
-        t if t.requires_grad else t.detach() for t in (k.heads(context, num_heads), v.heads(context, num_heads))
+        t if may_vary(t) else t.detach() for t in (k.heads(context, num_heads), v.heads(context, num_heads))
     )
     return keys, values
 

@@ -21,6 +21,9 @@ def _convolve(
     steps = each(stride, axes), each(padding, axes), each(dilation, axes)
     shift, weight = None if bias is None else bias.to(x.dtype), weight.to(x.dtype)
     geometry = *steps, bool(extra), each(extra or 0, axes)
+    if weight.numel() > 0 and axes == 1:  # torch's own way to two axes fails in forward mode over a backward
+        tall = (1, *steps[0]), (0, *steps[1]), (1, *steps[2]), bool(extra), (0, *geometry[4])
+        return torch.convolution(x[:, :, None], weight[:, :, None], shift, *tall, groups)[:, :, 0]
     if weight.numel() > 0:
         return torch.convolution(x, weight, shift, *geometry, groups)
     # torch mishandles a weight with no channels in or out. One filter of zeros gives the size, and the sums the graph.

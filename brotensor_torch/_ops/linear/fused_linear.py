@@ -10,6 +10,7 @@ from ..._runtime.fallback import check_arguments
 from ..._runtime.family import Family
 from ..._runtime.library import ops
 from ..._runtime.records import ATEN, GPU_DTYPES, OURS, Call, Through, lower
+from .any_weight import AnyWeight
 
 __all__ = ["fused_linear"]
 
@@ -74,17 +75,6 @@ def fused_linear(
     )
 
 
-def _any_linear(
-    x: Tensor, weight: Tensor, qtype: str, scales: Tensor | None, bias: Tensor | None, int8_activations: bool
-) -> Tensor:
-    """By the op that suits the weight."""
-    if qtype == "float":
-        return ops.linear.default(x, weight, bias)
-    if qtype == "int8":
-        return ops.linear_int8w.default(x, weight, scales, bias, int8_activations)
-    return ops.gguf_linear.default(x, weight, qtype, bias, int8_activations)
-
-
 GATED_UNITS = {"silu": "swiglu", "gelu": "geglu", "gelu_exact": "geglu_exact"}
 
 
@@ -105,7 +95,7 @@ def _in_stages(**arguments: Any) -> Tensor:
         x = ops.rms_norm.default(x, call.norm_weight, call.eps, call.weight_offset)
     parts = zip(call.weights, call.qtypes.split(" "), call.scales, call.biases, strict=True)
     rounds = call.int8_activations and call.activation == "none" and not call.gated
-    products = [_any_linear(x, *part, rounds) for part in parts]
+    products = [AnyWeight(*weight).linear(x, bias, rounds) for *weight, bias in parts]
     y = activate(products[0] if len(products) == 1 else torch.cat(products, -1), call.activation, call.gated)
     return y if call.residual is None else (y + call.residual).to(y.dtype)
 

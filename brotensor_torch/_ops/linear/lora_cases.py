@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._testing.entry import Benchmark, Entry, Make, Sample
+from .fused_linear_cases import any_weight
 
 
 def _call(make: Make, rows: tuple[int, ...], outputs: int, depth: int, rank: int, mixed: bool = False) -> Sample:
@@ -26,6 +27,9 @@ def _calls(make: Make) -> Iterator[Sample]:
     yield _call(make, (3,), 9, 8, 0)
     yield _call(make, (4, 5), 33, 17, 8, mixed=True) | {"gate": make(8, dtype=make.mixed)}
     yield _call(make, (4, 5), 9, 8, 3) | {"gate": make(4, 5, 3)}
+    for qtype in ("Q4_0", "int8") if make.dtype != torch.float64 else ():
+        weight, scales = any_weight(make, qtype, 9, 32)
+        yield _call(make, (5,), 9, 32, 4, mixed=True) | {"weight": weight, "qtype": qtype, "scales": scales}
 
 
 def _bad(make: Make) -> Iterator[tuple[str, Sample]]:
@@ -37,6 +41,9 @@ def _bad(make: Make) -> Iterator[tuple[str, Sample]]:
     yield "up", {"up": make(4, 11)}
     yield "scale", {"scale": torch.inf}
     yield "gate", {"gate": make(2, 4)}
+    yield "qtype", {"qtype": "Q4"}
+    yield "scales", {"scales": make(11)}
+    yield "int8_activations", {"int8_activations": True}
 
 
 def _eager(x: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:

@@ -31,8 +31,12 @@ def lora_linear(
     up: Tensor,
     scale: float = 1.0,
     gate: Tensor | None = None,
+    qtype: str = "float",
+    scales: Tensor | None = None,
+    int8_activations: bool = False,
 ) -> Tensor:
-    return linear(x, weight, bias) + scale * linear(linear(x, down) * (1 if gate is None else wide(gate)), up)
+    update = linear(linear(x, down) * (1 if gate is None else wide(gate)), up)
+    return linear(x, expanded(weight, qtype, scales).to(update.dtype), bias) + scale * update
 
 
 def expanded(weight: Tensor, qtype: str, scales: Tensor | None) -> Tensor:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..._runtime.records import Call
-from ..._runtime.sharding.plan import Rule
+from ..._runtime.sharding.plan import Rule, multiples_of
+from ..quant.formats import FORMATS
 
 PRODUCT = {"x": "*i", "weight": "oi", "bias": "o"}
 
@@ -16,7 +17,9 @@ def _linear(call: Call) -> Iterator[Rule]:
 
 
 def _lora(call: Call) -> Iterator[Rule]:
-    yield Rule(PRODUCT | {"down": "_i", "up": "o_", "gate": "*_"}, ("*o",), addend="bias")
+    operands = PRODUCT | {"down": "_i", "up": "o_", "gate": "*_", "scales": "o"}
+    whole_blocks = {"i": multiples_of(FORMATS[call.qtype].values)} if call.qtype in FORMATS else {}
+    yield Rule(operands, ("*o",), addend="bias", fits=whole_blocks)
 
 
 def _matmul(call: Call) -> Iterator[Rule]:

@@ -1,11 +1,15 @@
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference import require, vjp, wide
+from ..._runtime.library import by_name, op_named
+from ..._runtime.records import Call
+from ..linear.reference import expanded, linear
+from ..reference import require, vjp, vjps, wide
 
 Maybe = Tensor | None
 
@@ -127,3 +131,50 @@ def _bce_backward(
     else:
         slope = (1 - t) * x.sigmoid() - pos_weight * t * (-x).sigmoid()
     return (wide(grad)[..., None] * slope).where(_kept(mask, x), 0)
+
+
+def _head_call(*args: Any, **kwargs: Any) -> Call:
+    return Call(**by_name(op_named("linear_softmax_xent"), args, kwargs))
+
+
+def _logits(call: Call) -> Tensor:
+    """What an ignored row holds does not matter."""
+    counts, x = (call.target != call.ignore_index)[..., None], wide(call.x)
+    logits = linear(x.where(counts, 0), expanded(call.weight, call.qtype, call.scales).to(x.dtype), call.bias)
+    if call.lora_x is not None:
+        logits = logits + linear(wide(call.lora_x).where(counts, 0), call.lora_up)
+    logits = logits * call.logit_scale
+    return call.softcap * (logits / call.softcap).tanh() if call.softcap else logits
+
+
+def _loss_and_lse(call: Call) -> tuple[Tensor, Tensor]:
+    logits = _logits(call)
+    lse = logits.logsumexp(-1).where(call.target != call.ignore_index, 0)
+    loss = softmax_xent(logits, call.target, None, call.ignore_index, call.label_smoothing)
+    return loss + call.z_loss * lse.square(), lse
+
+
+def linear_softmax_xent(*args: Any, **kwargs: Any) -> Tensor:
+    return _loss_and_lse(_head_call(*args, **kwargs))[0]
+
+
+def _linear_xent_forward(with_gradient: bool, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    loss, lse = _loss_and_lse(_head_call(x, *args, **kwargs))
+    if not with_gradient:
+        return loss, lse.detach(), loss.new_empty(0)
+    gradient = vjp(lambda x: linear_softmax_xent(x, *args, **kwargs), wide(x), torch.ones_like(loss))
+    return loss, lse.detach(), gradient.detach()
+
+
+def _linear_xent_backward(grad: Tensor, lse: Tensor, wanted: list[bool], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    call, names = _head_call(*args, **kwargs), ("x", "weight", "bias", "lora_x", "lora_up")
+    logits, lse = _logits(call), lse[..., None]
+    kept, probabilities = _operands(logits, call.target, None, call.ignore_index)
+    smoothed = (1 - call.label_smoothing) * probabilities + call.label_smoothing / max(logits.shape[-1], 1)
+    grad_logits = (grad[..., None] * ((1 + 2 * call.z_loss * lse) * (logits - lse).exp() - smoothed)).where(kept, 0)
+
+    def logits_of(*inputs: Maybe) -> list[Tensor]:
+        return [_logits(Call(**vars(call) | {name: t for name, t in zip(names, inputs, strict=True) if t is not None}))]
+
+    inputs = [getattr(call, name) if is_wanted else None for name, is_wanted in zip(names, wanted, strict=True)]
+    return vjps(logits_of, inputs, [grad_logits])

@@ -16,6 +16,7 @@ _OF_PROBABILITIES = fixed("*", logits="*_", target="*_", mask="*_", constants=("
 RULES = {
     "softmax": fixed("*_", x="*_", mask="*_", constants=("mask",)),
     "softmax_xent": _cross_entropy,
+    "linear_softmax_xent": fixed("*", x="*_", weight="__", target="*", bias="_", scales="_", lora_x="*_", lora_up="__"),
     "softmax_xent_segments": _OF_PROBABILITIES,
     "bce_with_logits": _OF_PROBABILITIES,
 }

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime.func.plain import may_vary
 from ..reference import ACTIVATIONS, bounded, wide
 
 
@@ -226,8 +227,8 @@ def exp(x: Tensor) -> Tensor:
 
 
 def round(x: Tensor) -> Tensor:
-    if x.requires_grad and torch.is_grad_enabled():
-        return wide(x).detach().round() + (x - x.detach())
+    if may_vary(x):
+        return wide(x).detach().round() + (x - x.detach()).where(x.isfinite(), 0)
     return wide(x).round()
 
 

@@ -15,6 +15,7 @@ from ..._build import cache, jit
 from ..._build.user_source import ARITHMETIC, Expression, UserSource
 from ..._runtime import dtensor
 from ..._runtime.fallback import fallback
+from ..._runtime.func.dispatch import register_user_op
 from ..._runtime.library import has_kernels, install_gate, ops
 from ..._runtime.records import OURS, RECORDS, UserRecord
 from ..._runtime.torch_private import FakeTensorMode, parse_schema
@@ -147,6 +148,7 @@ def _declare(config: BinaryOpConfig, dtypes: tuple[torch.dtype, ...]) -> None:
     install_gate(getattr(ops, name).default)
     definition.register_torch_dispatch(FakeTensorMode, watch)
     dtensor.register(getattr(ops, name).default)
+    register_user_op(name)
 
 
 def _function(config: BinaryOpConfig) -> Callable[[Tensor | float, Tensor | float], Tensor]:

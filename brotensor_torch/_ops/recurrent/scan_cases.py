@@ -44,7 +44,9 @@ def _calls(has_heads: bool, make: Make) -> Iterator[Sample]:
         sample = _tokens(make, length, channels(5))
         yield sample | {"initial_state": _state(make, sample, make.dtype), "D": make(*channels(5))}
     for count, size in ((1, 1), (17, 16), (33, 17), (70, 8), (9, 128), (5, 256), (0, 4)):
-        yield _tokens(make, 6, channels(count), size) | {"dt_softplus": True}
+        sample = _tokens(make, 6, channels(count), size) | {"dt_softplus": True}
+        # A head's rate has one gradient, which sums over all its channels. This keeps the terms of that sum near 1.
+        yield sample | {"x": sample["x"] / max(count if has_heads else 1, 1) ** 0.5}
     yield _tokens(make, 3, channels(4), batch=0)
     mixed = _around(make, _tokens(make, 20, channels(4)))
     yield mixed | {name: mixed[name].to(make.mixed) for name in ("dt", "B", "D")} | {"dt_softplus": False}

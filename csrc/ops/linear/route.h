@@ -21,7 +21,7 @@ inline bool aten_is_faster_on_cpu(c10::ScalarType dtype, const ProductShape& sha
     if (count >= 64 && max(max(rows, columns), depth) < 8) return true;
     // Ours does not split the depth between threads.
     const bool one_task = count == 1 && columns < 64 && depth >= 4096;
-    return processor.tuned_blas && (one_task || (along_depth ? rows >= 48 : rows == 1 || rows > 4));
+    return processor.tuned_blas && (one_task || (along_depth ? rows > 64 : rows == 1 || rows > 4));
   }
   return dtype == c10::kBFloat16 && cpu::aten_has_bfloat16() && rows >= (processor.amx ? 32 : 192);
 }

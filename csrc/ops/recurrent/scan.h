@@ -83,6 +83,10 @@ BT_FN i64 partials_at(BT_CONSTANT ScanBackwardParams& p, ScanStrip s, i64 token)
   return row * partial_count(p.in.kind) * p.in.size;
 }
 
+// For kPerHead. The gradients of dt and of the rate stand at a block's first channel, and `partials` is overwritten.
+BT_CPU_KERNEL(ssd_backward, const ScanBackwardParams& p, BT_SCAN_INPUTS, const void* grad, const void* grad_state,
+              void* grad_x, void* grad_dt, void* grad_rates, void* grad_initial, void* partials)
+
 BT_CPU_KERNEL(scan_backward, const ScanBackwardParams& p, BT_SCAN_INPUTS, const void* grad, const void* grad_state,
               void* grad_x, void* grad_dt, void* grad_rates, void* grad_initial, void* partials)
 

@@ -172,7 +172,6 @@ class Strip {
         g = g * a;
         g.put(adjoint + n * kWidth);
         if (kKind == kDelta) of_rates[i] = g.dot(h);
-        if (kKind == kPerHead) of_exponent[i % 2] = of_exponent[i % 2].plus(g, h);
         if (kKind == kPerState) {
           of_exponent[i % 2] = of_exponent[i % 2].plus(g * h, W::at(rates() + n * kWidth));
           W::at(grad_rates + n * kWidth).plus(g * h, token.dt).put(grad_rates + n * kWidth);
@@ -183,11 +182,7 @@ class Strip {
     }
     if (is_first) fill<A>(adjoint, state_size, 0);
 
-    W through_decay = of_exponent[0] + of_exponent[1];
-    if (kKind == kPerHead) {
-      W::at(grad_rates).plus(through_decay, token.dt).put(grad_rates);
-      through_decay = through_decay * W(*rates());
-    }
+    const W through_decay = of_exponent[0] + of_exponent[1];
     const auto write = [&](W value, A* to) BT_INLINE {
       value.put(spare());
       write_row(spare(), count_, to, DTypeOf<A>::value);
@@ -195,8 +190,6 @@ class Strip {
     write(grad_r + skipped(grad_y), grad_x);
     write(through_decay.plus(grad_u[0] + grad_u[1], r), grad_dt);
   }
-
-  i64 channel_count() const { return count_; }
 
  private:
   struct Token {
@@ -325,7 +318,7 @@ void backward(const ScanBackwardParams& all, ScanInputs in, const void* grad, co
     ScanStrip s = strip_of(p, in, task / all.blocks / p.heads, task / all.blocks % p.heads, first);
     Strip<A, kKind> strip(p, in);
     const i64 size = strip.state_size, chunks = ceil_div(s.end - s.begin, kChunk);
-    const Scratch<A> entering((chunks + 1) * size), within(kChunk * size), adjoint(size), grad_rates(size + kWidth);
+    const Scratch<A> entering((chunks + 1) * size), within(kChunk * size), adjoint(size), grad_rates(size);
 
     for (; s.channel < min(first + all.block, p.channels); s.channel += kWidth) {
       strip.start(s);
@@ -337,7 +330,7 @@ void backward(const ScanBackwardParams& all, ScanInputs in, const void* grad, co
       }
 
       strip.read_state(grad_state, p.state, adjoint);
-      fill<A>(grad_rates, size + kWidth, 0);
+      fill<A>(grad_rates, size, 0);
       for (i64 chunk = chunks - 1; chunk >= 0; --chunk) {
         const i64 token = s.begin + chunk * kChunk, n = strip.read_chunk(token);
         const auto before = [&](i64 t) -> A* { return t == 0 ? entering + chunk * size : within + (t - 1) * size; };
@@ -352,9 +345,6 @@ void backward(const ScanBackwardParams& all, ScanInputs in, const void* grad, co
 
       strip.write_state(adjoint, to.initial, dense_state);
       if (kKind == kPerState) strip.write_state(grad_rates, to.rates, dense_state);
-      if (kKind == kPerHead)
-        write_row<A>(grad_rates, strip.channel_count(),
-                     to.rates + (s.sequence * p.heads + s.head) * p.channels + s.channel, DTypeOf<A>::value);
     }
   });
 }
@@ -369,8 +359,10 @@ void scan_backward(const ScanBackwardParams& p, BT_SCAN_INPUTS, const void* grad
                    void* grad_dt, void* grad_rates, void* grad_initial, void* partials) {
   with_type_and_kind(p.in, [&]<typename A>(A, auto kind) {
     const auto typed = [](void* data) { return static_cast<A*>(data); };
-    backward<A, kind.value>(p, BT_GATHER_SCAN_INPUTS, grad, grad_state,
+    if constexpr (kind.value != kPerHead) {
+      backward<A, kind.value>(p, BT_GATHER_SCAN_INPUTS, grad, grad_state,
                             {typed(grad_x), typed(grad_dt), typed(grad_rates), typed(grad_initial), typed(partials)});
+    }
   });
 }
 

@@ -99,7 +99,8 @@ ScanCallGradients run_scan_backward(const Check& check, const ScanCall& call, co
                            ? Tensor()
                            : buffer({in.sequences, in.heads, in.channels, call.kind == kPerState ? in.size : 1});
   const Tensor initial = given(call.initial) ? buffer(state_shape) : Tensor();
-  const Tensor partials = buffer({batch * in.length, in.heads, p.blocks, partial_count(call.kind), in.size}).zero_();
+  const Tensor partials = buffer({batch * in.length, in.heads, p.blocks, partial_count(call.kind), in.size});
+  if (!check.on_cpu() || call.kind != kPerHead) partials.zero_();
 
   if (const i64 tasks = in.sequences * in.heads * p.blocks) {
     const Tensor checkpoints =
@@ -107,7 +108,7 @@ ScanCallGradients run_scan_backward(const Check& check, const ScanCall& call, co
             ? Tensor()
             : buffer({in.heads * p.blocks * gpu::scan_checkpoint_chunks(in), gpu::kScanThreads * gpu::kPack});
     const auto on_cpu = [&](const auto&... inputs) {
-      cpu::launch(cpu::scan_backward, inputs..., grad, grad_state, x, dt, rates, initial, partials);
+      cpu::launch(call.kind == kPerHead ? cpu::ssd_backward : cpu::scan_backward, inputs..., grad, grad_state, x, dt, rates, initial, partials);
     };
     launch_scan<gpu::ScanBackward>(check, on_cpu, tasks, p, call, grad, grad_state, x, dt, rates, initial, partials,
                                    checkpoints);
