@@ -15,7 +15,7 @@ from tqdm import tqdm
 from brotensor_torch._runtime.environment import environment
 from brotensor_torch._testing.table import table
 
-from . import attention, chain, gpu, machines, mixers, models, ops, packed, patched
+from . import attention, chain, finetuning, gpu, machines, mixers, models, ops, packed, patched
 from .timing import OURS, Result
 
 HEADER = (
@@ -38,6 +38,7 @@ def cases(device: torch.device) -> dict[str, Callable[[torch.device, int], Resul
         **models.CASES,
         **patched.CASES,
         **mixers.CASES,
+        **finetuning.CASES,
         **(gpu.RUNS if device.type != "cpu" else packed.CASES),
     }
 

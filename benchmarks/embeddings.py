@@ -30,7 +30,9 @@ def _batches() -> dict[str, Batch]:
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def padded(lengths: list[int]) -> Batch:
-        rows = [[tokenizer.cls_token_id, *tokens[50 * i :][: n - 2], tokenizer.sep_token_id] for i, n in enumerate(lengths)]
+        rows = [
+            [tokenizer.cls_token_id, *tokens[50 * i :][: n - 2], tokenizer.sep_token_id] for i, n in enumerate(lengths)
+        ]
         batch = dict(tokenizer.pad({"input_ids": rows}, return_tensors="pt"))
         return batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])}
 
@@ -51,7 +53,10 @@ def _peers(int8: bool, threads: int) -> dict[str, Callable[[Any], Any]]:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return {"ONNX Runtime": lambda arrays: session.run(None, arrays)[0], "OpenVINO": lambda arrays: request.infer(arrays)[0]}
+    return {
+        "ONNX Runtime": lambda arrays: session.run(None, arrays)[0],
+        "OpenVINO": lambda arrays: request.infer(arrays)[0],
+    }
 
 
 def _pooled(hidden: Any, batch: Batch) -> Tensor:

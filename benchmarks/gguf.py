@@ -83,7 +83,9 @@ def run(path: Path, rounds: int, exact: bool, batch: int) -> list[Result]:
             times[name].append(_timed(generate))
     prefill, decode = ({name: [each[i] for each in found] for name, found in times.items()} for i in (0, 1))
 
-    traffic = sum(t.nbytes for part in (model.lm_head, model.model.layers) for t in part.state_dict().values())
+    chosen = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_local_experts", 1)
+    state = model.lm_head.state_dict() | model.model.layers.state_dict()
+    traffic = sum(t.nbytes * (chosen if ".experts." in name else 1) for name, t in state.items())
     least, case = least_seconds(traffic, 0, torch.float32, CPU), "exact" if exact else "int8 activations"
     steps = {OURS: decode.pop("batch", []), "one sequence": decode[OURS]}
     prefill.pop("batch", None)

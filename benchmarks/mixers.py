@@ -30,7 +30,9 @@ def experts(tokens: int, device: torch.device, rounds: int) -> Result:
         weight.normal_(std=0.02)
     for name in (OURS, "eager", "grouped_mm"):
         layers[name] = _sharing_weights(first)
-        layers[name].experts.config = transformers.Qwen3MoeConfig(experts_implementation=name if name != OURS else "eager")
+        layers[name].experts.config = transformers.Qwen3MoeConfig(
+            experts_implementation=name if name != OURS else "eager"
+        )
     bt.patch(layers[OURS])
     inputs = torch.randn(16, 1, tokens, 2048, dtype=dtype, device=device).unbind()
     ours, theirs = (layers[name](inputs[0]).float() for name in (OURS, "eager"))
@@ -59,9 +61,14 @@ def state_space(name: str, trains: bool, device: torch.device, rounds: int) -> R
         return torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])[0] if trains else y
 
     calls = {OURS: functools.partial(run, ours), "unpatched": functools.partial(run, theirs)}
-    times, case = in_turns(calls, 1e-3, device, rounds), f"a layer's {'training step' if trains else 'forward'}, 1024 tokens"
+    times, case = (
+        in_turns(calls, 1e-3, device, rounds),
+        f"a layer's {'training step' if trains else 'forward'}, 1024 tokens",
+    )
     if device.type == "cpu":
-        case += "; peak of {:.0f} MB for {:.0f}".format(*(peak_bytes(call, warm=False) / 1e6 for call in calls.values()))
+        case += "; peak of {:.0f} MB for {:.0f}".format(
+            *(peak_bytes(call, warm=False) / 1e6 for call in calls.values())
+        )
     return summarise("patch", case, name, torch.float32, times, 0)
 
 

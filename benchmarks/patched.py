@@ -80,7 +80,9 @@ def _generating(count: int, **inputs: Any) -> Callable[[Any], Tensor]:
 
 
 def generate(name: str, dtype: torch.dtype, device: torch.device) -> Job:
-    return Job(_language_model(name, dtype), _generating(32 if name in RANDOM else 64, input_ids=prose_tokens(32, device)))
+    return Job(
+        _language_model(name, dtype), _generating(32 if name in RANDOM else 64, input_ids=prose_tokens(32, device))
+    )
 
 
 def generate_batch(name: str, dtype: torch.dtype, device: torch.device) -> Job:
@@ -150,7 +152,10 @@ def encode_text(name: str, dtype: torch.dtype, device: torch.device) -> Job:
     """The weights are random."""
     config = quiet_transformers().AutoConfig.for_model(name.partition("-")[0].lower())
     ids = prose_tokens(256, device).view(2, 128) % 30000
-    return Job(quiet_transformers().AutoModel.from_config(config, dtype=dtype).eval(), torch.no_grad()(lambda model: model(ids)[0]))
+    return Job(
+        quiet_transformers().AutoModel.from_config(config, dtype=dtype).eval(),
+        torch.no_grad()(lambda model: model(ids)[0]),
+    )
 
 
 def diffusion_block(name: str, dtype: torch.dtype, device: torch.device) -> Job:
@@ -245,7 +250,12 @@ _JOBS = [
     (prefill, "prefill 512 tokens", "SmolLM2-135M", (_BF16, _F32)),
     (train, "training step, 256 tokens", "SmolLM2-135M", (_F32,)),
     *(
-        (generate, f"{sizes['num_hidden_layers']} layers, generate 32 after 32", name, (_F32 if "Llama" in name else _BF16,))
+        (
+            generate,
+            f"{sizes['num_hidden_layers']} layers, generate 32 after 32",
+            name,
+            (_F32 if "Llama" in name else _BF16,),
+        )
         for name, (_, sizes, _) in RANDOM.items()
     ),
     *((prefill, "4 layers, prefill 512 tokens", name, (_F32,)) for name in RANDOM if "Llama" in name),

@@ -19,7 +19,9 @@ _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xp
 def cast(op: OpOverload, rule: Autocast, device: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     places = _places(op, rule)
     chosen = {
-        i: t for i, t in enumerate(args) if i in places and t is not None and t.is_floating_point() and t.dtype != torch.float64
+        i: t
+        for i, t in enumerate(args)
+        if i in places and t is not None and t.is_floating_point() and t.dtype != torch.float64
     }
     if rule.policy == "promote" and len({t.dtype for t in chosen.values()}) <= 1:
         return args

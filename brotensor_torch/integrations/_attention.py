@@ -16,7 +16,7 @@ from .._ops.attention.projection import LARGEST_HEAD
 from .._ops.gradients import wide_dtype
 from .._runtime.library import ops
 from ._batch_attention import attend_in_batch
-from ._calls import needs_torchs_ops
+from ._calls import is_for_another_runtime
 from ._lazy_mask import LazyMask, is_intact
 from ._packing import PACKING, numbers_from_offsets, sequence_numbers
 
@@ -162,7 +162,7 @@ def attention(
         query, key, value = (t.expand(batch, -1, -1, -1) for t in (query, key, value))
     if (wanted := arguments.get("output_attentions")) is None:
         wanted = getattr(getattr(module, "config", None), "output_attentions", False)
-    in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD or needs_torchs_ops()
+    in_torch = wanted or max(size, value.shape[-1]) > LARGEST_HEAD or is_for_another_runtime()
     is_packed, shared = not is_batched and is_marked(arguments), arguments.get("shared_masks")
 
     # What hides a key: a mask, a bias, and a band from `left` to `right` around the query.

@@ -54,7 +54,9 @@ def _for_sdpa(original: Any, module: Module, query: Tensor, *args: Any, **argume
 def _is_watched(module: Module) -> bool:
     """Whether somebody may read the weights that an eager attention returns."""
     hooks = module._forward_hooks
-    return bool(hooks) and (_private.is_recording("attentions") or not all(map(_private.is_output_recorder, hooks.values())))
+    return bool(hooks) and (
+        _private.is_recording("attentions") or not all(map(_private.is_output_recorder, hooks.values()))
+    )
 
 
 def _for_eager(original: Any, form: EagerForm, module: Any, *args: Any, **arguments: Any) -> Any:
@@ -159,7 +161,9 @@ def _recognise(kind: Any) -> Iterator[Swap]:
         calls: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": functools.partial(chooser_for, kind)}
         around = functools.partial(_unless_weights_are_wanted, kind) if _takes_output_attentions(kind) else lambda f: f
         taken = ("sdpa", "eager") if isinstance(eager_form_of(kind), EagerForm) else ("sdpa",)
-        yield Swap("flash_attention", calls, forward=around, obstacle=switch_obstacle, facts={"_takes_attentions": taken})
+        yield Swap(
+            "flash_attention", calls, forward=around, obstacle=switch_obstacle, facts={"_takes_attentions": taken}
+        )
 
 
 def choice_obstacle(name: str, on_cpu: bool) -> str | None:
@@ -188,7 +192,10 @@ def interface_obstacle(layer: Any, name: str) -> str | None:
 def switch_obstacle(layer: Any) -> str | None:
     if not hasattr(layer, "config"):
         return "it has no configuration"
-    name, weight = _private.attention_name(layer.config), next(itertools.chain(layer.parameters(), layer.buffers()), None)
+    name, weight = (
+        _private.attention_name(layer.config),
+        next(itertools.chain(layer.parameters(), layer.buffers()), None),
+    )
     return choice_obstacle(name, weight is None or weight.is_cpu or weight.is_meta) or interface_obstacle(layer, name)
 
 

@@ -24,14 +24,14 @@ def is_exporting_to_onnx() -> bool:
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+def is_for_another_runtime() -> bool:
+    """Under TorchScript's tracer or an ONNX export."""
+    return jit_tracing_state() is not None or (is_exporting() and torch.onnx.is_in_onnx_export())
+
+
 def needs_torchs_ops() -> bool:
-    """Under `torch.func`, forward-mode differentiation, TorchScript's tracer or an ONNX export."""
-    return (
-        in_functorch_transform()
-        or in_forward_mode()
-        or jit_tracing_state() is not None
-        or (is_exporting() and torch.onnx.is_in_onnx_export())
-    )
+    """Also under `torch.func` and forward mode, where our ops gain nothing on a layer's own code."""
+    return in_functorch_transform() or in_forward_mode() or is_for_another_runtime()
 
 
 def suits_cpu(x: Tensor, weight: Tensor | None = None) -> bool:

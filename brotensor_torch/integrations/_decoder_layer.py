@@ -11,8 +11,18 @@ from .._runtime.library import ops
 from ..nn._experts import Gate
 from ._eager_attention import eager_form
 from ._layer_graph import HIDDEN, Part
-from ._sublayers import NO_NORM, Norm, Products, Projections, other_addend, products, read_mlp, read_output
-from ._sublayers import read_projections, require
+from ._sublayers import (
+    NO_NORM,
+    Norm,
+    Products,
+    Projections,
+    other_addend,
+    products,
+    read_mlp,
+    read_output,
+    read_projections,
+    require,
+)
 
 _ROPE_APPEND, _ATTEND = ops.qkv_rope_append.default, ops.flash_attention_decode.default
 # Our attention takes no notice of these, as the masks say the same.

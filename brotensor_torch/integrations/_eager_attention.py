@@ -81,5 +81,7 @@ def eager_form(function: Any) -> EagerForm | None:
     with probing() as draw:
         module, operands = SimpleNamespace(training=False, num_key_value_groups=1), draw(3, 1, 2, 3, 4)
         found = attempt(function, module, *operands, None)
-        has_usual_scale = bool(found) and agree(found[0], with_weights(operands[0], operands[1], operands[2], None, None, None, None, 0.0, 0.0)[0])
+        has_usual_scale = bool(found) and agree(
+            found[0], with_weights(operands[0], operands[1], operands[2], None, None, None, None, 0.0, 0.0)[0]
+        )
     return EagerForm(ignored, has_sinks, has_usual_scale)

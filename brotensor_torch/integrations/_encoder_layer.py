@@ -105,7 +105,9 @@ def _read_mixing(term: Any) -> tuple[tuple[Any, Any, Any], Mixing]:
         if len(addends) > 2 or not isinstance(found["ROOT"], float):
             raise Unreadable("its attention is not one that we fuse")
         mixing = Mixing(None, "", None, {"scaling": 1 / found["ROOT"]}, *addends or [None])
-    if any(isinstance(each, Term) and each.op != "input" for each in (mixing.mask, mixing.bias, *mixing.options.values())):
+    if any(
+        isinstance(each, Term) and each.op != "input" for each in (mixing.mask, mixing.bias, *mixing.options.values())
+    ):
         raise Unreadable("its attention is given a value that it computes")
     return (found["Q"], found["K"], found["V"]), mixing
 
@@ -130,4 +132,6 @@ def read_encoder_layer(graph: Any, method_calls: list[Term]) -> EncoderLayer:
     if first is not HIDDEN or second is not streams[0]:
         raise Unreadable("its norms are not ones that we fuse")
     attention = Sublayer(before_attention, out, attention_scale, after_attention)
-    return EncoderLayer(attention, projections, mixing, Sublayer(before_mlp, down, mlp_scale, after_mlp), up, returns_tuple)
+    return EncoderLayer(
+        attention, projections, mixing, Sublayer(before_mlp, down, mlp_scale, after_mlp), up, returns_tuple
+    )

@@ -63,8 +63,17 @@ def product_with_epilogue(name: str | None, linear: Any, x: Any) -> Tensor | Non
         return None
     if is_plain(linear):
         weight, bias = parameter(linear, "weight"), parameter(linear, "bias")
-        return _LINEAR(x, weight, bias, name) if suits_cpu(x, weight) and (bias is None or type(bias) in ORDINARY) else None
-    if type(linear) is PackedLinear and is_plain(linear, _PackedProduct) and type(linear.packed) is Tensor and x.dtype != torch.float64:
+        return (
+            _LINEAR(x, weight, bias, name)
+            if suits_cpu(x, weight) and (bias is None or type(bias) in ORDINARY)
+            else None
+        )
+    if (
+        type(linear) is PackedLinear
+        and is_plain(linear, _PackedProduct)
+        and type(linear.packed) is Tensor
+        and x.dtype != torch.float64
+    ):
         weights = [linear.packed], linear.qtype, [linear.scales], [linear.bias]
         return _FUSED_LINEAR(x, *weights, activation=name, int8_activations=linear.int8_activations)
     return None

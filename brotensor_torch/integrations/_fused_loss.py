@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
@@ -54,9 +53,15 @@ def _parts(head: Any, is_called: bool = False) -> tuple[Product, tuple[Tensor, T
         base = None if head.training and head.dropout else plain_product(head.base)
         return (base, (head.down, head.up, head.alpha / head.rank)) if base else None
     if any(name_of(kind) == _MODULES_TO_SAVE for kind in type(head).__mro__):
-        trained = [] if head.disable_adapters else [each for each in head.active_adapters if each in head.modules_to_save]
+        trained = (
+            [] if head.disable_adapters else [each for each in head.active_adapters if each in head.modules_to_save]
+        )
         return _parts(head.modules_to_save[trained[0]] if trained else head.original_module)
-    is_linear = name in ("torch.nn.modules.linear.Linear", "brotensor_torch.nn._packed._PackedProduct", "brotensor_torch.nn._half.HalfLinear")
+    is_linear = name in (
+        "torch.nn.modules.linear.Linear",
+        "brotensor_torch.nn._packed._PackedProduct",
+        "brotensor_torch.nn._half.HalfLinear",
+    )
     base = (operands_of(head) if is_linear else None) if is_called else plain_product(head)
     return (base, None) if base else None
 
@@ -90,7 +95,11 @@ class _Logits:
 
     def _losses(self, parts: Any, hidden: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
         (weight, bias, qtype, scales, _), adapter = parts
-        lora = (None, None) if adapter is None else (F.linear(hidden.to(adapter[0].dtype), adapter[0]) * adapter[2], adapter[1])
+        lora = (
+            (None, None)
+            if adapter is None
+            else (F.linear(hidden.to(adapter[0].dtype), adapter[0]) * adapter[2], adapter[1])
+        )
         cap, scale = self.outer or 0.0, self.scale * (self.outer or 1.0)
         options = ignore_index, 0.0, cap, scale, 0.0
         return ops.linear_softmax_xent.default(hidden, weight, targets, bias, *options, qtype, scales, *lora)
@@ -102,7 +111,9 @@ class _Logits:
 
         def forward(hidden: Tensor) -> Tensor:
             if (parts := _parts(head, is_called=True)) is None:
-                raise NotImplementedError(f"brotensor: fused_loss cannot read the head, a {type(head).__name__}, even unsharded")
+                raise NotImplementedError(
+                    f"brotensor: fused_loss cannot read the head, a {type(head).__name__}, even unsharded"
+                )
             return self._losses(parts, hidden, targets, ignore_index)
 
         head.forward = forward  # type: ignore[method-assign]
@@ -129,7 +140,9 @@ def _loss(function: Any, *args: Any, **kwargs: Any) -> Tensor:
         return function(*args, **kwargs)
     ignore_index = given.get("ignore_index", -100)
     targets = next_tokens(given["labels"], given.get("shift_labels"), ignore_index)
-    return mean_loss(given["logits"].losses(targets, ignore_index), targets, ignore_index, given.get("num_items_in_batch"))
+    return mean_loss(
+        given["logits"].losses(targets, ignore_index), targets, ignore_index, given.get("num_items_in_batch")
+    )
 
 
 def _returned(logits: Any) -> Tensor | None:
@@ -155,11 +168,19 @@ class _Rewriter(ast.NodeTransformer):
                 return node
             case ast.BinOp(left, ast.Mult() | ast.Div(), right):
                 return ast.BinOp(self._scaled(left), node.op, self.visit(right))
-            case ast.Call(ast.Attribute(ast.Name("torch"), "tanh" as name), [inner], []) | ast.Call(ast.Attribute(inner, "float" | "tanh" as name), [], []):
+            case ast.Call(ast.Attribute(ast.Name("torch"), "tanh" as name), [inner], []) | ast.Call(
+                ast.Attribute(inner, "float" | "tanh" as name), [], []
+            ):
                 return ast.Call(ast.Attribute(self._scaled(inner), name, ast.Load()), [], [])
             case ast.Call(head, [hidden], []) if member(head):
                 self.heads.append(member(head) or "")
-                return call("brotensor_logits", ast.Name("self", ast.Load()), ast.Name("labels", ast.Load()), head, self.visit(hidden))
+                return call(
+                    "brotensor_logits",
+                    ast.Name("self", ast.Load()),
+                    ast.Name("labels", ast.Load()),
+                    head,
+                    self.visit(hidden),
+                )
         raise Unreadable(f"its logits are `{ast.unparse(node):.60}`")
 
     def visit_Assign(self, node: ast.Assign) -> Any:
@@ -171,9 +192,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         if member(node.func) == "loss_function":
             named = [each.value for each in node.keywords if each.arg == "logits"]
-            if sum(map(self._is_logits, node.args[:1] + named)) == 1 and ast.unparse(node).count("logits") == 1 + len(named):
+            if sum(map(self._is_logits, node.args[:1] + named)) == 1 and ast.unparse(node).count("logits") == 1 + len(
+                named
+            ):
                 self.losses += 1
-                return ast.copy_location(ast.Call(call("brotensor_loss").func, [node.func, *node.args], node.keywords), node)
+                return ast.copy_location(
+                    ast.Call(call("brotensor_loss").func, [node.func, *node.args], node.keywords), node
+                )
         return self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
@@ -185,7 +210,12 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Tuple(self, node: ast.Tuple) -> Any:
-        node.elts = [call("brotensor_returned", each) if self._is_logits(each) and isinstance(node.ctx, ast.Load) else self.visit(each) for each in node.elts]
+        node.elts = [
+            call("brotensor_returned", each)
+            if self._is_logits(each) and isinstance(node.ctx, ast.Load)
+            else self.visit(each)
+            for each in node.elts
+        ]
         return node
 
     def visit_Name(self, node: ast.Name) -> Any:
@@ -208,13 +238,19 @@ def _rewritten(kind: Any) -> tuple[Any, Any, str]:
 def fused_loss_obstacle(model: Any) -> str | None:
     """Of a transformers model whose loss is the causal one."""
     try:
-        head = model.get_submodule(_rewritten(next(kind for kind in type(model).__mro__ if "_unpatched_forward" not in vars(kind)))[2])
+        head = model.get_submodule(
+            _rewritten(next(kind for kind in type(model).__mro__ if "_unpatched_forward" not in vars(kind)))[2]
+        )
     except (Unreadable, AttributeError) as cause:
         return str(cause)
     modes = {module: module.training for module in head.modules()}
     try:
         head.eval()
-        return None if _is_sharded(head) or _parts(head) else f"its head, a {type(head).__name__}, is not a plain linear layer"
+        return (
+            None
+            if _is_sharded(head) or _parts(head)
+            else f"its head, a {type(head).__name__}, is not a plain linear layer"
+        )
     finally:
         for module, mode in modes.items():
             module.training = mode

@@ -142,7 +142,9 @@ def _only_chains_layers(forward: Any) -> bool:
 def is_decoder_stack(kind: Any) -> bool:
     parameters = list(inspect.signature(kind.forward).parameters)
     has_cache = not {"cache", "past_key_values"}.isdisjoint(parameters) and parameters[2:3] == ["attention_mask"]
-    return has_cache and kind.__module__.startswith("transformers") and _only_chains_layers(inspect.unwrap(kind.forward))
+    return (
+        has_cache and kind.__module__.startswith("transformers") and _only_chains_layers(inspect.unwrap(kind.forward))
+    )
 
 
 def _unless_enabled(stack: Module) -> str | None:

@@ -64,7 +64,9 @@ class _Weights:
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         """A `PackedTensor` or a parameter. A file without a head of its own uses the embeddings."""
         name = "token_embd.weight" if name == "output.weight" and name not in self.tensors else name
-        stored = self._stored(name, (shape[0], shape[2]) if len(shape) == 3 else shape)  # a filter is stored as a matrix
+        stored = self._stored(
+            name, (shape[0], shape[2]) if len(shape) == 3 else shape
+        )  # a filter is stored as a matrix
         if name not in self.taken:
             self.taken[name] = self._read(name, stored, shape)
             self.on_read(stored.nbytes)
@@ -116,7 +118,10 @@ def _fill_experts(layer: Any, block: str, weights: _Weights, int8_activations: b
         role, is_turned = "bias" if is_bias else "weight", layer.is_transposed and not is_bias
         is_joined = layer.is_concatenated and f"{block}.ffn_gate_up_exps.{role}" in weights.tensors
         parts = ["down"] if is_down else ["gate_up"] if is_joined else ["gate", "up"]
-        names, shape = [f"{block}.ffn_{part}_exps.{role}" for part in parts], (parameter.mT if is_turned else parameter).shape
+        names, shape = (
+            [f"{block}.ffn_{part}_exps.{role}" for part in parts],
+            (parameter.mT if is_turned else parameter).shape,
+        )
         t, qtype = weights.take_experts(names, shape, interleaved=not layer.is_concatenated)
         if qtype:
             pack_stack_(layer, own, Matrix(t.flatten(0, 1), None, qtype, weights.dtype), int8_activations)

@@ -153,7 +153,9 @@ def _keeps_shape(term: Term) -> bool:
     """Whether it has the layer's batch and length in front, and one more dimension."""
     if term.op in ("add", "mul"):
         return any(isinstance(each, Term) and _keeps_shape(each) for each in term.args)
-    return term is HIDDEN or (term.op in ("linear", "layer_norm", "rms_norm", "activation") and _keeps_shape(term.args[0]))
+    return term is HIDDEN or (
+        term.op in ("linear", "layer_norm", "rms_norm", "activation") and _keeps_shape(term.args[0])
+    )
 
 
 HIDDEN = Term("input", 0)
@@ -353,7 +355,12 @@ class _LayerEvaluator(Evaluator):
             return self.modules[value.number] if isinstance(value, Part) else value
 
         gate = gate_of(module, read)
-        if gate is None or len(args) != 3 or kwargs or (not isinstance(module, PackedExperts) and experts_obstacle(module)):
+        if (
+            gate is None
+            or len(args) != 3
+            or kwargs
+            or (not isinstance(module, PackedExperts) and experts_obstacle(module))
+        ):
             raise Unreadable("its experts are not for moe_experts")
         for name in stack_names(module):
             if isinstance(stack := self._member(part, name), Part):

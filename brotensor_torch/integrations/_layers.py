@@ -48,7 +48,9 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
 )
 def _rms_norm(self: Any, x: Tensor) -> Tensor:
     weight = parameter(self, "weight")
-    fits = suits_cpu(x, weight) and x.shape[-1:] == self.normalized_shape and (weight is None or weight.dtype == x.dtype)
+    fits = (
+        suits_cpu(x, weight) and x.shape[-1:] == self.normalized_shape and (weight is None or weight.dtype == x.dtype)
+    )
     if not fits or (self.eps is None and x.element_size() == 2):  # whose default eps depends on torch's release
         return self._unpatched_forward(x)
     return ops.rms_norm.default(x, weight, torch.finfo(x.dtype).eps if self.eps is None else self.eps)

@@ -111,7 +111,9 @@ class PackedCheckpoint:
             weight = getattr(layer, own)
             rows, columns = stack_as_rows(layer, weight).shape
             check_options(f"{_CALLER}: {saved}", entry["qtype"], columns)
-            matrix = zeros(rows, columns, entry["qtype"], "meta", torch.float32 if entry.get("float32") else weight.dtype)
+            matrix = zeros(
+                rows, columns, entry["qtype"], "meta", torch.float32 if entry.get("float32") else weight.dtype
+            )
             pack_stack_(layer, own, matrix, entry.get("int8_activations", False))
             self.layers[saved] = getattr(layer, own)
             self.hidden.append(f"{name}.{own}.format")

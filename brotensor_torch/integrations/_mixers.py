@@ -104,7 +104,11 @@ def _state_update(original: Any) -> Any:
     """Ours has no gradient."""
 
     def update(
-        *operands: Tensor, dt_bias: Tensor | None = None, dt_softplus: bool = False, z: Tensor | None = None, **others: Any
+        *operands: Tensor,
+        dt_bias: Tensor | None = None,
+        dt_softplus: bool = False,
+        z: Tensor | None = None,
+        **others: Any,
     ) -> Tensor:
         if torch.is_grad_enabled() or not suits_us(operands[1]) or "D" in others:
             return original(*operands, dt_bias=dt_bias, dt_softplus=dt_softplus, z=z, **others)

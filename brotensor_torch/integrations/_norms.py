@@ -1,6 +1,7 @@
 """Recognises RMS norms, plain and gated, by what they compute."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -62,9 +63,13 @@ def _candidates(kind: Any, gated: bool) -> Iterator[NormForm]:
         graph = ClassEvaluator(kind).evaluate(kind.forward, SELF, *(Term("input", i) for i in range(1 + gated)))
     except Unreadable:
         return
+    if inspect.isabstract(kind) or not any(is_a(term, "rsqrt", "sqrt", "pow", "rms_norm") for term in terms_in(graph)):
+        return
     if not is_smooth(graph, ("call", "table") if gated else (), lambda test: is_a(test, "member")):
         return
-    flags = tuple(members_in(tuple(term.args[0] for term in terms_in(graph) if is_a(term, "if") and is_a(term.args[0], "member"))))
+    flags = tuple(
+        members_in(tuple(term.args[0] for term in terms_in(graph) if is_a(term, "if") and is_a(term.args[0], "member")))
+    )
     settings = tuple(name for name in members_in(graph) if gated and name in _GATE_SETTINGS)
     others: list[Any] = [name for name in members_in(graph) if name not in flags + settings]
     roles = {1: [(*others, None)], 2: [others, others[::-1]]}.get(len(others), [])
@@ -122,4 +127,6 @@ def _obstacle(form: NormForm, layer: Any) -> str | None:
 def _recognise(kind: Any) -> Iterator[Swap]:
     if form := norm_form(kind):
         name = "rms_norm" if form.gate_first is None else "gated_rms_norm"
-        yield Swap(name, forward=lambda _: _forward_for(form), obstacle=functools.partial(_obstacle, form), is_whole=True)
+        yield Swap(
+            name, forward=lambda _: _forward_for(form), obstacle=functools.partial(_obstacle, form), is_whole=True
+        )

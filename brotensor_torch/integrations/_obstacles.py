@@ -60,7 +60,9 @@ def layer_obstacle(layer: Module, device: str, spared: set[Module]) -> str | Non
         return SKIPPED
     kind = type(layer)
     if not swaps_of(kind):
-        is_a_librarys = "forward" in vars(kind) and kind.__module__.startswith(("torch.nn.", "transformers.", "diffusers."))
+        is_a_librarys = "forward" in vars(kind) and kind.__module__.startswith(
+            ("torch.nn.", "transformers.", "diffusers.")
+        )
         if is_a_librarys and (changed := changed_function(kind)):
             return f"the {changed} that its class runs was replaced"
         base = next(filter(swaps_of, kind.__mro__), None)
@@ -85,7 +87,10 @@ def attention_obstacle(model: Any, device: str, obstacles: dict[Module, str | No
     if obstacle := _device_obstacle(device) or choice_obstacle(name, device == "cpu"):
         return obstacle
     layers = attention_layers(model)
-    causes = (SKIPPED if obstacles[layer] == SKIPPED else interface_obstacle(layer, name) or obstacles[layer] for layer in layers)
+    causes = (
+        SKIPPED if obstacles[layer] == SKIPPED else interface_obstacle(layer, name) or obstacles[layer]
+        for layer in layers
+    )
     left = [cause for cause in causes if cause]
     if len(left) == len(layers):
         return left[0]

@@ -85,7 +85,9 @@ def _check_can_fuse_loss(model: Module, spared: set[Module]) -> None:
         raise ValueError(f"brotensor::patch: fused_loss cannot be given to this {type(model).__name__}: {cause}")
 
 
-def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, Any], fused_loss: bool, report: PatchReport) -> None:
+def _patch_model(
+    model: Any, prefix: str, device: str, obstacles: dict[Module, Any], fused_loss: bool, report: PatchReport
+) -> None:
     """What a transformers model has beside its layers."""
     title = type(model).__name__
     skipped = _obstacles.SKIPPED if obstacles[model] == _obstacles.SKIPPED else None
@@ -96,7 +98,9 @@ def _patch_model(model: Any, prefix: str, device: str, obstacles: dict[Module, A
         )
     if _has_causal_loss(model):
         obstacle = skipped or _loss_obstacle(model, device)
-        report._note(f"{prefix}<loss>", f"{title}'s loss", "linear_softmax_xent" if fused_loss else "softmax_xent", obstacle)
+        report._note(
+            f"{prefix}<loss>", f"{title}'s loss", "linear_softmax_xent" if fused_loss else "softmax_xent", obstacle
+        )
         if not obstacle:
             model.loss_function = causal_lm_loss
         if fused_loss:
@@ -161,7 +165,9 @@ def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False, f
     model = _as_module("patch", model)
     spared = _spared(model, skip)
     if skip_padding and not _encoder_layers(model, spared):
-        raise ValueError(f"brotensor::patch: skip_padding needs an encoder's layers, and {type(model).__name__} has none that we fuse")
+        raise ValueError(
+            f"brotensor::patch: skip_padding needs an encoder's layers, and {type(model).__name__} has none that we fuse"
+        )
     if fused_loss:
         _check_can_fuse_loss(model, spared)
     _undo(model, "patch")

@@ -39,7 +39,13 @@ def operands_of(layer: Any) -> Product | None:
 
 def plain_product(layer: Module) -> Product | None:
     """The same, if calling the layer computes that product and nothing else."""
-    kind = _PackedProduct if isinstance(layer, PackedLinear) else HalfLinear if isinstance(layer, HalfLinear) else torch.nn.Linear
+    kind = (
+        _PackedProduct
+        if isinstance(layer, PackedLinear)
+        else HalfLinear
+        if isinstance(layer, HalfLinear)
+        else torch.nn.Linear
+    )
     return operands_of(layer) if isinstance(layer, torch.nn.Linear) and is_plain(layer, kind) else None
 
 
@@ -49,13 +55,21 @@ def plain_adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     if layer.disable_adapters or layer.merged or len(names) != 1 or names[0] in layer.lora_variant:
         return None
     down, up, dropout = (children[part]._modules.get(names[0]) for part in ("lora_A", "lora_B", "lora_dropout"))
-    if down is None or has_hooks(dropout) or not (type(dropout) is torch.nn.Identity or (type(dropout) is torch.nn.Dropout and not dropout.training)):
+    if (
+        down is None
+        or has_hooks(dropout)
+        or not (type(dropout) is torch.nn.Identity or (type(dropout) is torch.nn.Dropout and not dropout.training))
+    ):
         return None
     first, second = plain_product(down), plain_product(up)
     if first is None or second is None or first.qtype != "float" or second.qtype != "float":
         return None
     scale = layer.scaling[names[0]]
-    return (first.weight, second.weight, scale) if first.bias is None and second.bias is None and isinstance(scale, int | float) else None
+    return (
+        (first.weight, second.weight, scale)
+        if first.bias is None and second.bias is None and isinstance(scale, int | float)
+        else None
+    )
 
 
 def _goes_with(x: Tensor, t: Tensor | None) -> bool:
@@ -65,10 +79,14 @@ def _goes_with(x: Tensor, t: Tensor | None) -> bool:
     return torch.float32 in (t.dtype, x.dtype) and torch.float64 not in (t.dtype, x.dtype)
 
 
-@replaces(LORA_LINEAR, reads="base_layer lora_A lora_B lora_dropout scaling lora_variant", ops="lora_linear", cpu_only=True)
+@replaces(
+    LORA_LINEAR, reads="base_layer lora_A lora_B lora_dropout scaling lora_variant", ops="lora_linear", cpu_only=True
+)
 def _lora(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not (args or kwargs) and suits_cpu(x) and (adapter := plain_adapter(self)):
         base = plain_product(self._modules["base_layer"])
         if base and _goes_with(x, base.weight) and _goes_with(x, adapter[0]) and _goes_with(x, adapter[1]):
-            return _LORA_LINEAR(x, base.weight, base.bias, *adapter, None, base.qtype, base.scales, base.int8_activations)
+            return _LORA_LINEAR(
+                x, base.weight, base.bias, *adapter, None, base.qtype, base.scales, base.int8_activations
+            )
     return self._unpatched_forward(x, *args, **kwargs)

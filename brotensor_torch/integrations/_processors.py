@@ -95,7 +95,11 @@ def _rotation(original: Any) -> Any:
             (_rotate_as_qwen, [x, torch.complex(cos[:, :4], sin[:, :4])], {"use_real": False}),
             (_rotate_as_wan, [x, cos[None, :, None], sin[None, :, None]], {}),
         ]
-        passed = [trial for trial in trials if agree(attempt(original, *trial[1], **trial[2]), trial[0](*trial[1], **trial[2]))]
+        passed = [
+            trial
+            for trial in trials
+            if agree(attempt(original, *trial[1], **trial[2]), trial[0](*trial[1], **trial[2]))
+        ]
     if not passed or {"clamp", "clip", "where"} & set(original.__code__.co_names):
         return original
     ours, count, keywords = passed[0][0], len(passed[0][1]), passed[0][2].keys()
@@ -126,7 +130,11 @@ _COPIES: dict[type, tuple[tuple[Any, ...], Any] | None] = {}
 
 
 def _copy_of(kind: Any) -> tuple[tuple[Any, ...], Any] | None:
-    if not kind.__module__.startswith("diffusers.") or "__call__" not in vars(kind) or changed_function(kind, "__call__"):
+    if (
+        not kind.__module__.startswith("diffusers.")
+        or "__call__" not in vars(kind)
+        or changed_function(kind, "__call__")
+    ):
         return None
     function, replacements = kind.__call__, dict[str, Any]()
     for name in names_reached(function):
@@ -165,7 +173,9 @@ def _process(processor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _obstacle(layer: Any) -> str | None:
     kind = type(layer.processor)
-    if kind.__module__.startswith("diffusers.") and (changed := "__call__" in vars(kind) and changed_function(kind, "__call__")):
+    if kind.__module__.startswith("diffusers.") and (
+        changed := "__call__" in vars(kind) and changed_function(kind, "__call__")
+    ):
         return f"the {changed} that its class runs was replaced"
     _COPIES[kind] = _COPIES.get(kind) or _copy_of(kind)
     if isinstance(layer.processor, torch.nn.Module) or _ours_for(layer.processor) is None:

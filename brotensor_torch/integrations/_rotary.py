@@ -75,7 +75,11 @@ class RotaryForm(NamedTuple):
 def _expected(form: RotaryForm, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """On `[B, L, H, D]`, from tables with a column for each pair."""
     pairs = cos.shape[-1]
-    first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if form.interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if form.interleaved
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     y, cos, sin = x.clone(), cos[:, :, None], sin[:, :, None]
     y[..., first] = x[..., first] * cos - x[..., second] * sin
     y[..., second] = x[..., first] * sin + x[..., second] * cos

@@ -33,7 +33,9 @@ def cache_in(arguments: LayerArguments) -> Any:
     return arguments.get("past_key_values") if cache is None else cache
 
 
-def fused_layer(module: Module, arguments: LayerArguments, config: Any, guards: Guards) -> tuple[FusedLayer, list[Tensor]]:
+def fused_layer(
+    module: Module, arguments: LayerArguments, config: Any, guards: Guards
+) -> tuple[FusedLayer, list[Tensor]]:
     """With the tensors that it reads. It is read as if it had a mask, which a step has made its own anyway."""
     given = {0: ..., **arguments, "attention_mask": ...}
     reading, modules, tensors = read(module, given, read_decoder_layer, is_bypassed=True)
@@ -61,7 +63,10 @@ class _Group:
         self.cache = GrowingLayers([cache.layers[layers[i].cache_index] for i in places])
         self.shapes = [(layers[i].projections.kv_heads, layers[i].projections.head_size) for i in places]
         self.rotary, self.head_size = layers[places[0]].projections.rotary, self.shapes[0][1]
-        if any((layers[i].projections.rotary, layers[i].projections.head_size) != (self.rotary, self.head_size) for i in places):
+        if any(
+            (layers[i].projections.rotary, layers[i].projections.head_size) != (self.rotary, self.head_size)
+            for i in places
+        ):
             raise Unfusable("layers of one type rotate their heads in different ways")
 
     def positions(self, x: Tensor, calls: list[LayerArguments], has_own_masks: bool) -> Positions:
@@ -100,7 +105,11 @@ def _visible_keys(mask: Any, shape: tuple[int, int, int, int], has_own_masks: bo
 
 def _signature(x: Tensor, arguments: LayerArguments) -> tuple[Any, ...]:
     """What a step was made for."""
-    flags = [value if value is None or type(value) is bool else ... for name, value in arguments.items() if name != "attention_mask"]
+    flags = [
+        value if value is None or type(value) is bool else ...
+        for name, value in arguments.items()
+        if name != "attention_mask"
+    ]
     return x.dtype, x.device, len(x), torch.is_inference_mode_enabled(), *arguments, *flags
 
 
@@ -114,7 +123,9 @@ class Step:
         self._layers, self._weights = [layer for layer, _ in fused], [t for _, tensors in fused for t in tensors]
         norms = [norm for layer in self._layers for norm in (*layer, *layer.projections) if isinstance(norm, Norm)]
         vectors = [norm.weight for norm in norms] + [layer.sinks for layer in self._layers]
-        if any(t.device != x.device for t in self._weights) or any(t is not None and t.dtype != x.dtype for t in vectors):
+        if any(t.device != x.device for t in self._weights) or any(
+            t is not None and t.dtype != x.dtype for t in vectors
+        ):
             raise Unfusable("its weights have another device or dtype than its activations")
         self._guards.size(*GLOBAL_FORWARD_HOOKS)
         if any(GLOBAL_FORWARD_HOOKS):

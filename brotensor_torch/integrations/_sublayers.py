@@ -92,7 +92,9 @@ def _heads(term: Any) -> _Heads:
     while True:
         if is_a(term, "rms_norm") and norm is NO_NORM:
             term, norm = term.args[0], Norm(*term.args[1:])
-        elif not is_transposed and (found := match("transpose(X, 1, 2)", term) or match("permute(X, 0, 2, 1, 3)", term)):
+        elif not is_transposed and (
+            found := match("transpose(X, 1, 2)", term) or match("permute(X, 0, 2, 1, 3)", term)
+        ):
             term, is_transposed = found["X"], True
         else:
             break

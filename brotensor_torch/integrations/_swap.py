@@ -142,6 +142,12 @@ class _Patched(type):
         return type.__hash__(cls.__base__ if is_patched(cls) else cls)
 
 
+@functools.cache
+def _metaclass(own: type) -> type:
+    """An abstract base, as in peft, brings a metaclass of its own."""
+    return _Patched if own is type else type("_Patched", (_Patched, own), {})
+
+
 def _choosing(kind: Any, name: str, ours: Any, can_serve: Any) -> Any:
     def method(self: Module, *args: Any, **kwargs: Any) -> Any:
         if can_serve(self):
@@ -195,7 +201,7 @@ def patched_class(kind: Any) -> Any:
     members |= {name: fact for swap in swaps_of(kind) for name, fact in swap.facts.items()}
     members |= {"_unpatched_forward": kind.forward, "_can_serve": can_serve}
     members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
-    patched: Any = _Patched(kind.__name__, (kind,), members)
+    patched: Any = _metaclass(type(kind))(kind.__name__, (kind,), members)
     patched._choosing_forward = patched.forward  # which a base class may have wrapped, for checkpointing
     return patched
 

@@ -75,7 +75,9 @@ def causal_lm_loss(
 
 
 def next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
-    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    return (
+        torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    )
 
 
 def mean_loss(losses: Tensor, targets: Tensor, ignore_index: int, num_items_in_batch: Tensor | int | None) -> Tensor:

@@ -52,7 +52,11 @@ def _read_gate(kind: Any, method: Any) -> _Form | None:
     members = members_in(graph)
     act, limit, alpha = (next((name for name in members if part in name), None) for part in ("act", "limit", "alpha"))
     bounds = {bound for term in terms_in(graph) if is_a(term, "clamp") for bound in term.args[1:]}
-    if not is_smooth(graph, ("clamp", "call")) or bounds - {None, Term("member", limit), Term("neg", Term("member", limit))}:
+    if not is_smooth(graph, ("clamp", "call")) or bounds - {
+        None,
+        Term("member", limit),
+        Term("neg", Term("member", limit)),
+    }:
         return None
     with probing() as draw:
         z, layer = 2 * draw(5, 24), stand_in(kind, **{act or "": F.softplus, limit or "": 0.8, alpha or "": 0.6})

@@ -25,7 +25,9 @@ class PackedStack(_Packed):
         pass
 
     def _check_can_unpack(self) -> None:
-        raise RuntimeError("PackedStack: the weight of packed experts cannot be written; assign a parameter in its place")
+        raise RuntimeError(
+            "PackedStack: the weight of packed experts cannot be written; assign a parameter in its place"
+        )
 
     def extra_repr(self) -> str:
         return f"{self.count} × {len(self.packed) // self.count}, {self._columns}, {self.qtype!r}"

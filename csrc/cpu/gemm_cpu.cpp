@@ -124,9 +124,17 @@ void stream_transposed(i64 m, i64 n, i64 depth, const Block& left, const Block& 
       for (i64 row = 0; row < height; row += kTileRows) {
         for (i64 k = 0; k < depth; k += kSlab) {
           const Block tile = right.at(column + band + row, k);
-          Multiply<float> job = {min<i64>(kTileRows, height - row), m, min(kSlab, depth - k),
-                                 static_cast<const float*>(tile.data), tile.stride, 1,
-                                 packed + k * pitch, pitch, transposed + row * pitch, pitch, k > 0};
+          Multiply<float> job = {min<i64>(kTileRows, height - row),
+                                 m,
+                                 min(kSlab, depth - k),
+                                 static_cast<const float*>(tile.data),
+                                 tile.stride,
+                                 1,
+                                 packed + k * pitch,
+                                 pitch,
+                                 transposed + row * pitch,
+                                 pitch,
+                                 k > 0};
           if (tile.dtype != kF32) {
             read_block<float>(tile, job.m, job.depth, widened, kSlab);
             job.a = widened;
@@ -206,7 +214,7 @@ void gemm(i64 m, i64 n, i64 depth, const Block& left, const Block& right, typena
   const Product product = product_for(left, right, depth);
   const i64 words = product == Product::plain ? depth : depth / 2, pitch = round_up(words, kLanes<A>);
   const MatrixLoader<A> load_left = {left, product, false};
-  if (m > 2 * kDotRows || right.step != 1) {
+  if (m > max(2 * kDotRows, min(3 * kDotRows, 9)) || right.step != 1) {
     if constexpr (std::is_same_v<A, float>) {
       const bool is_small = m <= kMaxRowsInLanes && m * depth <= kMaxValuesInLanes;
       if (is_small && depth > 0 && right.step == 1 && product == Product::plain)

@@ -81,7 +81,9 @@ def test_experts_in_half_precision_and_joined_ones(tmp_path):
     theirs = written(tmp_path / "m.gguf", "mixtral", [None])
     joined = (weight := theirs.model.layers[0].mlp.experts.gate_up_proj).copy_(weight.half()).half()
     changes = dict.fromkeys(["blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"])
-    ours = bt.load_gguf(edited(tmp_path / "m.gguf", tmp_path / "h.gguf", changes | {"blk.0.ffn_gate_up_exps.weight": joined}))
+    ours = bt.load_gguf(
+        edited(tmp_path / "m.gguf", tmp_path / "h.gguf", changes | {"blk.0.ffn_gate_up_exps.weight": joined})
+    )
     assert ours.model.layers[0].mlp.experts.gate_up_proj.dtype == torch.float16
     assert_near(ours(IDS).logits, theirs(IDS).logits, 1e-4)
     assert_near(greedy(ours, {"input_ids": IDS}, 3)[1], greedy(theirs, {"input_ids": IDS}, 3)[1], 1e-4)

@@ -264,7 +264,9 @@ def test_on_a_gpu_only_what_takes_torch_several_kernels_is_swapped(built, monkey
                 setattr(module, name, nn.Parameter(torch.empty(t.shape, device="cuda")))
     report = bt.patch(model)
     assert {*report.swapped.values()} == (
-        {"rms_norm", "rope_apply", "a gated unit", "softmax_xent", "fused_linear and qkv_rope_append"} if built else set()
+        {"rms_norm", "rope_apply", "a gated unit", "softmax_xent", "fused_linear and qkv_rope_append"}
+        if built
+        else set()
     )
     reason = "torch's GPU kernel is not known to be slower" if built else "this build has no kernels for cuda"
     assert report.left["lm_head"] == report.left["<attention>"] == reason

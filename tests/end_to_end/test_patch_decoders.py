@@ -38,7 +38,11 @@ def labels_of(inputs):
 def test_the_work_is_done_by_our_ops(kind):
     ours, inputs = decoder(kind), padded_batch()
     report = bt.patch(ours)
-    assert {type(ours.get_submodule(name)).__name__[-9:] for name in report.left if "<" not in name and "dropout" not in name} == {"Embedding"}
+    assert {
+        type(ours.get_submodule(name)).__name__[-9:]
+        for name in report.left
+        if "<" not in name and "dropout" not in name
+    } == {"Embedding"}
     ran = ops_of(torch.no_grad()(lambda: ours(**inputs, labels=labels_of(inputs), use_cache=False)))
     wanted = {"linear", "rms_norm", "rope_apply", "flash_attention", "softmax_xent"}
     wanted |= {"geglu" if "gemma" in kind else "swiglu"}

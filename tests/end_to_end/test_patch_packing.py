@@ -117,7 +117,11 @@ def test_a_mask_of_the_callers_decides():
         (lambda: decoder("qwen3_5_text", "brotensor"), {}, "its delta layers are not all on our ops"),
         (lambda: patched(decoder("lfm2", full_attn_idxs=[1])), {}, "its tokens also meet outside attention"),
         (lambda: patched(decoder("bloom")), {}, "its eager attention is not told where they start"),
-        (lambda: keeping_its_attention(decoder("mistral")), {"use_cache": True}, "its sdpa attention needs use_cache=False"),
+        (
+            lambda: keeping_its_attention(decoder("mistral")),
+            {"use_cache": True},
+            "its sdpa attention needs use_cache=False",
+        ),
         (
             lambda: keeping_its_attention(decoder("mistral")),
             {"attention_mask": (torch.arange(18) < 17)[None]},

@@ -96,7 +96,10 @@ def test_gradients_of_each_sample(entry):
         assert_near(vmap(grad(loss, tuple(range(len(inputs)))), dims)(*stacked), expected)
         assert_near(vmap(grad(loss, varied), dims)(*stacked), expected[varied])
         # And ordinary autograd, through vmap.
-        assert_near(by_autograd(lambda *t, dims=dims: vmap(loss, dims)(*t).sum(), stacked)[1][varied].movedim(-1, 0), expected[varied])
+        assert_near(
+            by_autograd(lambda *t, dims=dims: vmap(loss, dims)(*t).sum(), stacked)[1][varied].movedim(-1, 0),
+            expected[varied],
+        )
 
 
 @each([entry for entry in PUBLIC if tensors_in(first_sample(entry))])

@@ -18,5 +18,9 @@ def _flash_attention(record: Record, arguments: dict[str, Any]) -> Any:
     return on_kernels(record, arguments, rows=("q", "k", "v", "mask", "bias"), joins=True)
 
 
-RULES = {"flash_attention": _flash_attention} | dict.fromkeys(["flash_attention_varlen", "rel_pos_attention"], by_rows())
-RULES |= dict.fromkeys(["flash_attention_qkvo", "flash_attention_project_kv", "flash_attention_q_with_kv_cached"], by_its_parts)
+RULES = {"flash_attention": _flash_attention} | dict.fromkeys(
+    ["flash_attention_varlen", "rel_pos_attention"], by_rows()
+)
+RULES |= dict.fromkeys(
+    ["flash_attention_qkvo", "flash_attention_project_kv", "flash_attention_q_with_kv_cached"], by_its_parts
+)

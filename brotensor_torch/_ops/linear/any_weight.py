@@ -20,7 +20,9 @@ class AnyWeight(NamedTuple):
     def check(self, check: Check, x: Tensor) -> None:
         """Its arguments are named `weight`, `qtype` and `scales`."""
         weight, qtype, scales = self
-        check.that(qtype == "float" or qtype in FORMATS, "qtype", "must be float, int8 or a GGUF type, got ", repr(qtype))
+        check.that(
+            qtype == "float" or qtype in FORMATS, "qtype", "must be float, int8 or a GGUF type, got ", repr(qtype)
+        )
         check.rank("weight", weight, 2, "[out, in]")
         check.that((scales is not None) == (qtype == "int8"), "scales", "must be given for int8 alone, got ", qtype)
         if qtype == "float":

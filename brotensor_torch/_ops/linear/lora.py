@@ -64,7 +64,9 @@ def _backward(saved: Saved, grad: Tensor) -> Grads:
         grad_narrow = _weighted(grad_weighted, scale, gate)
 
     if saved.needs("x"):
-        found["x"] = AnyWeight(weight, saved.qtype, saved.scales).input_gradient(grad) + ops.linear.default(grad_narrow, down.t())
+        found["x"] = AnyWeight(weight, saved.qtype, saved.scales).input_gradient(grad) + ops.linear.default(
+            grad_narrow, down.t()
+        )
     if saved.needs("weight"):
         found["weight"] = weight_gradient(grad, x, weight.dtype)
     if saved.needs("bias"):
@@ -92,8 +94,16 @@ def _backward(saved: Saved, grad: Tensor) -> Grads:
     schema_version=2,
 )
 def _lora(
-    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float, gate: Tensor | None,
-    qtype: str, scales: Tensor | None, int8_activations: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    scale: float,
+    gate: Tensor | None,
+    qtype: str,
+    scales: Tensor | None,
+    int8_activations: bool,
 ) -> Tensor:
     check = Check("lora_linear", "x", x)
     check.given(weight=weight, down=down, up=up)

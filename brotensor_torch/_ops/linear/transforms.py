@@ -58,5 +58,10 @@ def _experts(record: Record, arguments: dict[str, Any]) -> Tensor:
     return on_kernels(record, arguments, rows=("x", "experts", "routing"), joins=True)
 
 
-RULES = {"linear": _linear, "fused_linear": by_rows("x", "residual"), "moe_experts": _experts, "_grouped_linear": _experts}
+RULES = {
+    "linear": _linear,
+    "fused_linear": by_rows("x", "residual"),
+    "moe_experts": _experts,
+    "_grouped_linear": _experts,
+}
 RULES |= {"lora_linear": by_its_parts}

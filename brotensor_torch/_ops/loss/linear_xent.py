@@ -73,12 +73,16 @@ def _checked(arguments: tuple[Any, ...], op: str = "linear_softmax_xent") -> tup
     check.given(weight=call.weight, target=call.target)
     check.that(x.dim() > 0, "x", "must have at least one dimension, got shape ", x.shape)
     AnyWeight(call.weight, call.qtype, call.scales).check(check, x)
-    check.that(call.target.dtype in (torch.int32, torch.int64), "target", "must be int32 or int64, got ", call.target.dtype)
+    check.that(
+        call.target.dtype in (torch.int32, torch.int64), "target", "must be int32 or int64, got ", call.target.dtype
+    )
     check.dtype("target", call.target, call.target.dtype, x.shape[:-1])
     check.floating("bias", call.bias, call.weight.shape[:1])
     check.that(0 <= call.label_smoothing <= 1, "label_smoothing", "must be from 0 to 1, got ", call.label_smoothing)
     for name in ("softcap", "z_loss"):
-        check.that(0 <= getattr(call, name) < torch.inf, name, "must be finite and at least 0, got ", getattr(call, name))
+        check.that(
+            0 <= getattr(call, name) < torch.inf, name, "must be finite and at least 0, got ", getattr(call, name)
+        )
     check.that(abs(call.logit_scale) < torch.inf, "logit_scale", "must be finite, got ", call.logit_scale)
     check.that((call.lora_x is None) == (call.lora_up is None), "lora_up", "must be given with lora_x, got only one")
     if call.lora_up is not None:
@@ -98,7 +102,9 @@ class _Head:
         self.rows = (targets != call.ignore_index).nonzero()[:, 0]
         self.targets = targets[self.rows]
         if len(wrong := self.targets[(self.targets < 0) | (self.targets >= self.classes)]):
-            check.fail("target", "must be a class or ignore_index, got ", wrong[0].item(), " for ", self.classes, " classes")
+            check.fail(
+                "target", "must be a class or ignore_index, got ", wrong[0].item(), " for ", self.classes, " classes"
+            )
         # The packed products round to their input's dtype.
         self.x = self.kept(call.x).to(call.x.dtype if call.qtype == "float" else self.wide)
         self.lora_x = None if call.lora_x is None else self.kept(call.lora_x).to(self.wide)
@@ -145,7 +151,9 @@ class _Head:
         """`factor * (mass * exp(logits - lse) - the smoothed target)`."""
         smoothing = self.call.label_smoothing
         statistics = torch.stack([lse, torch.ones_like(lse), mass, torch.full_like(lse, smoothing / self.classes)])
-        found = ops._xent_backward.default(factor, statistics[None], False, logits, targets, None, _NO_CLASS, smoothing, None)
+        found = ops._xent_backward.default(
+            factor, statistics[None], False, logits, targets, None, _NO_CLASS, smoothing, None
+        )
         return found[0]
 
     def input_gradient(self, grad: Tensor, part: slice) -> Tensor:
@@ -226,7 +234,9 @@ def _backward_by_tiles(grad: Tensor, lse: Tensor, wanted: list[bool], *arguments
         for part, logits in head.tiles():
             places, is_inside = head.places_in(part)
             targets = places.where(is_inside, _NO_CLASS)[:, 0]
-            tile = head.through_cap(head.weighted_softmax(logits, lse, 1 + 2 * call.z_loss * lse, factor, targets), logits)
+            tile = head.through_cap(
+                head.weighted_softmax(logits, lse, 1 + 2 * call.z_loss * lse, factor, targets), logits
+            )
             narrow = head.narrowed(tile)
             if "x" in found:
                 sums["x"] += head.input_gradient(narrow, part)
@@ -273,7 +283,10 @@ family.compose(
 family.compose(
     f"_linear_xent_forward(bool with_gradient, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     gradient=Backward(
-        _WITH_GRADIENTS, _backward, saves=(*_WITH_GRADIENTS, "target", "scales", "lse", "gradient"), extras=("lse", "gradient")
+        _WITH_GRADIENTS,
+        _backward,
+        saves=(*_WITH_GRADIENTS, "target", "scales", "lse", "gradient"),
+        extras=("lse", "gradient"),
     ),
 )(_forward)
 family.compose(

@@ -79,12 +79,19 @@ def _roundings(sample: Sample) -> int:
 
 
 _BENCHMARKS = tuple(
-    Benchmark(f"512 tokens of 576, 49,152 classes{note}", "SmolLM2-135M", _head, _eager, backward=backward, constant=frozen)
+    Benchmark(
+        f"512 tokens of 576, 49,152 classes{note}", "SmolLM2-135M", _head, _eager, backward=backward, constant=frozen
+    )
     for note, backward, frozen in (("", False, ()), ("", True, ()), (", frozen head", True, ("weight",)))
 )
 _FACTS: dict[str, Any] = {"roundings": _roundings, "same_bits_for_any_strides": False}
 ENTRIES = (
     Entry("linear_softmax_xent", _calls, _bad, _BENCHMARKS, **_FACTS),
     Entry("_linear_xent_forward", _forwards, lambda make: [("with_gradient", {"label_smoothing": 0.5})], **_FACTS),
-    Entry("_linear_xent_backward", _backwards, lambda make: [("grad", {"grad": make(3)}), ("wanted", {"wanted": [True]})], **_FACTS),
+    Entry(
+        "_linear_xent_backward",
+        _backwards,
+        lambda make: [("grad", {"grad": make(3)}), ("wanted", {"wanted": [True]})],
+        **_FACTS,
+    ),
 )

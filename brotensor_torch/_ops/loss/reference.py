@@ -166,7 +166,9 @@ def _linear_xent_forward(with_gradient: bool, x: Tensor, *args: Any, **kwargs: A
     return loss, lse.detach(), gradient.detach()
 
 
-def _linear_xent_backward(grad: Tensor, lse: Tensor, wanted: list[bool], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def _linear_xent_backward(
+    grad: Tensor, lse: Tensor, wanted: list[bool], *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
     call, names = _head_call(*args, **kwargs), ("x", "weight", "bias", "lora_x", "lora_up")
     logits, lse = _logits(call), lse[..., None]
     kept, probabilities = _operands(logits, call.target, None, call.ignore_index)

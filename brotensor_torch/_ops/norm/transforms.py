@@ -15,7 +15,9 @@ def _with_gains_apart(record: Record, arguments: dict[str, Any]) -> Tensor:
     x, weight, bias = arguments["x"], arguments.get("weight"), arguments.get("bias")
     if not (may_vary(weight) or may_vary(bias)):
         return on_kernels(record, arguments, rows=("x", "gate"))
-    bare = {name: value for name, value in (("weight", None), ("bias", None), ("weight_offset", 0.0)) if name in arguments}
+    bare = {
+        name: value for name, value in (("weight", None), ("bias", None), ("weight_offset", 0.0)) if name in arguments
+    }
     y = on_kernels(record, arguments | bare | {"x": x.to(wide_dtype(x))}, rows=("x", "gate"))
     if weight is not None:
         y = y * (weight.to(y.dtype) + offset if (offset := arguments.get("weight_offset")) else weight)

@@ -12,11 +12,17 @@ from torch import Tensor
 from ..autocast import cast
 from ..library import FRAGMENT, by_name, qualified_name, written_arguments
 from ..records import RECORDS, Gradient, Record
-from ..torch_private import OpOverload, disable_autocast, in_any_autocast, in_forward_mode, is_functionalizing
-from ..torch_private import tree_leaves, tree_map
+from ..torch_private import (
+    OpOverload,
+    disable_autocast,
+    in_any_autocast,
+    in_forward_mode,
+    is_functionalizing,
+    tree_leaves,
+    tree_map,
+)
 from .kernels import on_kernels
 from .plain import by_its_parts, by_reference, promised_for, refuse_derivatives, refuse_tangents
-
 
 # At this key no transform has unwrapped a tensor yet, so a kernel is like the caller's own code.
 _BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -67,7 +73,9 @@ def loop_over_samples(op: OpOverload, info: Any, dims: Any, *args: Any, **kwargs
         raise RuntimeError(f"{qualified_name(op)}: vmap needs at least one sample for this op, got 0")
 
     def sample(i: int) -> Any:
-        return op(*(t.select(dim, i) if isinstance(dim, int) else t for t, dim in zip(args, dims, strict=True)), **kwargs)
+        return op(
+            *(t.select(dim, i) if isinstance(dim, int) else t for t, dim in zip(args, dims, strict=True)), **kwargs
+        )
 
     results = tree_map(lambda *each: torch.stack(each), *map(sample, range(info.batch_size)))
     return results, tree_map(lambda _: 0, results)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ..records import Record
-from ..torch_private import disable_autocast, in_forward_mode
-from ..torch_private import tree_flatten, tree_leaves, tree_unflatten
+from ..torch_private import disable_autocast, in_forward_mode, tree_flatten, tree_leaves, tree_unflatten
 from .plain import by_reference, promised_for
 
 Tensors = tuple[Tensor, ...]
@@ -46,8 +45,12 @@ class _Task:
             varied = [inputs[i].requires_grad_() for i in wanted]
             with torch.enable_grad():
                 results = restricted(self.run, inputs, *varied)
-            pairs = [(result, grad) for result, grad in zip(results, tensors[count:], strict=True) if result.requires_grad]
-            return torch.autograd.grad(*([pair[0] for pair in pairs], varied, [pair[1] for pair in pairs]), materialize_grads=True)
+            pairs = [
+                (result, grad) for result, grad in zip(results, tensors[count:], strict=True) if result.requires_grad
+            ]
+            return torch.autograd.grad(
+                *([pair[0] for pair in pairs], varied, [pair[1] for pair in pairs]), materialize_grads=True
+            )
 
         def exact(*tensors: Tensor) -> Tensors:
             function = functools.partial(restricted, self.exact, tensors[:count])
@@ -73,7 +76,10 @@ class _OnKernels(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         inputs, wanted = ctx.saved_tensors, [i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
-        task, tensors = ctx.task.backward(len(inputs), wanted, ctx.floating), (*inputs, *(grads[i] for i in ctx.floating))
+        task, tensors = (
+            ctx.task.backward(len(inputs), wanted, ctx.floating),
+            (*inputs, *(grads[i] for i in ctx.floating)),
+        )
         found = task.exact(*tensors) if task.run is None or in_forward_mode() else _OnKernels.apply(task, *tensors)
         return None, *map(dict(zip(wanted, found, strict=True)).get, range(len(inputs)))
 
@@ -85,8 +91,13 @@ class _OnKernels(torch.autograd.Function):
         elif all(dim is None or i in task.rows for i, dim in enumerate(dims)):
             results = _all_at_once(task, count, dims, tensors)
         else:
-            samples = ([t if dim is None else t.select(dim, i) for t, dim in zip(tensors, dims, strict=True)] for i in range(count))
-            results = tuple(map(torch.stack, zip(*(_OnKernels.apply(task, *sample) for sample in samples), strict=True)))
+            samples = (
+                [t if dim is None else t.select(dim, i) for t, dim in zip(tensors, dims, strict=True)]
+                for i in range(count)
+            )
+            results = tuple(
+                map(torch.stack, zip(*(_OnKernels.apply(task, *sample) for sample in samples), strict=True))
+            )
         return results, (0,) * len(results)
 
 
@@ -117,7 +128,9 @@ def on_kernels(record: Record, arguments: dict[str, Any], rows: Collection[str] 
         call = with_tensors(given)
         return tuple(tree_leaves(by_reference(record, call, promised_for(record.op, call))))
 
-    results = _OnKernels.apply(_Task(run, exact, [i for i, at in enumerate(places) if names[at] in rows], joins), *tensors)
+    results = _OnKernels.apply(
+        _Task(run, exact, [i for i, at in enumerate(places) if names[at] in rows], joins), *tensors
+    )
     return results if len(results) > 1 else results[0]
 
 

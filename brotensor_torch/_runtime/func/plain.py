@@ -9,7 +9,17 @@ from ..fallback import promised_results
 from ..library import qualified_name
 from ..records import Record, UserRecord, composition_of
 from ..reference import reference_of
-from ..torch_private import OpOverload, disable_autocast, disable_modes, is_transformed, outside_transforms, tree_map, tree_leaves, layers_of, in_forward_mode
+from ..torch_private import (
+    OpOverload,
+    disable_autocast,
+    disable_modes,
+    in_forward_mode,
+    is_transformed,
+    layers_of,
+    outside_transforms,
+    tree_leaves,
+    tree_map,
+)
 
 
 class _WithoutTangent(torch.autograd.Function):
@@ -31,7 +41,9 @@ class _WithoutTangent(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError(f"{ctx.op}: {ctx.name} has a tangent, but this op has no derivative for it; detach it")
+        raise NotImplementedError(
+            f"{ctx.op}: {ctx.name} has a tangent, but this op has no derivative for it; detach it"
+        )
 
 
 def may_vary(t: Tensor | None) -> bool:
@@ -52,7 +64,9 @@ def refuse_derivatives(op: OpOverload, name: str, value: Any) -> None:
     refuse_tangents(op, name, value)
     layers = (layer for t in tree_leaves(value) if isinstance(t, Tensor) for layer in layers_of(t))
     if torch.is_grad_enabled() and any(layer.requires_grad for layer in layers):
-        raise NotImplementedError(f"{qualified_name(op)}: {name} requires a gradient, but this op has none for it; detach it")
+        raise NotImplementedError(
+            f"{qualified_name(op)}: {name} requires a gradient, but this op has none for it; detach it"
+        )
 
 
 def promised_for(op: OpOverload, arguments: dict[str, Any]) -> Any:
@@ -72,7 +86,9 @@ def _made_like(like: Tensor, t: Tensor) -> Tensor:
 
 def by_reference(record: Record, arguments: dict[str, Any], promised: Any) -> Any:
     if isinstance(record, UserRecord):
-        raise NotImplementedError(f"brotensor::{record.name}: under torch.func, an op of your own has first gradients only")
+        raise NotImplementedError(
+            f"brotensor::{record.name}: under torch.func, an op of your own has first gradients only"
+        )
     with disable_autocast():
         results = reference_of(record.name)(**arguments)
     return tree_map(_made_like, promised, results if type(promised) is not list else list(results))

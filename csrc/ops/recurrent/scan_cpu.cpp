@@ -361,7 +361,7 @@ void scan_backward(const ScanBackwardParams& p, BT_SCAN_INPUTS, const void* grad
     const auto typed = [](void* data) { return static_cast<A*>(data); };
     if constexpr (kind.value != kPerHead) {
       backward<A, kind.value>(p, BT_GATHER_SCAN_INPUTS, grad, grad_state,
-                            {typed(grad_x), typed(grad_dt), typed(grad_rates), typed(grad_initial), typed(partials)});
+                              {typed(grad_x), typed(grad_dt), typed(grad_rates), typed(grad_initial), typed(partials)});
     }
   });
 }

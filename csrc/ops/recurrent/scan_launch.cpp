@@ -108,7 +108,8 @@ ScanCallGradients run_scan_backward(const Check& check, const ScanCall& call, co
             ? Tensor()
             : buffer({in.heads * p.blocks * gpu::scan_checkpoint_chunks(in), gpu::kScanThreads * gpu::kPack});
     const auto on_cpu = [&](const auto&... inputs) {
-      cpu::launch(call.kind == kPerHead ? cpu::ssd_backward : cpu::scan_backward, inputs..., grad, grad_state, x, dt, rates, initial, partials);
+      cpu::launch(call.kind == kPerHead ? cpu::ssd_backward : cpu::scan_backward, inputs..., grad, grad_state, x, dt,
+                  rates, initial, partials);
     };
     launch_scan<gpu::ScanBackward>(check, on_cpu, tasks, p, call, grad, grad_state, x, dt, rates, initial, partials,
                                    checkpoints);

@@ -66,12 +66,14 @@ class HeadBackward {
         scores_(kChunk, kChunk),
         grad_scores_(kChunk, kChunk),
         between_(kChunk, kChunk) {
-    read_block<A>({advance(in.rates, p_.rates.dtype, offset(p_.rates, s.head)), p_.rates.dtype, 0, 1}, 1, 1, skip_[1], 0);
+    read_block<A>({advance(in.rates, p_.rates.dtype, offset(p_.rates, s.head)), p_.rates.dtype, 0, 1}, 1, 1, skip_[1],
+                  0);
     rate_ = *skip_[1];
     if (in.skip) read_block<A>(matrix(in.skip, p_.skip).at(s.head, s.channel), 1, count_, skip_[0], 0);
   }
 
-  void run(const void* grad, const void* grad_state, A* grad_x, A* grad_dt, A* grad_rates, A* grad_initial, A* partials) {
+  void run(const void* grad, const void* grad_state, A* grad_x, A* grad_dt, A* grad_rates, A* grad_initial,
+           A* partials) {
     read_state(in_.initial, p_.initial, entering_[0]);
     for (i64 chunk = 0; chunk + 1 < chunks_; ++chunk) {
       read_chunk(chunk);
@@ -240,7 +242,8 @@ void ssd_backward(const ScanBackwardParams& all, BT_SCAN_INPUTS, const void* gra
     parallel_tasks(p.sequences * p.heads * all.blocks, (p.length + 2) * all.block * p.size / 4, [&](i64 task) {
       const i64 head = task / all.blocks;
       HeadBackward<A>(all, in, strip_of(p, in, head / p.heads, head % p.heads, task % all.blocks * all.block))
-          .run(grad, grad_state, typed(grad_x), typed(grad_dt), typed(grad_rates), typed(grad_initial), typed(partials));
+          .run(grad, grad_state, typed(grad_x), typed(grad_dt), typed(grad_rates), typed(grad_initial),
+               typed(partials));
     });
   });
 }
