@@ -59,7 +59,7 @@ def assert_packed_sequences_stay_apart(model):
 
 
 @pytest.mark.parametrize(("task", "name"), EVERY)
-def test_it_equals_eager_or_is_refused_at_load(task, name):
+def test_it_equals_eager_or_is_refused_at_load(task, name, record_property):
     architecture = tiny(task, name)
     if architecture is None:
         assert name not in SAMPLES.get(task, "").split()
@@ -68,9 +68,15 @@ def test_it_equals_eager_or_is_refused_at_load(task, name):
     with contextlib.suppress(ValueError):
         models["sdpa"] = architecture("sdpa")
     expected = {attention: architecture.results(model) for attention, model in models.items()}
+    gradients = None
+    with contextlib.suppress(RuntimeError):  # a few write in place, or take no gradient
+        gradients = architecture.gradients(models["eager"])
     for attention, model in models.items():
         report = bt.patch(model)
         assert_same_results(architecture.results(model), expected[attention])
+    if gradients is not None and gradients.isfinite().all():
+        assert_near(architecture.gradients(models["eager"]), gradients, 1e-3, "gradients")
+    record_property("swapped", sorted({*report.swapped.values()}))
 
     try:
         models["brotensor"] = architecture("brotensor")

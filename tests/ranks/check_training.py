@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import brotensor_torch as bt
 from brotensor_torch.distributed import ColwiseParallel, RowwiseParallel
+from tests.support.models import decoder
 from tests.support.sharding import S0, S1, THOROUGH, P, R, assert_same, collectives, run, spread, whole
 
 OPTIMISERS = {
@@ -253,3 +254,19 @@ def test_the_example_learns(line, capsys):
     parallel.train(line, ["--steps", "4", "--qtype", "Q8_0"])
     steps = re.findall(r"loss ([\d.]+), 4 collectives", capsys.readouterr().out)
     assert line.get_rank() or (len(steps) == 4 and float(steps[-1]) < float(steps[0]))
+
+
+@pytest.mark.parametrize("way", ["DDP", "FSDP2", "FSDP2 with the head apart", "FSDP2 with the norm and the head together"])
+def test_fused_loss(way, line):
+    alone, ids = decoder().train(), torch.randint(1, 120, (4, 9))
+    bt.patch(model := copy.deepcopy(alone), fused_loss=True)
+    if "head" in way:
+        fully_shard([model.model.norm, model.lm_head] if "norm" in way else model.lm_head, mesh=line)
+    model = DistributedDataParallel(model) if way == "DDP" else fully_shard(model, mesh=line)
+    own = ids.chunk(line.size())[line.get_rank()]
+    for _ in range(2):
+        assert (outputs := model(own, labels=own, use_cache=False)).logits is None
+        outputs.loss.backward()
+        alone(ids, labels=ids).loss.backward()
+    for mine, other in zip(model.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(whole(mine.grad), other.grad, rtol=1e-4, atol=1e-5)

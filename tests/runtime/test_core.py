@@ -57,9 +57,9 @@ def test_an_inference_tensor_is_written_only_in_inference_mode():
     assert k.sum() == 8
 
 
-def test_a_dual_tensor_raises():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="x has a tangent"):
-        bt.swiglu(torch.autograd.forward_ad.make_dual(torch.randn(4), torch.randn(4)))
+def test_a_dual_tensor_raises_in_an_op_with_no_derivative():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="self has a tangent"):
+        bt.mul_(torch.autograd.forward_ad.make_dual(torch.randn(4), torch.randn(4)), 2)
 
 
 def test_none_for_a_tensor_and_sparse_tensors_are_refused():

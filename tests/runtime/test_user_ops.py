@@ -82,6 +82,10 @@ def test_opcheck_and_gradcheck(lopsided):
     assert torch.autograd.gradcheck(lopsided, (a, b)) and torch.autograd.gradgradcheck(lopsided, (a, b))
     with pytest.raises(NotImplementedError, match="lopsided: a has a tangent"):
         torch.func.jvp(lambda t: lopsided(t, b.detach()), (a.detach(),), (a.detach(),))
+    each_samples = torch.vmap(torch.func.grad(lambda t: lopsided(t, b.detach()).sum()))(a.detach())
+    torch.testing.assert_close(each_samples, torch.autograd.grad(lopsided(a, b).sum(), a)[0])
+    with pytest.raises(NotImplementedError, match="lopsided: a has a tangent"), torch.autograd.forward_ad.dual_level():
+        lopsided(torch.autograd.forward_ad.make_dual(a, a.detach()), b)
 
 
 def test_it_trains_in_one_graph(lopsided):

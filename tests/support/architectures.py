@@ -38,10 +38,19 @@ _AMENDMENTS = [
     {r"(key_value|kv)_heads": 4},
     {r"(key_value|kv)_heads": 4, r"^head_dim": 8},
     {r"^num_heads": 8},
+    {r"(key_value|kv)_heads": 4, r"^head_dim": None, r"d_ssm": 128, r"mamba_d_head": 16},
     {r"^n(um)?_(hidden_)?layers?": None},
     {r"head_dim": None},
     {r"image_size|patch_size|embed_dim|hidden_(size|dim)|^num_heads": None},
 ]
+# What a default configuration lacks, or those rules get wrong.
+_OWN_SETTINGS = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "xmod": {"default_language": "en_XX"},
+}
 
 
 def _size(name, amendment):
@@ -59,7 +68,7 @@ def _smaller(config, amendment):
         elif re.search(r"token_(id|index)$", name) and isinstance(value, int | list):
             if max(value if isinstance(value, list) else [value]) >= VOCABULARY:
                 changes[name] = 0 if name == "pad_token_id" else VOCABULARY - 1 - len(changes) % 20
-        elif size is not None and (type(value) is int or (value is None and re.search("kv|key_value|^head_dim", name))):
+        elif size is not None and (type(value) is int or (value is None and re.search("kv|key_value|^head_dim|experts", name))):
             changes[name] = size
         elif isinstance(value, list) and len(value) == depth and _size("num_hidden_layers", amendment):
             kinds = [kind for i, kind in enumerate(value) if value.index(kind) == i]
@@ -72,7 +81,7 @@ class Architecture:
 
     def __init__(self, task, name, amendment):
         kind = transformers.CONFIG_MAPPING[name]
-        self.task, self.config = task, kind(**_smaller(kind(), amendment))
+        self.task, self.config = task, kind(**_smaller(kind(), amendment) | _OWN_SETTINGS.get(name, {}))
         if task == "CausalLM" and hasattr(self.config, "is_decoder"):
             self.config.is_decoder = True
         with torch.device("meta"):
@@ -96,16 +105,35 @@ class Architecture:
         model.load_state_dict(self.eager.state_dict())
         return model
 
+    def gradients(self, model):
+        """Of all its parameters, in one vector."""
+        torch.manual_seed(1)
+        if self.task == "ImageClassification":
+            inputs = {"pixel_values": self._pixels()}
+        else:
+            inputs = {"input_ids": (ids := torch.randint(5, 250, (2, 12)))}
+            inputs |= {"decoder_input_ids": ids[:, 4:]} if self._is_pair else {}
+            inputs |= {"use_cache": False} if self.task == "CausalLM" else {}
+        weights = [t for t in model.parameters() if t.requires_grad]
+        found = torch.autograd.grad(model(**inputs).logits.sin().sum(), weights, materialize_grads=True)
+        return torch.cat([t.flatten() for t in found])
+
+    @property
+    def _is_pair(self):
+        return self.task in ("Seq2SeqLM", "ImageTextToText") and self.config.is_encoder_decoder
+
+    def _pixels(self):
+        side = getattr(getattr(self.config, "vision_config", self.config), "image_size", 64)
+        return torch.randn(2, 3, *((side, side) if isinstance(side, int) else side))
+
     @torch.no_grad()
     def results(self, model):
         """Logits with no mask, with padding, and through a cache."""
         torch.manual_seed(1)
         if self.task == "ImageClassification":
-            side = getattr(getattr(self.config, "vision_config", self.config), "image_size", 64)
-            size = (side, side) if isinstance(side, int) else side
-            return {"image": model(pixel_values=torch.randn(2, 3, *size)).logits}
+            return {"image": model(pixel_values=self._pixels()).logits}
         ids, mask = torch.randint(5, 250, (2, 12)), torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
-        is_pair = self.task in ("Seq2SeqLM", "ImageTextToText") and self.config.is_encoder_decoder
+        is_pair = self._is_pair
         run = functools.partial(model, input_ids=ids, **{"decoder_input_ids": ids[:, 4:]} if is_pair else {})
         padded = run(attention_mask=mask).logits
         found = {"unpadded": run().logits, "padded": padded if is_pair else padded[mask.bool()]}

@@ -18,9 +18,8 @@ struct DescribedRows {
 };
 
 Pairs describe_pairs(const Check& check, const Tensor& experts, i64 count) {
-  if (const auto bad = check.first_out_of_range(experts, 0, count))
-    Check("moe_experts", "experts", experts)
-        .fail("experts", "must be from 0 to ", count, ", which means none, got ", *bad);
+  const auto bad = check.first_out_of_range(experts, 0, count);
+  TORCH_CHECK(!bad, "brotensor::moe_experts: experts must be from 0 to ", count, ", which means none, got ", *bad);
   check.that(experts.numel() < INT32_MAX / 4, "experts", "must have under 2^29 elements, got shape ",
              experts.sym_sizes());
   return {experts.numel(), experts.size(1), count, dtype_of(experts)};

@@ -108,3 +108,12 @@ b must have 20 rows for a of shape [2, 1, 7, 20], got shape [3, 19, 11]
 b must have batch dimensions that broadcast with those of a [2, 1, 7, 20], got shape [3, 3, 20, 11]
 b must be float32, float16 or bfloat16 beside float32 a, got int64""",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [7, 9, 10, 13, 16, 17, 33, 64, 65])
+def test_few_rows_against_a_weight_that_streams(rows, dtype):
+    """With more than one slab of the depth and one band of the columns, and a part of a tile."""
+    x, weight = torch.randn(rows, 1100), torch.randn(1031, 1100).to(dtype)
+    expected = x.double() @ weight.double().T
+    torch.testing.assert_close(bt.linear(x, weight).double(), expected, rtol=0, atol=1e-5 * expected.abs().max())
