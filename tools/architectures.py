@@ -1,5 +1,6 @@
-"""Writes docs/architectures.md. It runs the slow test that builds each of transformers' architectures tiny, and compares it,
-patched, with its eager self. That takes about ten minutes.
+"""Writes docs/architectures.md, in a few minutes.
+
+It runs the slow test that builds each of transformers' architectures tiny, and compares it, patched, with eager.
 """
 
 import ast
@@ -28,7 +29,7 @@ GAINS = {
 def sweep() -> dict[str, set[str]]:
     """By model type, the ops that it was put on. It raises unless all agree with eager."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ["-q", "-n", "logical", "-m", "slow or not slow", "-o", "junit_family=xunit1", f"--junitxml={folder}/r.xml"]
+        options = "-q", "-nlogical", "-mslow or not slow", "-ojunit_family=xunit1", f"--junitxml={folder}/r.xml"
         subprocess.run([sys.executable, "-m", "pytest", *options, SWEEP], cwd=ROOT, check=True)
         cases = ElementTree.parse(f"{folder}/r.xml").iter("testcase")
     found: dict[str, set[str]] = {}
@@ -49,9 +50,9 @@ def page(found: dict[str, set[str]]) -> str:
         "",
         f"`python -m tools.architectures` writes this page. It builds {len(found)} model types of transformers "
         f"{transformers.__version__} tiny,",
-        "and checks each, patched, against its eager self: logits with and without padding, gradients, and cached generation.",
-        "A type stands in the first row that holds for it, and most also have what the rows below name. Any other model is",
-        "[recognised in the same way](models.md#what-is-recognised), and `patch` reports what it did.",
+        "and checks each, patched, against its eager self: logits with and without padding, gradients, and cached",
+        "generation. A type stands in the first row that holds for it, and most also have what the rows below name.",
+        "Any other model is [recognised in the same way](models.md#what-is-recognised).",
         "",
         "| it gets | count | model types |",
         "|---|---|---|",

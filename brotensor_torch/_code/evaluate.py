@@ -2,8 +2,8 @@
 
 What is known, such as a constant or a tuple, is computed as Python would. A torch function and the tensor method of the
 same name give the same term, and other Python functions are inlined. Anything that could have an effect beside the
-result, such as a loop, an assignment to an attribute or an op in place, raises `Unreadable`. So unlike a trace, the term
-holds for every input.
+result, such as a loop, an assignment to an attribute or an op in place, raises `Unreadable`. So unlike a trace, the
+term holds for every input.
 """
 
 import ast

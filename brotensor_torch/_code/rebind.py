@@ -6,6 +6,7 @@ A model's own code then goes on handling its caches and arguments, however those
 import inspect
 import itertools
 import sys
+from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,10 +15,10 @@ from .source import function_in, names_in
 _numbers = itertools.count()
 
 
-def module_like(original: dict[str, Any], replacements: dict[str, Any]) -> ModuleType:
+def module_like(original: Mapping[str, Any], replacements: dict[str, Any]) -> ModuleType:
     """It is listed under a name of its own, because that is how torch.compile finds a function's globals."""
     module = ModuleType(f"{__name__}_{next(_numbers)}")
-    vars(module).update(original | replacements | {"__name__": module.__name__})
+    vars(module).update({**original, **replacements, "__name__": module.__name__})
     sys.modules[module.__name__] = module
     return module
 

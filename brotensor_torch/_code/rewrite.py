@@ -80,7 +80,7 @@ def _join_temporaries(body: list[ast.stmt], rule: Rule, function: ast.FunctionDe
 def rewritten(function: FunctionType, trial: Rule, rule: Rule) -> CodeType | None:
     """Its new code, or None if the rule applies nowhere. It raises `Unreadable`.
 
-    `trial` is the same rule. It is asked about expressions that may not be replaced, and `rule` only about the final ones.
+    `trial` is the same rule. It is asked about expressions that may stay, and `rule` only about the final ones.
     """
     original = tree_of(function)
     tree = copy.deepcopy(original)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 Bindings = dict[str, Any]
 
@@ -13,7 +13,7 @@ class Term:
     __slots__ = "__weakref__", "args", "op"
     op: str
     args: tuple[Any, ...]
-    _made: weakref.WeakValueDictionary[Any, "Term"] = weakref.WeakValueDictionary()
+    _made: ClassVar[weakref.WeakValueDictionary[Any, "Term"]] = weakref.WeakValueDictionary()
 
     def __new__(cls, op: str, *args: Any) -> "Term":
         key = op, args, tuple(map(type, args))  # since 1 == 1.0 == True

@@ -69,7 +69,7 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
-    """One token of either scan, on a state of `[B, C, N]` or `[B, H, P, N]`, in place. As there, nothing gets a gradient."""
+    """One token of either scan, on a state of `[B, C, N]` or `[B, H, P, N]`, in place. Nothing gets a gradient."""
     check = Check("selective_state_update", "x", x)
     check.that(x.dim() in (2, 3), "x", "must be [B, C] or [B, H, P], got shape ", x.shape)
     check.floating("dt", dt, x.shape)

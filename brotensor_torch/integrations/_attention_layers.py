@@ -45,9 +45,10 @@ def _has_usual_shapes(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
 
 def _for_sdpa(original: Any, module: Module, query: Tensor, *args: Any, **arguments: Any) -> Any:
     mask = args[2] if len(args) > 2 else arguments.get("attention_mask")
-    if len(args) in (2, 3) and _has_usual_shapes(query, args[0], mask):
-        if suits_cpu(query) or (query.is_cpu and "shared_masks" in arguments):  # those may be packed sequences
-            return attention(module, query, *args, **arguments)
+    is_usual = len(args) in (2, 3) and _has_usual_shapes(query, args[0], mask)
+    may_be_packed = query.is_cpu and "shared_masks" in arguments
+    if is_usual and (may_be_packed or suits_cpu(query)):
+        return attention(module, query, *args, **arguments)
     return original(module, query, *args, **arguments)
 
 
@@ -83,7 +84,7 @@ def _for_eager(original: Any, form: EagerForm, module: Any, *args: Any, **argume
 
 
 class AttentionChooser:
-    """Stands for `ALL_ATTENTION_FUNCTIONS` in a layer's forward. `form` is that of its eager attention, if we take it."""
+    """Stands for `ALL_ATTENTION_FUNCTIONS` in a forward. `form` is that of its eager attention, if we take it."""
 
     def __init__(self, form: EagerForm | None, functions: Any) -> None:
         self.form, self.functions = form, functions

@@ -169,7 +169,8 @@ class _Sites:
 
     def _product(self, node: ast.expr) -> ast.expr | None:
         if (outer := _activated(node)) and (inner := _applied(outer[1])):
-            if (activation := member(outer[0])) and (linear := member(inner[0])):
+            activation, linear = member(outer[0]), member(inner[0])
+            if activation and linear:
                 obstacle = functools.partial(_product_obstacle, activation, linear)
                 facts = {"obstacle": obstacle, "absorbs": (linear, activation), "cpu_only": True, "is_guess": True}
                 self.swaps["linear with its activation", activation, linear] = facts

@@ -1,7 +1,7 @@
 """`patch(model, fused_loss=True)`: a causal model's loss, straight from its hidden states.
 
-The model's own forward runs. In the place of its logits it holds a `_Logits`, which notes how they would have been scaled and
-capped, until the loss is asked for. So whatever else the forward does, such as adding a router's loss, stays as it is.
+The model's own forward runs. In the place of its logits it holds a `_Logits`, which notes how they would have been
+scaled and capped, until the loss is asked for. So the rest of the forward, such as a router's loss, stays as it is.
 """
 
 import ast
@@ -116,7 +116,7 @@ class _Logits:
                 )
             return self._losses(parts, hidden, targets, ignore_index)
 
-        head.forward = forward  # type: ignore[method-assign]
+        head.forward = forward
         try:
             return head(self.hidden)
         finally:
@@ -153,7 +153,7 @@ _CALLS = {f"brotensor{each.__name__}": lambda _, ours=each: ours for each in (_l
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Of a forward in which `logits` goes from the head to the loss and the result. It raises `Unreadable` for any other."""
+    """Of a forward in which `logits` goes from the head to the loss and the result. Others raise `Unreadable`."""
 
     def __init__(self) -> None:
         self.heads: list[str] = []

@@ -48,7 +48,7 @@ class _Weights:
         return stored
 
     def take_experts(self, names: list[str], shape: tuple[int, ...], interleaved: bool) -> tuple[Tensor, str | None]:
-        """Values or blocks, with their type. Each expert's rows come from these tensors, one after the other or in turns."""
+        """Values or blocks, with their type. Each expert's rows come from these tensors, in blocks or in turns."""
         parts = [self._stored(name, (shape[0], shape[1] // len(names), *shape[2:])) for name in names]
         if len({(part.qtype, part.dtype) for part in parts}) > 1:
             raise Unsuitable(f"{' and '.join(names)} must have the same type")

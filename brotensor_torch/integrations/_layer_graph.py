@@ -294,7 +294,8 @@ class _LayerEvaluator(Evaluator):
         if getattr(callee, "__name__", "") == "apply_chunking_to_forward" and args[1] == 0:
             return self.call(args[0], args[3:], kwargs)
         if isinstance(callee, FunctionType) and (form := rotary_form(callee)) and len(args) == form.count_rotated + 2:
-            if kwargs.keys() <= {form.axis_name} and kwargs.get(form.axis_name or "", form.head_axis) == 1:
+            head_axis = kwargs.get(form.axis_name or "", form.head_axis)
+            if kwargs.keys() <= {form.axis_name} and head_axis == 1:
                 rotated = tuple(Term("rope", x, *args[-2:], form) for x in args[:-2])
                 return rotated if len(rotated) == 2 else rotated[0]
         return super().call(callee, args, kwargs)
@@ -337,10 +338,9 @@ class _LayerEvaluator(Evaluator):
             return Term("activation", x, name)
         form = None if kind.__module__.startswith("torch.") else norm_form(kind)
         if form and form.gate_first is None and form.weight and all(map(read, form.flags)):
-            if all(found == given for (given, weight), found in form.dtypes.items() if weight == given):
-                weight = read(form.weight)
-                if is_a(weight, "tensor") and len(weight.args[1]) == 1:
-                    return Term("rms_norm", x, _slot_of(weight), read(form.eps), form.offset)
+            keeps_dtype = all(found == given for (given, weight), found in form.dtypes.items() if weight == given)
+            if keeps_dtype and is_a(gain := read(form.weight), "tensor") and len(gain.args[1]) == 1:
+                return Term("rms_norm", x, _slot_of(gain), read(form.eps), form.offset)
         return None
 
     def _experts(self, part: Part, args: Sequence[Any], kwargs: dict[str, Any]) -> Term:
@@ -448,7 +448,8 @@ def read(
         readings = _READINGS[layer] = {}
     key = interpret, *arguments, *map(_kind_of, arguments.values())
     if reading := readings.get(key):
-        if (modules := reading.modules(layer)) is not None and (tensors := reading.tensors(modules)) is not None:
+        modules = reading.modules(layer)
+        if modules is not None and (tensors := reading.tensors(modules)) is not None:
             return reading, modules, tensors
     reading = readings[key] = _read(layer, arguments, interpret, is_bypassed)
     modules = reading.modules(layer)

@@ -1,7 +1,7 @@
 """Swaps for layers that mix tokens by a recurrence: Mamba, Mamba 2, the delta rule, and short convolutions.
 
-transformers gives each model a copy of the same few functions, which stand in for the kernels of other packages. Ours take
-their place. Unlike those copies, they keep packed sequences apart.
+transformers gives each model a copy of the same few functions, which stand in for the kernels of other packages. Ours
+take their place. Unlike those copies, they keep packed sequences apart.
 """
 
 import importlib.util

@@ -72,7 +72,7 @@ def _candidates(kind: Any, gated: bool) -> Iterator[NormForm]:
     )
     settings = tuple(name for name in members_in(graph) if gated and name in _GATE_SETTINGS)
     others: list[Any] = [name for name in members_in(graph) if name not in flags + settings]
-    roles = {1: [(*others, None)], 2: [others, others[::-1]]}.get(len(others), [])
+    roles = {1: [[*others, None]], 2: [others, others[::-1]]}.get(len(others), [])
     variants = [(0.0, True), (0.0, False)] if gated else [(0.0, None), (1.0, None)]
     for (eps, weight), (offset, gate_first) in itertools.product(roles, variants):
         yield NormForm(eps, weight, offset, gate_first, flags, settings, {})

@@ -29,7 +29,8 @@ def _as_module(function: str, model: Any) -> Module:
         return model
     if not any(kind.__name__ == "DiffusionPipeline" for kind in type(model).__mro__):
         raise TypeError(
-            f"brotensor::{function}: model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}"
+            f"brotensor::{function}: model must be a torch.nn.Module or a diffusers pipeline, "
+            f"got {type(model).__name__}"
         )
     holder = Module()
     holder._modules.update({name: part for name, part in model.components.items() if isinstance(part, Module)})
@@ -166,7 +167,8 @@ def patch(model: Any, *, skip: Iterable[str] = (), skip_padding: bool = False, f
     spared = _spared(model, skip)
     if skip_padding and not _encoder_layers(model, spared):
         raise ValueError(
-            f"brotensor::patch: skip_padding needs an encoder's layers, and {type(model).__name__} has none that we fuse"
+            f"brotensor::patch: skip_padding needs an encoder's layers, "
+            f"and {type(model).__name__} has none that we fuse"
         )
     if fused_loss:
         _check_can_fuse_loss(model, spared)

@@ -112,7 +112,7 @@ def _rotation(original: Any) -> Any:
 
 
 def _with_inner_rotations_replaced(function: Any, replacements: dict[str, Any]) -> dict[Any, Any]:
-    """New code for a function that defines its rotation inside itself, as Wan's does. Ours is added to `replacements`."""
+    """New code for a function that defines its rotation inside itself, as Wan's does. Ours joins `replacements`."""
     tree = copy.deepcopy(tree_of(function))
     nested = [code for code in function.__code__.co_consts if inspect.iscode(code) and "rotary" in code.co_name]
     if len(nested) != 1 or nested[0].co_freevars:
@@ -120,7 +120,7 @@ def _with_inner_rotations_replaced(function: Any, replacements: dict[str, Any]) 
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == nested[0].co_name and not node.args.defaults:
             ours = _rotation(type(function)(nested[0], function.__globals__))
-            replacements["brotensor_rotation"] = lambda _: ours
+            replacements["brotensor_rotation"] = lambda _, ours=ours: ours
             node.decorator_list.append(ast.copy_location(ast.Name("brotensor_rotation", ast.Load()), node))
     return {function.__code__: compiled(tree, function.__code__)}
 

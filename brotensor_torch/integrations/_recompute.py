@@ -12,7 +12,7 @@ from .._runtime.torch_private import can_hook_saved_tensors, version_of, view_ba
 def recomputing(layer: Callable[[Tensor], Any], unit: Callable[..., Tensor], gate: Tensor, up: Tensor) -> Any:
     """`layer(unit(gate, up))`. Where the layer would save its input, the backward makes that again from the two.
 
-    The unit saves them anyway. Other hooks on saved tensors, as for checkpointing or offloading, are left to do their work.
+    The unit saves them anyway. Other hooks on saved tensors, as for checkpointing or offloading, are left in force.
     """
     hidden = unit(gate, up)
     if not hidden.requires_grad or torch.compiler.is_compiling() or not can_hook_saved_tensors():

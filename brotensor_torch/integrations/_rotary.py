@@ -151,7 +151,8 @@ def on_our_op(original: Any) -> Any:
         fits = all(_fits(x, cos, heads_first) and x.shape[-1] == size for x in inputs)
         if not fits or (tables := form.tables(cos, sin, size)) is None:
             return original(*args, **kwargs)
-        rotated = tuple(_rotate(x, *tables, form, heads_first) for x in inputs)
+        cos, sin = tables
+        rotated = tuple(_rotate(x, cos, sin, form, heads_first) for x in inputs)
         return rotated if count == 2 else rotated[0]
 
     return rotate

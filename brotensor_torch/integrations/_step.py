@@ -37,7 +37,7 @@ def fused_layer(
     module: Module, arguments: LayerArguments, config: Any, guards: Guards
 ) -> tuple[FusedLayer, list[Tensor]]:
     """With the tensors that it reads. It is read as if it had a mask, which a step has made its own anyway."""
-    given = {0: ..., **arguments, "attention_mask": ...}
+    given: dict[Any, Any] = {0: ..., **arguments, "attention_mask": ...}
     reading, modules, tensors = read(module, given, read_decoder_layer, is_bypassed=True)
     if reading.result is None:
         raise Unfusable(reading.cause)
@@ -84,7 +84,7 @@ class _Group:
         if kept is not None:
             kept = F.pad(kept, (cache.first, cache.capacity - cache.end - tokens))
         start, end = torch.tensor((cache.end, cache.end + tokens), device="cpu").unbind()
-        return Positions(*tables, start, end, kept, cache.window if tokens == 1 else window)
+        return Positions(tables[0], tables[1], start, end, kept, cache.window if tokens == 1 else window)
 
 
 def _visible_keys(mask: Any, shape: tuple[int, int, int, int], has_own_masks: bool) -> tuple[Tensor | None, int]:

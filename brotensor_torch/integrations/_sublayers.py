@@ -1,4 +1,4 @@
-"""Finds a transformer's attention and its MLP in a layer's graph. Each function raises `Unreadable` if it is not there."""
+"""Finds a transformer's attention and its MLP in a layer's graph. Each function raises `Unreadable` if it cannot."""
 
 from typing import Any, NamedTuple
 

@@ -6,7 +6,7 @@ code. A few are listed by name, so that no rule imports the library that it is f
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -40,7 +40,7 @@ class Swap:
     """
 
     ops: str
-    calls: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    calls: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     codes: dict[CodeType, CodeType] = field(default_factory=dict)
     forward: Callable[[Any], Any] = lambda own: own
     obstacle: Callable[[Any], str | None] = lambda layer: None
@@ -201,7 +201,8 @@ def patched_class(kind: Any) -> Any:
     members |= {name: fact for swap in swaps_of(kind) for name, fact in swap.facts.items()}
     members |= {"_unpatched_forward": kind.forward, "_can_serve": can_serve}
     members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
-    patched: Any = _metaclass(type(kind))(kind.__name__, (kind,), members)
+    metaclass: Any = type(kind)
+    patched: Any = _metaclass(metaclass)(kind.__name__, (kind,), members)
     patched._choosing_forward = patched.forward  # which a base class may have wrapped, for checkpointing
     return patched
 

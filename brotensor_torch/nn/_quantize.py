@@ -42,8 +42,8 @@ def quantize_(
     """Replaces a model's linear layers with packed ones, in place, and returns it.
 
     Those are `torch.nn.Linear`, GPT-2's `Conv1D` and transformers' experts, but not peft's adapters. A table that is
-    tied to one of them is packed with it, and stays tied. A warning names each layer that cannot be packed, as when its rows are not whole
-    blocks, and any other large weight. After an error, nothing has changed.
+    tied to one of them is packed with it, and stays tied. A warning names each layer that cannot be packed, as when
+    its rows are not whole blocks, and any other large weight. After an error, nothing has changed.
 
     Args:
         qtype: a GGUF type, such as "Q4_K", or "int8".

@@ -183,8 +183,8 @@ def warn_of_what_is_left(caller: str, model: Module, selection: Selection, qtype
         messages.append("the model has no torch.nn.Linear layer to pack")
     if large:
         messages.append(
-            f"{len(large)} large weights stay float, as only linear layers and experts are packed, and tables with tables=True: "
-            + _some(large)
+            f"{len(large)} large weights stay float, as only linear layers and experts are packed, "
+            "and tables with tables=True: " + _some(large)
         )
     for message in messages:
         warnings.warn(f"{caller}: {message}", stacklevel=3)

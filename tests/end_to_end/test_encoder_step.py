@@ -10,14 +10,25 @@ import torch
 import transformers
 
 import brotensor_torch as bt
-from tests.support.models import assert_near, assert_same_gradients, decoder, graph_breaks, ops_of, padded_batch, patched, shaken
+from tests.support.models import (
+    assert_near,
+    assert_same_gradients,
+    decoder,
+    graph_breaks,
+    ops_of,
+    padded_batch,
+    patched,
+    shaken,
+)
 from tests.support.processes import ROOT
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = {"vocab_size": 120, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
-TEXTS = {kind: TEXT for kind in ("bert", "roberta", "xlm-roberta", "mpnet", "clip_text_model", "siglip_text_model")}
+TEXTS = dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "clip_text_model", "siglip_text_model"), TEXT)
 TEXTS["modernbert"] = TEXT | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2}
-IMAGES = {kind: {"image_size": 32, "patch_size": 8} for kind in ("vit", "dinov2", "clip_vision_model", "siglip_vision_model")}
+IMAGES = {
+    kind: {"image_size": 32, "patch_size": 8} for kind in ("vit", "dinov2", "clip_vision_model", "siglip_vision_model")
+}
 FUSED = "brotensor::fused_linear"
 
 
@@ -73,8 +84,21 @@ def test_a_layer_is_seven_calls():
     ours = patched(encoder())
     with torch.profiler.profile() as profile:
         ours.encoder.layer[0](torch.randn(1, 5, 64))
-    called = [event.name for event in profile.events() if event.cpu_parent is None and event.name.startswith("brotensor")]
-    assert called == [f"brotensor::{name}" for name in "fused_linear flash_attention fused_linear layer_norm fused_linear fused_linear layer_norm".split()]
+    called = [
+        event.name for event in profile.events() if event.cpu_parent is None and event.name.startswith("brotensor")
+    ]
+    assert called == [
+        f"brotensor::{name}"
+        for name in [
+            "fused_linear",
+            "flash_attention",
+            "fused_linear",
+            "layer_norm",
+            "fused_linear",
+            "fused_linear",
+            "layer_norm",
+        ]
+    ]
 
 
 def _hook(layer):
@@ -153,7 +177,9 @@ def test_skipping_padding_trains_compiles_and_is_undone():
 
 
 def test_skip_padding_is_refused_without_an_encoder():
-    with pytest.raises(ValueError, match="patch: skip_padding needs an encoder's layers, and LlamaForCausalLM has none"):
+    with pytest.raises(
+        ValueError, match="patch: skip_padding needs an encoder's layers, and LlamaForCausalLM has none"
+    ):
         bt.patch(decoder(), skip_padding=True)
 
 

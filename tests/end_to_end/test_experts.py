@@ -12,7 +12,16 @@ import transformers
 
 import brotensor_torch as bt
 from brotensor_torch.nn._experts import GATE, POST_NORM, stack_names
-from tests.support.models import assert_near, assert_same_gradients, decoder, graph_breaks, greedy, ops_of, padded_batch, patched
+from tests.support.models import (
+    assert_near,
+    assert_same_gradients,
+    decoder,
+    graph_breaks,
+    greedy,
+    ops_of,
+    padded_batch,
+    patched,
+)
 
 IDS = torch.arange(1, 25).view(2, 12)
 FOUR = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -72,7 +81,15 @@ class _Sizes:
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        answers = {"act": "relu2" if name.startswith("mlp") else "silu", "limit": 0.5, "alpha": 1.702, "eps": 1e-6, "size": 32, "dim": 32, "bias": False}
+        answers = {
+            "act": "relu2" if name.startswith("mlp") else "silu",
+            "limit": 0.5,
+            "alpha": 1.702,
+            "eps": 1e-6,
+            "size": 32,
+            "dim": 32,
+            "bias": False,
+        }
         return next((answer for part, answer in answers.items() if part in name), 4)
 
 
@@ -100,14 +117,17 @@ def test_every_class_of_experts_patched_by_name_and_packed():
 
 def test_a_gate_that_we_do_not_know_is_left_but_can_be_packed():
     theirs = mixture(hidden_act="tanh")
-    assert bt.patch(ours := copy.deepcopy(theirs)).left["model.layers.0.mlp.experts"] == "moe_experts does not have its gate"
+    ours = copy.deepcopy(theirs)
+    assert bt.patch(ours).left["model.layers.0.mlp.experts"] == "moe_experts does not have its gate"
     assert_near(by_name(theirs)(IDS).logits, theirs(IDS).logits)
     assert_near(bt.quantize_(ours, "Q8_0")(IDS).logits, expanded(ours, theirs)(IDS).logits)
 
 
 def test_the_names_of_the_interface():
     source = inspect.getsource(transformers.integrations.moe.batched_mm_experts_forward)
-    assert all(f"self.{name}" in source for name in (GATE, POST_NORM, *stack_names(mixture().model.layers[0].mlp.experts)))
+    assert all(
+        f"self.{name}" in source for name in (GATE, POST_NORM, *stack_names(mixture().model.layers[0].mlp.experts))
+    )
 
 
 @each_model
@@ -143,7 +163,10 @@ def test_a_state_with_float_experts_beside_packed_layers_loads():
 def test_gradients_pass_through_packed_experts():
     floats = mixture()
     ours = bt.quantize_(copy.deepcopy(floats), "Q4_0")
-    found = [torch.autograd.grad(m(IDS, labels=IDS).loss, m.model.layers[0].mlp.gate.weight)[0] for m in (ours, expanded(ours, floats))]
+    found = [
+        torch.autograd.grad(m(IDS, labels=IDS).loss, m.model.layers[0].mlp.gate.weight)[0]
+        for m in (ours, expanded(ours, floats))
+    ]
     assert_near(*found, 1e-4)
 
 
@@ -157,6 +180,8 @@ def test_a_q8_0_mixtral_is_under_35_percent_of_its_size():
 
 def test_a_stack_whose_rows_are_not_whole_blocks_stays_float():
     floats = mixture(intermediate_size=48)
-    with pytest.warns(UserWarning, match="rows that are not a multiple of 32 values: model.layers.0.mlp.experts.down_proj"):
+    with pytest.warns(
+        UserWarning, match="rows that are not a multiple of 32 values: model.layers.0.mlp.experts.down_proj"
+    ):
         ours = bt.quantize_(copy.deepcopy(floats), "Q8_0")
     assert_near(ours(IDS).logits, expanded(ours, floats)(IDS).logits)

@@ -10,7 +10,15 @@ import transformers
 from torch import nn
 
 import brotensor_torch as bt
-from tests.support.models import assert_near, assert_same_gradients, checkpointed, decoder, graph_breaks, ops_of, patched
+from tests.support.models import (
+    assert_near,
+    assert_same_gradients,
+    checkpointed,
+    decoder,
+    graph_breaks,
+    ops_of,
+    patched,
+)
 
 IDS = torch.randint(1, 120, (3, 12), generator=torch.Generator().manual_seed(0))
 LABELS = IDS.masked_fill(torch.arange(12) < torch.tensor([[0], [5], [9]]), -100)
@@ -34,7 +42,9 @@ def assert_same_step(ours, theirs, **arguments):
 
 def adapted(model, **options):
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False} | options))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False} | options)
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +65,14 @@ def test_the_loss_and_the_gradients_are_the_same(kind, options):
     assert_same_step(fusing(theirs), theirs)
 
 
-@pytest.mark.parametrize("arguments", [{"num_items_in_batch": torch.tensor(50)}, {"shift_labels": LABELS.flip(1)}, {"ignore_index": int(IDS[0, 3]), "labels": IDS}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": LABELS.flip(1)},
+        {"ignore_index": int(IDS[0, 3]), "labels": IDS},
+    ],
+)
 def test_the_losss_arguments(arguments):
     theirs = decoder()
     assert_same_step(fusing(theirs), theirs, **arguments)
@@ -133,7 +150,9 @@ def test_pefts_lora_layers_take_lora_linear(qtype):
     assert_near(ours.merge_and_unload()(IDS).logits, theirs(IDS).logits)
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_dropout": 0.5}, {"lora_bias": True, "init_lora_weights": True}])
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"lora_dropout": 0.5}, {"lora_bias": True, "init_lora_weights": True}]
+)
 @pytest.mark.filterwarnings("ignore")
 def test_other_adapters_run_pefts_code(options):
     theirs = adapted(decoder(), **options).train()
@@ -152,7 +171,9 @@ def test_the_gradients_of_each_sample_equal_a_loops():
     found = torch.vmap(torch.func.grad(loss), (None, 0))({name: t.detach() for name, t in weights.items()}, IDS)
     for i, row in enumerate(IDS):
         expected = torch.autograd.grad(loss(weights, row), [*weights.values()])
-        assert_near(torch.cat([found[name][i].flatten() for name in weights]), torch.cat([t.flatten() for t in expected]), 1e-4)
+        assert_near(
+            torch.cat([found[name][i].flatten() for name in weights]), torch.cat([t.flatten() for t in expected]), 1e-4
+        )
 
 
 def _tokenizer():
@@ -170,16 +191,32 @@ def _trainer(kind, model, folder):
     generator = torch.Generator().manual_seed(0)
 
     def tokens():
-        return torch.randint(3, 120, (int(torch.randint(2, 12, (), generator=generator)),), generator=generator).tolist()
+        return torch.randint(
+            3, 120, (int(torch.randint(2, 12, (), generator=generator)),), generator=generator
+        ).tolist()
 
     def text():
         return " ".join(["", *map(str, tokens()), ""])
 
-    settings = {"output_dir": folder, "max_steps": 20, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    settings |= {"logging_steps": 1, "learning_rate": 1e-3, "use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
+    settings = {
+        "output_dir": folder,
+        "max_steps": 20,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+    }
+    settings |= {
+        "logging_steps": 1,
+        "learning_rate": 1e-3,
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
     settings |= {"save_strategy": "no"}
     if kind == "Trainer":
-        rows = [{"input_ids": (ids := tokens() + tokens()), "labels": [-100] * (i % 3) + ids[i % 3 :]} for i in range(24)]
+        rows = [
+            {"input_ids": (ids := tokens() + tokens()), "labels": [-100] * (i % 3) + ids[i % 3 :]} for i in range(24)
+        ]
         collate = transformers.DataCollatorForSeq2Seq(_tokenizer())
         return transformers.Trainer(model, transformers.TrainingArguments(**settings), collate, rows)
     columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")

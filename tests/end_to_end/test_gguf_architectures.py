@@ -160,7 +160,8 @@ def test_refusals(tmp_path, name, change, reason):
 def test_logits_are_llama_cpps(tmp_path, name):
     """llama.cpp keeps keys and values in float16, has no window for Mistral or Phi-3, and always truncates YaRN's ramp."""
     llama_cpp = pytest.importorskip("llama_cpp")
-    changes = dict.fromkeys(["mistral", "phi3"], {"sliding_window": 40}) | {"gpt-oss": {"rope_parameters": YARN}}
+    no_window = {"sliding_window": 40}
+    changes = {"mistral": no_window, "phi3": no_window, "gpt-oss": {"rope_parameters": YARN}}
     written(tmp_path / "m.gguf", name, [None], **changes.get(name, {}))
     with torch.no_grad():
         ours = bt.load_gguf(tmp_path / "m.gguf")(IDS).logits[0]

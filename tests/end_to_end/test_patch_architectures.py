@@ -69,7 +69,7 @@ def test_it_equals_eager_or_is_refused_at_load(task, name, record_property):
         models["sdpa"] = architecture("sdpa")
     expected = {attention: architecture.results(model) for attention, model in models.items()}
     gradients = None
-    with contextlib.suppress(RuntimeError):  # a few write in place, or take no gradient
+    with contextlib.suppress(RuntimeError, AssertionError):  # unpatched, a few have none in evaluation mode
         gradients = architecture.gradients(models["eager"])
     for attention, model in models.items():
         report = bt.patch(model)

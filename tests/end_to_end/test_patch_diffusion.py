@@ -20,7 +20,9 @@ def flux(batch):
 
 def stable_diffusion_3(batch):
     sizes = {"sample_size": 8, "in_channels": 4, "joint_attention_dim": 24, "caption_projection_dim": 32}
-    model = diffusers.SD3Transformer2DModel(**HEADS, **sizes, pooled_projection_dim=12, qk_norm="rms_norm", dual_attention_layers=(0,))
+    model = diffusers.SD3Transformer2DModel(
+        **HEADS, **sizes, pooled_projection_dim=12, qk_norm="rms_norm", dual_attention_layers=(0,)
+    )
     return model, {"hidden_states": torch.randn(batch, 4, 8, 8), "pooled_projections": torch.randn(batch, 12)}
 
 
@@ -30,9 +32,15 @@ def wan(batch):
 
 
 def qwen_image(batch):
-    model = diffusers.QwenImageTransformer2DModel(**HEADS, in_channels=8, joint_attention_dim=24, axes_dims_rope=(4, 6, 6))
+    model = diffusers.QwenImageTransformer2DModel(
+        **HEADS, in_channels=8, joint_attention_dim=24, axes_dims_rope=(4, 6, 6)
+    )
     mask = torch.arange(5) < torch.tensor([[4], [5]])[:batch]
-    return model, {"hidden_states": torch.randn(batch, 12, 8), "img_shapes": [(1, 3, 4)] * batch, "encoder_hidden_states_mask": mask}
+    return model, {
+        "hidden_states": torch.randn(batch, 12, 8),
+        "img_shapes": [(1, 3, 4)] * batch,
+        "encoder_hidden_states_mask": mask,
+    }
 
 
 def made(make, batch=2):
@@ -51,7 +59,9 @@ def test_results_and_gradients(make, batch):
     with torch.no_grad():
         assert_near(ours(**inputs).sample, theirs(**inputs).sample)
         ran = ops_of(lambda: ours(**inputs))
-    wanted = {"flash_attention", "rms_norm", "layer_norm"} | ({"rope_apply"} if make is not stable_diffusion_3 else set())
+    wanted = {"flash_attention", "rms_norm", "layer_norm"} | (
+        {"rope_apply"} if make is not stable_diffusion_3 else set()
+    )
     assert {f"brotensor::{name}" for name in wanted} | {"aten::addcmul"} <= ran
     assert ("brotensor::modulate" in ran or batch == 1) and "aten::scaled_dot_product_attention" not in ran
     for model in (ours, theirs):
@@ -64,7 +74,10 @@ def test_results_and_gradients(make, batch):
 def test_bfloat16(make):
     exact, inputs = made(make)
     ours, expected = patched(exact).type(torch.bfloat16), exact(**inputs).sample
-    half = {name: t.bfloat16() if "states" in name and t.is_floating_point() or "pooled" in name else t for name, t in inputs.items()}
+    half = {
+        name: t.bfloat16() if ("states" in name and t.is_floating_point()) or "pooled" in name else t
+        for name, t in inputs.items()
+    }
     found = ours(**half).sample
     assert found.dtype == torch.bfloat16
     assert_near(found.float(), expected, 0.05)
@@ -87,12 +100,16 @@ def test_an_attention_backend_that_the_user_chose_stays():
 
 
 def test_a_pipeline():
-    model = diffusers.UNet2DModel(8, block_out_channels=(32, 32), down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2)
+    model = diffusers.UNet2DModel(
+        8, block_out_channels=(32, 32), down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2
+    )
     pipeline = diffusers.DDIMPipeline(shaken(model), diffusers.DDIMScheduler())
     pipeline.set_progress_bar_config(disable=True)
 
     def image():
-        return torch.from_numpy(pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images)
+        return torch.from_numpy(
+            pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
+        )
 
     expected, report = image(), bt.patch(pipeline, skip="unet.conv_in")
     assert report.swapped["unet.conv_out"] == "conv2d" and report.left["unet.conv_in"] == "it is in skip"

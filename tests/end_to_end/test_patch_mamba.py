@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.support.models import assert_near, assert_same_gradients, decoder, graph_breaks, greedy, ops_of, padded_batch, patched
+from tests.support.models import (
+    assert_near,
+    assert_same_gradients,
+    decoder,
+    graph_breaks,
+    greedy,
+    ops_of,
+    padded_batch,
+    patched,
+)
 
 MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
@@ -23,12 +32,14 @@ MODELS = {
     ),
     "qwen3_5_moe_text": (
         "gated_delta_rule",
-        DELTA | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+        DELTA
+        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
         | {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 32},
     ),
     "kimi_linear": (
         "gated_delta_rule",
-        DELTA | {"linear_head_dim": 16, "linear_num_heads": 4, "num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 16}
+        DELTA
+        | {"linear_head_dim": 16, "linear_num_heads": 4, "num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 16}
         | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
     ),
 }

@@ -46,7 +46,9 @@ def module_with(tmp_path):
     """A user's own file."""
 
     def write(body="return x", functions=""):
-        (path := tmp_path / "own.py").write_text(LAYER.format(body=body.replace("; ", "\n        "), functions=functions))
+        (path := tmp_path / "own.py").write_text(
+            LAYER.format(body=body.replace("; ", "\n        "), functions=functions)
+        )
         spec = importlib.util.spec_from_file_location("own", path)
         patch.setitem(importlib.sys.modules, "own", module := importlib.util.module_from_spec(spec))
         spec.loader.exec_module(module)
@@ -71,7 +73,9 @@ ROOT = "(x.pow(2).mean(-1, keepdim=True) + self.tiny).rsqrt()"
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_rms_norm_however_it_is_written(module_with, body, dtype):
     theirs, state = module_with(body).Layer(), torch.get_rng_state()
-    assert bt.patch(ours := copy.deepcopy(theirs)).swapped[""] == "rms_norm" and torch.equal(torch.get_rng_state(), state)
+    ours = copy.deepcopy(theirs)
+    assert bt.patch(ours).swapped[""] == "rms_norm"
+    assert torch.equal(torch.get_rng_state(), state)
     assert "brotensor::rms_norm" in ops_of(lambda: ours(X.to(dtype)))
     assert_near(ours(X.to(dtype)), theirs(X.to(dtype)), 1e-5 if dtype == torch.float32 else 0.02)
     assert torch.equal(pickle.loads(pickle.dumps(ours))(X), ours(X))
@@ -125,7 +129,9 @@ def test_expressions(module_with, body, op):
 
 
 def test_a_gated_mlp_saves_its_input_and_its_first_products_alone():
-    theirs = modeling_llama.LlamaMLP(transformers.LlamaConfig(hidden_size=32, intermediate_size=4096, num_attention_heads=2))
+    theirs = modeling_llama.LlamaMLP(
+        transformers.LlamaConfig(hidden_size=32, intermediate_size=4096, num_attention_heads=2)
+    )
     ours, x = patched(theirs), torch.randn(256, 32, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         y = ours(x)
@@ -133,7 +139,9 @@ def test_a_gated_mlp_saves_its_input_and_its_first_products_alone():
     assert kept == 4 * 256 * (2 * 4096 + 32)
     for _ in range(2):
         found = torch.autograd.grad(y.square().sum(), [x, *ours.parameters()], retain_graph=True)
-    for mine, other in zip(found, torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()]), strict=True):
+    for mine, other in zip(
+        found, torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()]), strict=True
+    ):
         assert_near(mine, other)
     ours.down_proj.weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -178,7 +186,13 @@ def test_an_eager_attention(module_with):
 
 @pytest.mark.parametrize("kind", ["siglip_vision_model", "bert", "olmo2"])
 def test_eager_attention_still_gives_its_weights(kind):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
     config = transformers.AutoConfig.for_model(kind, **sizes, vocab_size=50, pad_token_id=0, eos_token_id=1)
     theirs = shaken(transformers.AutoModel.from_config(config, attn_implementation="eager"))
     ours, x = patched(theirs), torch.randn(1, 3, 32, 32) if "vision" in kind else torch.arange(1, 7)[None]
@@ -186,7 +200,11 @@ def test_eager_attention_still_gives_its_weights(kind):
         assert_near(*(torch.stack(model(x, output_attentions=True).attentions) for model in (ours, theirs)))
         assert "aten::softmax" not in ops_of(lambda: ours(x)) or "vision" in kind  # whose head has torch's attention
         seen = []
-        layer = next(each for each in ours.modules() if type(each).__name__.endswith(("SelfAttention", "pAttention", "2Attention")))
+        layer = next(
+            each
+            for each in ours.modules()
+            if type(each).__name__.endswith(("SelfAttention", "pAttention", "2Attention"))
+        )
         layer.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
         ours(x)
     assert_near(seen[0], theirs(x, output_attentions=True).attentions[0])
@@ -209,7 +227,8 @@ def test_eager_attention_still_gives_its_weights(kind):
 )
 def test_a_decoder_takes_the_fused_step_if_its_layers_have_that_shape(kind, options, is_fused):
     theirs, inputs = decoder(kind, **options), padded_batch()
-    assert ("model.<step>" in bt.patch(ours := copy.deepcopy(theirs)).swapped) == is_fused
+    ours = copy.deepcopy(theirs)
+    assert ("model.<step>" in bt.patch(ours).swapped) == is_fused
     assert ("brotensor::qkv_rope_append" in ops_of(lambda: greedy(ours, inputs, 2))) == is_fused
     assert_near(greedy(ours, inputs)[1], greedy(theirs, inputs)[1], 1e-4)
 

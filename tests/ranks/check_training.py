@@ -256,7 +256,9 @@ def test_the_example_learns(line, capsys):
     assert line.get_rank() or (len(steps) == 4 and float(steps[-1]) < float(steps[0]))
 
 
-@pytest.mark.parametrize("way", ["DDP", "FSDP2", "FSDP2 with the head apart", "FSDP2 with the norm and the head together"])
+@pytest.mark.parametrize(
+    "way", ["DDP", "FSDP2", "FSDP2 with the head apart", "FSDP2 with the norm and the head together"]
+)
 def test_fused_loss(way, line):
     alone, ids = decoder().train(), torch.randint(1, 120, (4, 9))
     bt.patch(model := copy.deepcopy(alone), fused_loss=True)
@@ -265,7 +267,8 @@ def test_fused_loss(way, line):
     model = DistributedDataParallel(model) if way == "DDP" else fully_shard(model, mesh=line)
     own = ids.chunk(line.size())[line.get_rank()]
     for _ in range(2):
-        assert (outputs := model(own, labels=own, use_cache=False)).logits is None
+        outputs = model(own, labels=own, use_cache=False)
+        assert outputs.logits is None
         outputs.loss.backward()
         alone(ids, labels=ids).loss.backward()
     for mine, other in zip(model.parameters(), alone.parameters(), strict=True):

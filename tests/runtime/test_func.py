@@ -15,7 +15,13 @@ def test_attention_keeps_its_linear_memory_and_makes_one_call():
     assert peak_bytes(lambda: gradients(q, k, v)) < 4 * 2048 * 2048 / 2
     with torch.profiler.profile() as profile:
         gradients(q, k, v)
-    assert sum(event.name == "brotensor::_attention_backward" and not event.cpu_parent.name.startswith("brotensor::") for event in profile.events()) == 1
+    assert (
+        sum(
+            event.name == "brotensor::_attention_backward" and not event.cpu_parent.name.startswith("brotensor::")
+            for event in profile.events()
+        )
+        == 1
+    )
 
 
 def _drawn(x):

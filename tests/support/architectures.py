@@ -49,6 +49,7 @@ _OWN_SETTINGS = {
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "resnet": {"hidden_act": "silu"},  # of its many ReLUs, one lies within a rounding of the kink
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -68,7 +69,9 @@ def _smaller(config, amendment):
         elif re.search(r"token_(id|index)$", name) and isinstance(value, int | list):
             if max(value if isinstance(value, list) else [value]) >= VOCABULARY:
                 changes[name] = 0 if name == "pad_token_id" else VOCABULARY - 1 - len(changes) % 20
-        elif size is not None and (type(value) is int or (value is None and re.search("kv|key_value|^head_dim|experts", name))):
+        elif size is not None and (
+            type(value) is int or (value is None and re.search("kv|key_value|^head_dim|experts", name))
+        ):
             changes[name] = size
         elif isinstance(value, list) and len(value) == depth and _size("num_hidden_layers", amendment):
             kinds = [kind for i, kind in enumerate(value) if value.index(kind) == i]

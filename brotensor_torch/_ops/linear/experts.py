@@ -38,8 +38,8 @@ def moe_experts(
     """A layer of experts: for each token, the sum of its chosen experts' MLPs, times their routing weights.
 
     Gated, an MLP's first product gives g and u, and its second takes
-    `activation(min(g, limit)) * (clamp(u, -limit, limit) + up_offset)`. That is SwiGLU by default, and gpt-oss's gate with
-    `activation="quick_gelu", gating="interleaved", limit=7, up_offset=1`. Each stage is rounded to x's dtype.
+    `activation(min(g, limit)) * (clamp(u, -limit, limit) + up_offset)`. That is SwiGLU by default, and gpt-oss's gate
+    with `activation="quick_gelu", gating="interleaved", limit=7, up_offset=1`. Each stage is rounded to x's dtype.
 
     Only the chosen experts are read, and nothing is read back from the device. x, `routing`, the biases and float
     experts get gradients, with the same bits on every run. Twice differentiable.

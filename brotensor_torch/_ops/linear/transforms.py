@@ -25,7 +25,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         (x, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad
         wide = grad.to(torch.promote_types(grad.dtype, weight.dtype))
         return (

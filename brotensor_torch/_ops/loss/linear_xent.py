@@ -290,6 +290,7 @@ family.compose(
     ),
 )(_forward)
 family.compose(
-    f"_linear_xent_backward(Tensor grad, Tensor lse, bool[] wanted, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_linear_xent_backward(Tensor grad, Tensor lse, bool[] wanted, {_ARGUMENTS})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     gradient=None,
 )(_backward_by_tiles)

@@ -16,11 +16,11 @@ def _call(make: Make, *rows: int, classes: int = 19, width: int = 8, qtype: str 
     return sample | ({} if qtype == "float" else {"qtype": qtype, "scales": scales}) | options
 
 
-_SHAPED = {"softcap": 2.0, "logit_scale": 1.5, "z_loss": 0.1}
+_SHAPED: Sample = {"softcap": 2.0, "logit_scale": 1.5, "z_loss": 0.1}
 
 
 def _calls(make: Make) -> Iterator[Sample]:
-    adapted = {"bias": make(19), "lora_x": make(2, 3, 4), "lora_up": make(19, 4, scale=0.3)}
+    adapted: Sample = {"bias": make(19), "lora_x": make(2, 3, 4), "lora_up": make(19, 4, scale=0.3)}
     first = _call(make, 2, 3, label_smoothing=0.1, **_SHAPED, **adapted)
     yield first | {"target": make.exact([[3, 5, 18], [5, 0, 1]]), "ignore_index": 5}
     yield _call(make, 4) | {"target": make.exact([3, -100, 15, 0], torch.int32)}

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._runtime.func.kernels import by_rows, on_kernels
+from ..._runtime.func.kernels import Rule, by_rows, on_kernels
 from ..._runtime.records import Record
 
 
@@ -21,5 +21,5 @@ def _mse(record: Record, arguments: dict[str, Any]) -> Tensor:
     return squares if arguments["reduction"] == "none" else getattr(squares, arguments["reduction"])()
 
 
-RULES = dict.fromkeys(["softmax", "softmax_xent", "softmax_xent_segments", "bce_with_logits"], _masked)
+RULES: dict[str, Rule] = dict.fromkeys(["softmax", "softmax_xent", "softmax_xent_segments", "bce_with_logits"], _masked)
 RULES |= {"mse": _mse, "linear_softmax_xent": by_rows("x", "target", "lora_x")}

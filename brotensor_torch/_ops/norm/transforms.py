@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._runtime.func.kernels import by_rows, on_kernels
+from ..._runtime.func.kernels import Rule, by_rows, on_kernels
 from ..._runtime.func.plain import may_vary
 from ..._runtime.records import Record
 from ..gradients import wide_dtype
@@ -28,6 +28,6 @@ def _group_norm(record: Record, arguments: dict[str, Any]) -> Tensor:
     return on_kernels(record, arguments, rows=("x",), joins=True)
 
 
-RULES = dict.fromkeys(["rms_norm", "layer_norm", "gated_rms_norm"], _with_gains_apart)
+RULES: dict[str, Rule] = dict.fromkeys(["rms_norm", "layer_norm", "gated_rms_norm"], _with_gains_apart)
 RULES |= {"add_rms_norm": by_rows("x", "residual"), "l2_norm": by_rows("x"), "pixel_norm": by_rows("x")}
 RULES |= {"group_norm": _group_norm}

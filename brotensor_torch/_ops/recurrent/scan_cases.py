@@ -135,9 +135,8 @@ def _entries(name: str, model: str, channels: Channels, size: int) -> tuple[Entr
         for each in (False, True)
     )
     step = Benchmark(f"1 token, {described}", model, token, _recurrent)
-    calls, bad_calls, steps, bad_steps = (
-        functools.partial(f, has_heads) for f in (_calls, _bad_calls, _steps, _bad_steps)
-    )
+    calls, bad_calls = functools.partial(_calls, has_heads), functools.partial(_bad_calls, has_heads)
+    steps, bad_steps = functools.partial(_steps, has_heads), functools.partial(_bad_steps, has_heads)
     return (
         Entry(name, calls, bad_calls, scans, roundings=roundings),
         Entry(f"{name}_step", steps, bad_steps, (step,), roundings=roundings),

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from ..torch_private import (
     tree_leaves,
     tree_map,
 )
-from .kernels import on_kernels
+from .kernels import Rule, on_kernels
 from .plain import by_its_parts, by_reference, promised_for, refuse_derivatives, refuse_tangents
 
 # At this key no transform has unwrapped a tensor yet, so a kernel is like the caller's own code.
@@ -29,7 +28,7 @@ _BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 
 @functools.cache
-def rule_of(record: Record) -> Callable[[Record, dict[str, Any]], Any] | None:
+def rule_of(record: Record) -> Rule | None:
     name = f"{record.package}.transforms"
     return importlib.import_module(name).RULES.get(record.function_name) if importlib.util.find_spec(name) else None
 
@@ -83,7 +82,8 @@ def loop_over_samples(op: OpOverload, info: Any, dims: Any, *args: Any, **kwargs
 
 def _refuse_to_write(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(
-        f"{qualified_name(op)}: {written_arguments(op)[0]} is written in place, which vmap cannot map; loop over the samples"
+        f"{qualified_name(op)}: {written_arguments(op)[0]} is written in place, which vmap cannot map; "
+        "loop over the samples"
     )
 
 

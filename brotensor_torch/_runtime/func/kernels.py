@@ -1,7 +1,7 @@
 """Keeps an op's kernels under `grad` and `vmap`.
 
-The backward runs the op again under ordinary autograd, so it is a function of the op's arguments alone. Its own derivative,
-and any in forward mode, is then simply the reference's.
+The backward runs the op again under ordinary autograd, so it is a function of the op's arguments alone. Its own
+derivative, and any in forward mode, is then simply the reference's.
 """
 
 import functools
@@ -111,7 +111,7 @@ def _all_at_once(task: _Task, count: int, dims: Any, tensors: Tensors) -> Tensor
 
 
 def on_kernels(record: Record, arguments: dict[str, Any], rows: Collection[str] = (), joins: bool = False) -> Any:
-    """`vmap` makes one call if only the arguments named in `rows` are mapped or differentiated, and else one per sample."""
+    """`vmap` makes one call if only the arguments named in `rows` are mapped or differentiated, else one a sample."""
     leaves, layout = tree_flatten(arguments)
     names = [name for name, value in arguments.items() for _ in tree_leaves(value)]
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -134,6 +134,10 @@ def on_kernels(record: Record, arguments: dict[str, Any], rows: Collection[str] 
     return results if len(results) > 1 else results[0]
 
 
-def by_rows(*rows: str) -> Callable[[Record, dict[str, Any]], Any]:
+# Runs an op, from its arguments by name.
+Rule = Callable[[Record, dict[str, Any]], Any]
+
+
+def by_rows(*rows: str) -> Rule:
     """The rule for an op that takes any dimensions in front of these arguments' own. With none, `vmap` loops."""
     return functools.partial(on_kernels, rows=rows)

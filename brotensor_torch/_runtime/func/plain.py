@@ -36,7 +36,7 @@ class _WithoutTangent(torch.autograd.Function):
         _, ctx.op, ctx.name = inputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad, None, None
 
     @staticmethod

@@ -21,7 +21,9 @@ def head(rows=37, classes=1000, width=32):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"softcap": 3.0, "logit_scale": 0.7, "z_loss": 0.05}])
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1}, {"softcap": 3.0, "logit_scale": 0.7, "z_loss": 0.05}]
+)
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 def test_any_weighting_of_the_rows_twice(narrow_tiles, trains, options, dtype, share):
     *inputs, target = head()
@@ -35,7 +37,9 @@ def test_any_weighting_of_the_rows_twice(narrow_tiles, trains, options, dtype, s
     for _ in range(2):
         weights, wanted = torch.randn(37), inputs if trains else inputs[:1]
         before = weights.clone()
-        ours, theirs = (torch.autograd.grad(loss, wanted, weights, retain_graph=True) for loss in (found, expected.float()))
+        ours, theirs = (
+            torch.autograd.grad(loss, wanted, weights, retain_graph=True) for loss in (found, expected.float())
+        )
         assert torch.equal(weights, before)
         for mine, other in zip(ours, theirs, strict=True):
             assert_near(mine, other, share)
@@ -48,7 +52,9 @@ def test_a_frozen_head_of_any_type_with_a_tile_of_classes_hidden(narrow_tiles, q
     layer = bt.nn.PackedLinear.from_float(torch.nn.Linear(32, 1000), qtype) if qtype != "float" else None
     packed = {"weight": layer.packed, "scales": layer.scales} if layer else {"weight": weight}
     found = bt.linear_softmax_xent(x.requires_grad_(), target=target, bias=bias, qtype=qtype, **packed).sum()
-    expected = F.cross_entropy(F.linear(x, layer.weight.dequantize() if layer else weight, bias), target, reduction="sum")
+    expected = F.cross_entropy(
+        F.linear(x, layer.weight.dequantize() if layer else weight, bias), target, reduction="sum"
+    )
     assert_near(found, expected)
     assert_near(*(torch.autograd.grad(loss, x)[0] for loss in (found, expected)))
 
@@ -71,5 +77,9 @@ def test_ignored_rows_and_a_frozen_head_cost_nothing(trains, products):
     x, weight, _, target = head()
     with torch.profiler.profile(record_shapes=True) as profile:
         bt.linear_softmax_xent(x.requires_grad_(), weight.requires_grad_(trains), target).sum().backward()
-    shapes = [event.input_shapes[:2] for event in profile.events() if event.name in ("brotensor::linear", "brotensor::_linear_forward")]
+    shapes = [
+        event.input_shapes[:2]
+        for event in profile.events()
+        if event.name in ("brotensor::linear", "brotensor::_linear_forward")
+    ]
     assert [a[0] * a[1] * b[0] for a, b in shapes] == [24 * 32 * 1000] * products

@@ -23,7 +23,9 @@ def assert_alike(ours, theirs, inputs):
 
 
 def test_selective_scan_fn():
-    inputs = u, dt, A, B, C, D, z, bias = drawn((2, 20, 50), (2, 20, 50), (20, 6), (2, 6, 50), (2, 6, 50), 20, (2, 20, 50), 20)
+    inputs = u, dt, A, B, C, D, z, bias = drawn(
+        (2, 20, 50), (2, 20, 50), (20, 6), (2, 6, 50), (2, 6, 50), 20, (2, 20, 50), 20
+    )
     arguments = u, dt, -A.exp(), B, C, D, z, bias, True, True
     assert_alike(mamba_ssm.selective_scan_fn(*arguments), modeling_mamba.mamba_selective_scan(*arguments), inputs)
 
@@ -33,8 +35,19 @@ def test_mamba_chunk_scan_combined(size):
     shapes = (2, 100, 4, size), (2, 100, 4), 4, (2, 100, 2, 12), (2, 100, 2, 12), 4, 4, (2, 4, size, 12)
     inputs = x, dt, A, B, C, D, bias, state = drawn(*shapes)
     arguments = x, dt, -(A - 2).exp(), B, C, 16
-    options = {"D": D, "dt_bias": bias, "initial_states": state, "dt_softplus": True, "dt_limit": (0.1, 2.0), "return_final_states": True}
-    assert_alike(mamba_ssm.mamba_chunk_scan_combined(*arguments, **options), modeling_mamba2.mamba2_chunk_scan(*arguments, **options), inputs)
+    options = {
+        "D": D,
+        "dt_bias": bias,
+        "initial_states": state,
+        "dt_softplus": True,
+        "dt_limit": (0.1, 2.0),
+        "return_final_states": True,
+    }
+    assert_alike(
+        mamba_ssm.mamba_chunk_scan_combined(*arguments, **options),
+        modeling_mamba2.mamba2_chunk_scan(*arguments, **options),
+        inputs,
+    )
 
 
 @torch.no_grad()
