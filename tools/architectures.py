@@ -17,9 +17,9 @@ PAGE, SWEEP = ROOT / "docs/architectures.md", "tests/end_to_end/test_patch_archi
 # By the heading of a row, what the report of `patch` says.
 GAINS = {
     "[a fused step](models.md#the-fused-step)": ["qkv_rope_append"],
-    "[fused encoder layers](models.md#encoders)": ["encoder layer"],
     "`moe_experts`": ["moe_experts"],
     "a scan, the delta rule or `causal_conv1d`": ["causal_conv1d", "_scan", "delta_rule"],
+    "[fused encoder layers](models.md#encoders)": ["encoder layer"],
     "our attention": ["flash_attention", "rel_pos_attention"],
     "norms, rotary embeddings or fused MLPs": ["rms_norm", "rope_apply", "gated unit", "its activation"],
     "torch's own layers and the loss alone": [""],

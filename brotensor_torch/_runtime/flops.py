@@ -40,7 +40,7 @@ def _as_its_parts(call: Call) -> int:
 
 def register(record: Record) -> None:
     is_opaque = record.composition and isinstance(record.gradient, Backward)
-    multiply_adds = _as_its_parts if is_opaque else record.multiply_adds
+    multiply_adds = record.multiply_adds or (_as_its_parts if is_opaque else None)
     if not multiply_adds or record.name.endswith(".lse"):  # torch keeps one count for all of an op's overloads
         return
     op = record.op

@@ -228,8 +228,8 @@ def test_a_bidirectional_file_is_honoured_also_once_it_is_saved(tmp_path):
 
 
 def test_yarn_without_truncation(tmp_path):
-    theirs = written(tmp_path / "truncated.gguf", "qwen2", FULL | {"rope_parameters": YARN | {"truncate": False}})
-    path = edited(tmp_path / "truncated.gguf", tmp_path / "m.gguf", {"qwen2.rope.scaling.yarn_truncate": False})
+    theirs = written(path := tmp_path / "m.gguf", "qwen2", FULL | {"rope_parameters": YARN | {"truncate": False}})
+    edited(path, tmp_path / "truncated.gguf", {"qwen2.rope.scaling.yarn_truncate": True})
     ours, truncated = (bt.load_gguf(file).model.rotary_emb.inv_freq for file in (path, tmp_path / "truncated.gguf"))
     assert torch.equal(ours, theirs.model.rotary_emb.inv_freq) and not torch.equal(ours, truncated)
 
@@ -258,7 +258,7 @@ def test_every_key_of_the_gguf_package_changes_the_model_or_is_refused_or_is_lis
                 if configuration(header._replace(metadata=header.metadata | {key: 3})) == plain:
                     ignored.add(key.removeprefix("llama."))
     assert ignored == {
-        *("vocab_size", "feed_forward_length", "pooling_type"),
+        *("vocab_size", "feed_forward_length", "expert_feed_forward_length", "pooling_type"),
         *("attention.layer_norm_epsilon", "rope.scaling.finetuned"),
     }
 

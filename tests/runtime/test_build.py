@@ -24,6 +24,10 @@ def includes():
     }
 
 
+# The fused products and the experts take packed weights inside their own kernels.
+PACKED_PRODUCTS = {("linear", "ops/quant/quant.h"), ("linear", "ops/quant/products.h")}
+
+
 def test_includes_point_down_the_layers():
     below = {"common": [], "cpu": ["common"], "gpu": ["common"], "host": ["common", "cpu", "gpu"]}
     below["ops"] = list(below)
@@ -32,7 +36,7 @@ def test_includes_point_down_the_layers():
     for file, header in edges:
         (layer, family, *_), (other_layer, other_family, *_) = file.split("/"), header.split("/")
         assert other_layer in [layer, *below[layer]], f"{file} includes {header}"
-        if layer == other_layer == "ops" and family != other_family:
+        if layer == other_layer == "ops" and family != other_family and (family, header) not in PACKED_PRODUCTS:
             assert header.endswith("_ops.h"), f"{file} includes more of {other_family} than its host functions"
 
 

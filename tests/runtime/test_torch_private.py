@@ -20,7 +20,7 @@ def private_names(tree):
             yield from filter(PRIVATE_PATH.match, (f"{node.module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Attribute):
             text = ast.unparse(node)
-            if node.attr in PRIVATE_ATTRIBUTES or (PRIVATE_PATH.match(text) and "ops._brotensor" not in text):
+            if node.attr in PRIVATE_ATTRIBUTES or (PRIVATE_PATH.match(text) and "._brotensor" not in text):
                 yield text
 
 

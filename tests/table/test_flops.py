@@ -62,6 +62,14 @@ def test_a_composition_counts_as_its_parts():
     assert flops(bt.lora_linear, x, weight, None, down, up) == 2 * 3 * (5 * 8 + 2 * 8 + 5 * 2)
 
 
+@pytest.mark.parametrize(("trains_head", "products"), [(False, 2), (True, 4)])
+def test_the_fused_loss_counts_the_products_that_it_takes(trains_head, products):
+    x, target = torch.randn(3, 8, requires_grad=True), torch.tensor([0, 1, 2])
+    weight = torch.randn(5, 8, requires_grad=trains_head)
+    assert flops(bt.linear_softmax_xent, x.detach(), weight.detach(), target) == 2 * 3 * 5 * 8
+    assert flops(lambda: bt.linear_softmax_xent(x, weight, target), backward=True) == products * 2 * 3 * 5 * 8
+
+
 def test_every_op_that_registers_a_count_or_benchmarks_flops_is_counted():
     registered = FlopCounterMode(display=False).flop_registry
     for entry in table().values():

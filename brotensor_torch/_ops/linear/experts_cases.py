@@ -23,6 +23,7 @@ def _call(
     sizes: tuple[int, int] = (16, 12),
     qtypes: tuple[str, str] = ("float", "float"),
     biases: bool = False,
+    outputs: int | None = None,
     **options: Any,
 ) -> Sample:
     """Some choices are of no expert."""
@@ -30,7 +31,7 @@ def _call(
     rows = inner if options.get("gating") == "none" else 2 * inner
     sample = {"x": make(tokens, width), "experts": make.below(count + 1, tokens, choices)}
     sample["routing"] = make(tokens, choices).sigmoid()
-    for name, qtype, shape in zip(("up", "down"), qtypes, ((rows, width), (width, inner)), strict=True):
+    for name, qtype, shape in zip(("up", "down"), qtypes, ((rows, width), (outputs or width, inner)), strict=True):
         sample[name], scales = _stack(make, qtype, count, *shape)
         options |= {} if qtype == "float" else {f"{name}_qtype": qtype, f"{name}_scales": scales}
         options |= {f"{name}_bias": make(count, shape[0], scale=0.3)} if biases else {}
@@ -49,12 +50,15 @@ def _calls(make: Make) -> Iterator[Sample]:
     yield _call(make, 9, 3, 5, (32, 32), ("Q4_0", "int8"))
     for tokens in (0, 1, 70):
         yield _call(make, tokens, sizes=(40, 33), biases=True)
+    yield _call(make, 3, sizes=(1, 4))
     for activation in ("relu2", "gelu"):
         yield _call(make, 3, gating="none", activation=activation)
     yield _call(make, 3, activation="gelu_exact", limit=limit) | {"routing": make(3, 2, dtype=make.mixed)}
+    # A routing weight's gradient sums over the outputs. With few, the terms of that sum stay near 1.
     for qtype, form in TUNED_FORMATS.items():
-        yield _call(make, 2, 1, 1, (form.values, 5), (qtype, "float")) | {"experts": make.exact([[0], [1]])}
-    yield _call(make, 2, 2, 2, (256, 256), ("IQ2_XS", "Q4_K"), gating="none")
+        sample = _call(make, 2, 1, 1, (form.values, 5), (qtype, "float"), outputs=6)
+        yield sample | {"experts": make.exact([[0], [1]])}
+    yield _call(make, 2, 2, 2, (256, 256), ("IQ2_XS", "Q4_K"), outputs=9, gating="none")
     for tokens in (1, 20):
         yield _call(make, tokens, 2, 3, (64, 96), ("int8", "Q8_0"), True, int8_activations=True)
     # All go to one expert, which fills a GPU's large tiles.

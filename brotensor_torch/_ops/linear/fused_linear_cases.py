@@ -76,7 +76,7 @@ def within_int8s_error(sample: Sample, ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _gated_unit(
-    x: Tensor, weights: list[Tensor], qtypes: str, scales: Any, biases: Any, norm_weight: Tensor, *_: Any
+    x: Tensor, weights: list[Tensor], qtypes: str, scales: Any, biases: Any, norm_weight: Tensor, **_: Any
 ) -> Tensor:
     x = F.rms_norm(x, x.shape[-1:], norm_weight, 1e-6)
     return F.silu(F.linear(x, weights[0])) * F.linear(x, weights[1])

@@ -269,6 +269,17 @@ def _backward(saved: Saved, grad: Tensor) -> Grads:
     return dict(zip(_WITH_GRADIENTS, found, strict=True))
 
 
+def _one_product(call: Call) -> int:
+    """The multiply-adds of the logits, with no discount for ignored rows."""
+    return (call.x.numel() + (0 if call.lora_x is None else call.lora_x.numel())) * call.weight.shape[0]
+
+
+def _backward_products(call: Call) -> int:
+    rows = (call.x, call.x, None, call.lora_x, call.lora_x)  # in the order of `_WITH_GRADIENTS`
+    sizes = [t.numel() for t, is_wanted in zip(rows, call.wanted, strict=True) if is_wanted and t is not None]
+    return _one_product(call) + sum(sizes) * call.weight.shape[0]
+
+
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias=None, int ignore_index=-100, float label_smoothing=0., "
     'float softcap=0., float logit_scale=1., float z_loss=0., str qtype="float", Tensor? scales=None, '
@@ -279,6 +290,7 @@ family.compose(
     f"linear_softmax_xent({_ARGUMENTS}) -> Tensor",
     gradient=Through(_WITH_GRADIENTS, _wanting_a_gradient, twice=True),
     autocast=lower("x"),
+    multiply_adds=_one_product,
 )(lambda *arguments: _forward(False, *arguments)[0])
 family.compose(
     f"_linear_xent_forward(bool with_gradient, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
@@ -288,9 +300,11 @@ family.compose(
         saves=(*_WITH_GRADIENTS, "target", "scales", "lse", "gradient"),
         extras=("lse", "gradient"),
     ),
+    multiply_adds=lambda call: _one_product(call) + call.with_gradient * call.x.numel() * call.weight.shape[0],
 )(_forward)
 family.compose(
     f"_linear_xent_backward(Tensor grad, Tensor lse, bool[] wanted, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     gradient=None,
+    multiply_adds=_backward_products,
 )(_backward_by_tiles)

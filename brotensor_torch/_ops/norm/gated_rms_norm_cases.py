@@ -34,6 +34,8 @@ def _backwards(make: Make) -> Iterator[Sample]:
     for gate_first in (True, False):
         options = {"eps": 1e-3, "groups": 2, "gate_first": gate_first, "weight_grad": gate_first}
         yield {"grad": make(2, 3, 20)} | _call(make, 2, 3, 20) | options
+    options = {"eps": 0.5, "groups": 3, "gate_first": True, "weight_grad": True}
+    yield {"grad": make(5, 3)} | _call(make, 5, 3) | options  # groups of one
 
 
 def _eager(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:

@@ -109,7 +109,8 @@ def _backwards(make: Make) -> Iterator[Sample]:
         first, last = (None if i else make(1, 4, *sizes, dtype=make.wide) for _ in range(2))
         yield {"grad": make(*sample["v"].shape), "grad_state": last, "initial_state": first} | sample
     sample = tokens(make, 40, (1, 2), cu_seqlens=None, scale=None, l2norm_qk=True)
-    yield {"grad": make(*sample["v"].shape), "grad_state": None, "initial_state": None} | sample
+    for each in (sample, _by_key(make, sample)):
+        yield {"grad": make(*sample["v"].shape), "grad_state": None, "initial_state": None} | each
 
 
 def _bad_backwards(make: Make) -> Bad:

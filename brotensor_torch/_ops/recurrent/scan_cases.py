@@ -122,7 +122,7 @@ def _entries(name: str, model: str, channels: Channels, size: int) -> tuple[Entr
     has_heads, described = len(channels) == 2, f"{'×'.join(map(str, channels))} channels with states of {size}"
 
     def prompt(make: Make) -> Sample:
-        return _tokens(make, make.count(128, 1), channels, size)
+        return _tokens(make, make.count(128, 2), channels, size)
 
     def token(make: Make) -> Sample:
         sample = _tokens(make, 1, channels, size, batch=make.count(1, 1, 8))

@@ -2,9 +2,9 @@
 #include "ops/attention/rope_append.h"
 
 #include "cpu/block.h"
+#include "cpu/rms_row.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
-#include "ops/norm/rms_norm_cpu.h"
 
 namespace bt::cpu::BT_ISA {
 namespace {

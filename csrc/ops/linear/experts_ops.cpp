@@ -92,8 +92,9 @@ Tensor moe_experts(const Tensor& x, const Tensor& experts, const Tensor& routing
     return products;
   };
   const Tensor inner = between.apply(check, multiply(x.unsqueeze(1).expand({-1, choices, -1}), first));
-  run_reduction(check, reduction_kernels<WeightedSum>(), {tokens, y.size(1), choices},
-                {.in = {multiply(inner, second).transpose(1, 2), routing.unsqueeze(1)}, .result = {y}, .across = true});
+  run_reduction(
+      check, reduction_kernels<WeightedSum>(), {tokens, y.size(1), choices},
+      {.in = {multiply(inner, second).transpose(1, 2), routing.unsqueeze(1)}, .result = {y}, .across = y.size(1) > 1});
   return y;
 }
 

@@ -1,9 +1,9 @@
 // Each thread takes a range of the result's columns through every stage, so no thread waits for another.
 #include "ops/linear/fused_linear.h"
 
+#include "cpu/rms_row.h"
 #include "cpu/threads.h"
 #include "ops/linear/linear.h"
-#include "ops/norm/rms_norm_cpu.h"
 #include "ops/quant/quant.h"
 
 namespace bt::cpu::BT_ISA {

@@ -122,11 +122,10 @@ Tensor state_space_step(const Tensor& x, const Tensor& dt, const Tensor& a, cons
   around.check_all(call);
   call.check.floating("state", state, call.state_shape());
   call.check.writable("state", state);
-  const std::pair<const char*, const Tensor*> inputs[] = {
-      {"x", &x}, {"dt", &dt},       {"A", &a},         {"B", &b},
-      {"C", &c}, {"D", present(d)}, {"z", present(z)}, {"dt_bias", present(dt_bias)}};
+  const std::pair<const char*, OptionalTensor> inputs[] = {{"x", x}, {"dt", dt}, {"A", a}, {"B", b},
+                                                           {"C", c}, {"D", d},   {"z", z}, {"dt_bias", dt_bias}};
   for (const auto& [name, input] : inputs) {
-    if (input) call.check.no_overlap("state", state, name, *input);
+    if (given(input)) call.check.no_overlap("state", state, name, *input);
   }
   const Tensor y = allocate(x);
   if (!call.check.fake()) around.run(call, state, y, state);

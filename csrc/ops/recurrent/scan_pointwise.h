@@ -20,6 +20,6 @@ struct TimeStep {
     out.y = math::select(y < scalar.low, scalar.low, math::select(y > scalar.high, scalar.high, y));
   }
 };
-BT_POINTWISE_MIXED(TimeStep)
+BT_POINTWISE(TimeStep)
 
 }  // namespace bt

@@ -141,7 +141,7 @@ def test_contract():
     assert_expected_inline(
         contract("lora_linear"),
         """\
-brotensor::lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor down, Tensor up, float scale=1., Tensor? gate=None) -> Tensor
+brotensor::lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor down, Tensor up, float scale=1., Tensor? gate=None, str qtype="float", Tensor? scales=None, bool int8_activations=False) -> Tensor
 x must have at least one dimension, got shape []
 weight must have shape [11, 20], got [11, 19]
 bias must have shape [11], got [4]
@@ -149,5 +149,8 @@ down must be [r, in], got shape [20]
 down must be float32, float16 or bfloat16 beside float32 x, got int64
 up must have shape [11, 4], got [4, 11]
 scale must be finite, got inf
-gate must broadcast to [..., r], which is [2, 3, 4], got shape [2, 4]""",
+gate must broadcast to [..., r], which is [2, 3, 4], got shape [2, 4]
+qtype must be float, int8 or a GGUF type, got 'Q4'
+scales must be given for int8 alone, got float
+int8_activations needs a packed weight, got a float one""",
     )
