@@ -114,7 +114,8 @@ struct ScanSteps {
   template <int kTokens>
   static BT_FN Step step(BT_SHARED ScanTokens<kTokens>& tokens, ScanThread t, int row, Pack state) {
     Step s;
-    s.before = tokens.starts_anew[row] ? splat(0.0f) : state;
+    s.before = state;
+    if (tokens.starts_anew[row]) s.before = splat(0.0f);
     const float dt = tokens.dt[row][t.own], head_decay = kKind == kPerHead ? math::exp(dt * t.rates.v[0]) : 0.0f;
     float read = 0.0f;
     BT_UNROLL
