@@ -155,19 +155,22 @@ void stream_transposed(i64 m, i64 n, i64 depth, const Block& left, const Block& 
 // which stay in L2, and runs one tile's rows of the left operand at a time across them from L1.
 template <typename A>
 void gemm(const Gemm<A>& job) {
-  constexpr i64 kPanel = kPanelWidth<A>, kMaxRows = 64 * kTileRows;
-  // Packed panels take 512 KB where L2 has a megabyte or more, and 128 KB elsewhere.
-  constexpr i64 kSlab = kSlabDepth<A>, kMaxColumns = kRegisters >= 32 ? 256 : 128;
+  constexpr i64 kPanel = kPanelWidth<A>, kMaxRows = (kRegisters >= 32 ? 64 : 128) * kTileRows;
+  // Packed panels take 512 KB where L2 has a megabyte or more, and 192 KB elsewhere.
+  constexpr i64 kSlab = kSlabDepth<A>, kMaxColumns = kRegisters >= 32 ? 256 : 192;
   // The left operand is loaded in whole tiles that are also whole vectors, for loaders that transpose.
   constexpr i64 kBand = std::lcm(kTileRows, kLanes<A>), kLeftPitch = kSlab + 16;
   if (job.m == 0 || job.n == 0) return;
 
-  // Shrink the blocks until every thread has several, columns first: rows share the cost of packing.
-  const i64 wanted = thread_count() > 1 ? 4 * thread_count() : 1;
-  i64 height = round_up(ceil_div(job.m, ceil_div(job.m, kMaxRows)), kTileRows), width = kMaxColumns;
+  // Blocks are equal, and each thread gets as many, at least two. Columns are cut first: rows share the cost of
+  // packing.
+  const i64 threads = thread_count(), wanted = threads > 1 ? 2 * threads : 1, bands = ceil_div(job.m, kMaxRows);
+  const i64 strips =
+      round_up(max(ceil_div(job.n, kMaxColumns), ceil_div(wanted, bands)), threads / std::gcd(threads, bands));
+  const i64 width = max<i64>(round_up(ceil_div(job.n, strips), max<i64>(kPanel, 16)), 64);
+  i64 height = round_up(ceil_div(job.m, bands), kTileRows);
   const auto tasks = [&] { return ceil_div(job.m, height) * ceil_div(job.n, width); };
-  while (tasks() < wanted && width > max<i64>(kPanel, 64)) width /= 2;
-  while (tasks() < thread_count() && height > 4 * kTileRows) height = round_up(height / 2, kTileRows);
+  while (tasks() < threads && height > 4 * kTileRows) height = round_up(height / 2, kTileRows);
   const i64 row_blocks = ceil_div(job.m, height);
 
   parallel_tasks(tasks(), height * width * job.depth / 16, [&](i64 task) {
