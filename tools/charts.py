@@ -11,6 +11,8 @@ from brotensor_torch._runtime.records import RECORDS
 from .performance import MODEL_OPS
 
 DOCS = Path(__file__).parent.parent / "docs"
+# The chart of models has those that are timed whole, with their published weights, beside their unpatched selves.
+PRETRAINED = "SmolLM2", "whisper", "t5-", "sam-", "google/vit", "facebook/dinov2"
 GAIN, LOSS, INK = "#2b6cb0", "#c05621", "#333333"
 
 
@@ -22,12 +24,15 @@ class Row(NamedTuple):
 
 def _models() -> list[Row]:
     def label(case: dict[str, Any]) -> str:
-        model = case["model"] if case["op"] == "patch" else f"{case['model']} GGUF"
+        model = case["model"].rpartition("/")[2] if case["op"] == "patch" else f"{case['model']} GGUF"
         return f"{model}, {case['case'].partition('; ')[0]}, {case['dtype']}"
 
-    cases = {name: [case for case in m["cases"] if case["op"] in MODEL_OPS] for name, m in machines().items()}
+    def is_shown(case: dict[str, Any]) -> bool:
+        return case["op"] in MODEL_OPS and case["model"].startswith(PRETRAINED)
+
+    cases = {name: [*filter(is_shown, machine["cases"])] for name, machine in machines().items()}
     name = max(cases, key=lambda name: len(cases[name]))
-    return [Row(label(case), case["ratio"], name) for case in cases[name]]
+    return sorted((Row(label(case), case["ratio"], name) for case in cases[name]), key=lambda row: -row.ratio)
 
 
 def _ops() -> list[Row]:
