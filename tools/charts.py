@@ -28,7 +28,8 @@ def _models() -> list[Row]:
         return f"{model}, {case['case'].partition('; ')[0]}, {case['dtype']}"
 
     def is_shown(case: dict[str, Any]) -> bool:
-        return case["op"] in MODEL_OPS and case["model"].startswith(PRETRAINED)
+        has_own_head = "classes" not in case["case"]
+        return case["op"] in MODEL_OPS and case["model"].startswith(PRETRAINED) and has_own_head
 
     cases = {name: [*filter(is_shown, machine["cases"])] for name, machine in machines().items()}
     name = max(cases, key=lambda name: len(cases[name]))
