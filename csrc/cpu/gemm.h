@@ -94,7 +94,7 @@ struct Gemm {
   Product product = Product::plain;
 
   // For a right operand that is cheaper to read in wide pieces: one call of load_right fills several panels, which are
-  // kSlabDepth times the pitch apart.
+  // kSlabDepth times the pitch apart. It then starts at a multiple of 64.
   bool whole_slabs = false;
 };
 

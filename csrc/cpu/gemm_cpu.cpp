@@ -167,7 +167,8 @@ void gemm(const Gemm<A>& job) {
   const i64 threads = thread_count(), wanted = threads > 1 ? 2 * threads : 1, bands = ceil_div(job.m, kMaxRows);
   const i64 strips =
       round_up(max(ceil_div(job.n, kMaxColumns), ceil_div(wanted, bands)), threads / std::gcd(threads, bands));
-  const i64 width = max<i64>(round_up(ceil_div(job.n, strips), max<i64>(kPanel, 16)), 64);
+  const i64 alignment = job.whole_slabs ? 64 : max<i64>(kPanel, 16);
+  const i64 width = max<i64>(round_up(ceil_div(job.n, strips), alignment), 64);
   i64 height = round_up(ceil_div(job.m, bands), kTileRows);
   const auto tasks = [&] { return ceil_div(job.m, height) * ceil_div(job.n, width); };
   while (tasks() < threads && height > 4 * kTileRows) height = round_up(height / 2, kTileRows);
