@@ -27,8 +27,6 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-from .imports import after_import
-
 # Ops and layers
 
 assert_async = torch._assert_async
@@ -174,7 +172,11 @@ def freeze(t: Tensor) -> Tensor:
     return t
 
 
-after_import("torch._dynamo", lambda: torch.compiler.allow_in_graph(freeze))
+def graph_being_traced() -> Any:
+    """By `make_fx`, as in export. None elsewhere, as in Dynamo's own run on fake tensors."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return None if (mode := get_proxy_mode()) is None else mode.tracer.graph
 
 
 def is_packaging() -> bool:

@@ -10,10 +10,10 @@ from torch.nn import Module, Parameter
 
 from .._ops.quant.formats import BLOCK_FORMATS, FORMATS
 from .._runtime.library import ops
-from .._runtime.torch_private import freeze
 from ._half import HalfEmbedding
 from ._matrix import Matrix, check_options, quantize, zeros
 from ._packed_weight import PackedWeight, Tie
+from ._traced_weight import read_only
 
 # Of what a state dict holds. A change needs a migration in _load_from_state_dict.
 STATE_VERSION = 1
@@ -67,9 +67,8 @@ class _Packed(Module):
     def weight(self) -> Any:
         """A tensor that stands for the matrix. A write to it makes this a float layer."""
         if torch.compiler.is_compiling():
-            # The graph reads the buffers, and drops what is not used. A write to this copy would not reach the layer.
-            expanded = freeze(self._matrix().expand())
-            return expanded.t() if self._transposed else expanded
+            expanded = self._matrix().expand()
+            return read_only(expanded.t() if self._transposed else expanded)
         return PackedWeight.of(self)
 
     @weight.setter

@@ -276,3 +276,47 @@ def test_a_compiled_write_raises(write):
     layer = bt.nn.PackedLinear(32, 4, "Q8_0")
     with pytest.raises(RuntimeError, match="cannot mutate tensors with frozen storage"):
         torch.compile(lambda: write(layer.weight), backend="aot_eager")()
+
+
+def test_a_compiled_assignment_to_data_raises():
+    layer = bt.nn.PackedLinear(32, 4, "Q8_0")
+
+    def assign():
+        layer.weight.data = torch.ones(4, 32)
+
+    with pytest.raises(RuntimeError, match="cannot be written inside"):
+        torch.compile(assign, backend="aot_eager")()
+
+
+def test_a_write_after_a_graph_break_raises():
+    layer = bt.nn.PackedLinear(32, 4, "Q8_0")
+
+    def write():
+        weight = layer.weight
+        torch._dynamo.graph_break()
+        weight.zero_()
+
+    with pytest.raises(RuntimeError, match="cannot mutate tensors with frozen storage"):
+        torch.compile(write, backend="aot_eager")()
+
+
+class UsesItsWeight(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer, self.use = linear(), use
+
+    def forward(self, x):
+        y = self.layer(x)
+        return y, self.use(self.layer.weight)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_write_raises_and_one_to_a_copy_does_not(strict, mode):
+    x = torch.randn(2, 32)
+    with mode():
+        for write in (lambda w: w.add_(1), lambda w: w.t()[0].zero_(), lambda w: torch.neg(w * 2, out=w.detach())):
+            with pytest.raises(RuntimeError, match="cannot be written inside"):
+                torch.export.export(UsesItsWeight(write), (x,), strict=strict)
+        model = UsesItsWeight(lambda w: w.double().add_(1))
+        assert_close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
