@@ -84,6 +84,9 @@ def _steps(has_heads: bool, make: Make) -> Iterator[Sample]:
     for length, dtype in ((1, make.dtype), (0, make.wide), (1, make.wide)):
         sample = _tokens(make, length, (2, 20) if has_heads else (40,), 16)
         yield sample | {"state": _state(make, sample, dtype)}
+    for count, size in ((3, 7), (70, 33), (130, 128)):  # one token has a kernel of its own
+        sample = _around(make, _tokens(make, 1, (4, count) if has_heads else (2 * count,), size, 2, 2))
+        yield sample | {"state": _state(make, sample).mT.contiguous().mT if count == 3 else _state(make, sample)}
 
 
 def _bad_steps(has_heads: bool, make: Make) -> Bad:

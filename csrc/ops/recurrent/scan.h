@@ -63,6 +63,9 @@ BT_FN bool starts_anew(BT_CONSTANT ScanParams& p, ScanInputs in, i64 batch, i64 
 
 BT_CPU_KERNEL(scan, const ScanParams& p, BT_SCAN_INPUTS, void* y, void* state)
 
+// For one token of each row, an initial and a final state, and any kind but kDelta.
+BT_CPU_KERNEL(scan_step, const ScanParams& p, BT_SCAN_INPUTS, void* y, void* state)
+
 // The backward sweeps a sequence again and keeps the state that enters each chunk. It then takes the chunks in reverse.
 // Its results are contiguous and in the arithmetic type, and the host finishes the sums over channels:
 //

@@ -78,9 +78,12 @@ Tensor summed(const Check& check, const Tensor& t, i64 dim) {
 void run_scan(const Check& check, const ScanCall& call, const Tensor& y, const Tensor& state) {
   const ScanParams p = scan_params(call, y, state);
   if (p.sequences * p.heads * p.channels == 0) return;
-  launch_scan<gpu::ScanForward>(
-      check, [&](const auto&... inputs) { cpu::launch(cpu::scan, inputs..., y, state); }, gpu::scan_blocks(p), p, call,
-      y, state);
+  const bool is_step =
+      p.length == 1 && p.kind != kDelta && given(call.initial) && state.defined() && !given(call.offsets);
+  const auto on_cpu = [&](const auto&... inputs) {
+    cpu::launch(is_step ? cpu::scan_step : cpu::scan, inputs..., y, state);
+  };
+  launch_scan<gpu::ScanForward>(check, on_cpu, gpu::scan_blocks(p), p, call, y, state);
 }
 
 ScanCallGradients run_scan_backward(const Check& check, const ScanCall& call, const Tensor& grad,
