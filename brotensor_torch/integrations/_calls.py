@@ -51,6 +51,14 @@ def suits_us(x: Tensor, weight: Tensor | None = None) -> bool:
     return suits_cpu(x, weight) or (_suits_gpu(x) and (weight is None or _suits_gpu(weight)))
 
 
+def mixes_float64(x: Tensor, *others: Any) -> bool:
+    """Our ops take it for all their operands or for none, and a float64 model may keep some in float32."""
+    is_double = x.dtype == torch.float64
+    return any(
+        isinstance(t, Tensor) and t.is_floating_point() and (t.dtype == torch.float64) != is_double for t in others
+    )
+
+
 def parameter(layer: Any, name: str) -> Any:
     """`getattr`, which for a module's parameter takes longer than all the checks above."""
     parameters = layer._parameters

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._code.rebind import module_like
 from .._runtime.library import ops
 from ..nn._plain import is_plain
-from ._calls import ORDINARY, parameter, suits_cpu, suits_us
+from ._calls import ORDINARY, mixes_float64, parameter, suits_cpu, suits_us
 from ._expressions import product_with_epilogue
 from ._swap import SWAPS, Swap, replaces
 
@@ -40,7 +40,7 @@ def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
 def _float32_layer_norm(self: Any, inputs: Tensor) -> Tensor:
     weight, bias = parameter(self, "weight"), parameter(self, "bias")
     is_usual = inputs.shape[-1:] == self.normalized_shape and (bias is None or type(bias) in ORDINARY)
-    if not is_usual or not suits_us(inputs, weight):
+    if not is_usual or not suits_us(inputs, weight) or mixes_float64(inputs, weight, bias):
         return self._unpatched_forward(inputs)
     return ops.layer_norm.default(inputs, weight, bias, self.eps)
 

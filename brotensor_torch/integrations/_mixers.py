@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from .._runtime.library import ops
 from ..compat import mamba_ssm
-from ._calls import suits_us
+from ._calls import mixes_float64, suits_us
 from ._packing import sequence_numbers
 from ._swap import Swap, globals_used, recogniser
 
@@ -110,7 +110,7 @@ def _state_update(original: Any) -> Any:
         z: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
-        if torch.is_grad_enabled() or not suits_us(operands[1]) or "D" in others:
+        if torch.is_grad_enabled() or not suits_us(operands[1]) or mixes_float64(*operands, dt_bias) or "D" in others:
             return original(*operands, dt_bias=dt_bias, dt_softplus=dt_softplus, z=z, **others)
         return mamba_ssm.selective_state_update(*operands, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus)  # type: ignore[misc,arg-type]
 
@@ -122,7 +122,8 @@ def _ours_if_it_suits(ours: Any) -> Any:
 
     def replace(original: Any) -> Any:
         def call(x: Tensor, *args: Any, **arguments: Any) -> Any:
-            if suits_us(x) and arguments.get("activation") in _ACTIVATIONS:
+            suits = suits_us(x) and not mixes_float64(x, *args, *arguments.values())
+            if suits and arguments.get("activation") in _ACTIVATIONS:
                 return ours(x, *args, **arguments)
             if arguments.get("seq_idx") is not None:
                 raise ValueError(

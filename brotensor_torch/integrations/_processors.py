@@ -24,7 +24,7 @@ from .._runtime.library import ops
 from . import _private
 from ._attention import bias_for
 from ._attention_layers import UNTIMED, has_torchs_sdpa
-from ._calls import has_values, suits_cpu, suits_us
+from ._calls import has_values, mixes_float64, suits_cpu, suits_us
 from ._rotary import pairs_of
 from ._swap import Swap, recogniser
 
@@ -61,7 +61,8 @@ def _dispatch(original: Any) -> Any:
 
 def _takes_tables(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     is_constant = not (cos.requires_grad or sin.requires_grad) and cos.device == sin.device == x.device
-    return is_constant and suits_us(x, cos) and x.dim() == 4 and cos.shape == sin.shape and x.shape[3] % 2 == 0
+    suits = suits_us(x, cos) and not mixes_float64(x, cos, sin)
+    return is_constant and suits and x.dim() == 4 and cos.shape == sin.shape and x.shape[3] % 2 == 0
 
 
 def _rotate_as_flux(x: Tensor, tables: Any, **options: Any) -> Tensor | None:

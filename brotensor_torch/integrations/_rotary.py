@@ -16,7 +16,7 @@ from .._code.source import Unreadable, undecorated
 from .._code.terms import Term
 from .._runtime.library import ops
 from .._runtime.torch_private import version_of
-from ._calls import has_values, suits_us
+from ._calls import has_values, mixes_float64, suits_us
 from ._swap import Swap, globals_used, recogniser
 
 _ROPE_APPLY = ops.rope_apply.default
@@ -149,7 +149,7 @@ def on_our_op(original: Any) -> Any:
         *inputs, cos, sin = args
         heads_first, size = axis == 1 and cos.dim() == 3, inputs[0].shape[-1]
         fits = all(_fits(x, cos, heads_first) and x.shape[-1] == size for x in inputs)
-        if not fits or (tables := form.tables(cos, sin, size)) is None:
+        if not fits or mixes_float64(*args) or (tables := form.tables(cos, sin, size)) is None:
             return original(*args, **kwargs)
         cos, sin = tables
         rotated = tuple(_rotate(x, cos, sin, form, heads_first) for x in inputs)

@@ -89,3 +89,13 @@ def test_it_equals_eager_or_is_refused_at_load(task, name, record_property):
     if task != "ImageClassification":
         for model in models.values():
             assert_packed_sequences_stay_apart(model)
+
+
+@pytest.mark.parametrize("name", ["olmo2", "ernie4_5", "inkling_text"])
+def test_a_float64_model_that_keeps_some_operands_in_float32(name):
+    architecture = tiny("CausalLM", name)
+    model = architecture("eager").double()
+    model.set_experts_implementation("eager")  # the default has no float64
+    expected = architecture.results(model)["unpadded"]
+    bt.patch(model)
+    assert_near(architecture.results(model)["unpadded"], expected, 1e-4)

@@ -83,6 +83,14 @@ def test_bfloat16(make):
     assert_near(found.float(), expected, 0.05)
 
 
+@each_model
+@torch.no_grad()
+def test_float64(make):
+    theirs, inputs = made(make)
+    inputs = {name: t.double() if torch.is_tensor(t) and t.is_floating_point() else t for name, t in inputs.items()}
+    assert_near(patched(theirs.double())(**inputs).sample, theirs(**inputs).sample)
+
+
 @pytest.mark.parametrize("make", [flux, wan])
 def test_it_compiles_to_one_graph(make):
     theirs, inputs = made(make)

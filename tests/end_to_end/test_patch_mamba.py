@@ -67,3 +67,12 @@ def test_it_compiles_to_one_graph(kind):
     breaks, found = graph_breaks(patched(theirs), ids, use_cache=False)
     assert breaks == 0
     assert_near(found.logits, theirs(ids).logits, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_float64_model_generates(kind):
+    theirs, inputs = decoder(kind, "eager", **MODELS[kind][1]).double(), padded_batch(lengths=(9, 9))
+    if "experts" in str(theirs):
+        theirs.set_experts_implementation("eager")  # the default has no float64
+    assert_near(greedy(patched(theirs), inputs, 3)[1], greedy(theirs, inputs, 3)[1], 1e-4)
