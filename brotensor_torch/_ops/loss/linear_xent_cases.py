@@ -80,9 +80,19 @@ def _roundings(sample: Sample) -> int:
 
 _BENCHMARKS = tuple(
     Benchmark(
-        f"512 tokens of 576, 49,152 classes{note}", "SmolLM2-135M", _head, _eager, backward=backward, constant=frozen
+        f"512 tokens of 576, 49,152 classes{note}",
+        "SmolLM2-135M",
+        _head,
+        _eager,
+        backward=backward,
+        constant=frozen,
+        flops=products * 2 * 512 * 576 * 49152,
     )
-    for note, backward, frozen in (("", False, ()), ("", True, ()), (", frozen head", True, ("weight",)))
+    for note, backward, frozen, products in (
+        ("", False, (), 1),
+        ("", True, (), 3),
+        (", frozen head", True, ("weight",), 2),
+    )
 )
 _FACTS: dict[str, Any] = {"roundings": _roundings, "same_bits_for_any_strides": False}
 ENTRIES = (
