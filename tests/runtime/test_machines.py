@@ -31,7 +31,7 @@ def test_the_page_is_current():
 
 
 def test_the_readmes_headline_is_the_pages():
-    fused = next(ratios for title, ratios in performance.medians().items() if "fused" in title and "zen2" in title)
+    fused = next(ratios for title, ratios in performance.medians().items() if "fused" in title and "zen3" in title)
     large = sweep.Column("large", False, torch.float32)
     headline = re.findall(r"([\d.]+)× as fast", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert headline == [f"{fused[column]:.2f}" for column in (large, large._replace(peer="compiled"))]
