@@ -20,7 +20,8 @@ def private_names(tree):
             yield from filter(PRIVATE_PATH.match, (f"{node.module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Attribute):
             text = ast.unparse(node)
-            if node.attr in PRIVATE_ATTRIBUTES or (PRIVATE_PATH.match(text) and "._brotensor" not in text):
+            is_ours = "ops._brotensor" in text or "classes._brotensor" in text
+            if node.attr in PRIVATE_ATTRIBUTES or (PRIVATE_PATH.match(text) and not is_ours):
                 yield text
 
 
